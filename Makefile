@@ -1,20 +1,44 @@
 # Everything installs into .venv, so no target needs root or a system MPI.
 PYTHON ?= python3
-# Two at a time, since many tests mostly wait.
-PYTEST_ARGS ?= -n 2 --dist loadfile
 BIN := .venv/bin
+# More tests at a time than two cores can run, since tests wait, and the slow ones most of all.
+WORKERS = 4
+PYTEST = $(BIN)/pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard */native/*)
+TESTED_TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
 # The other MPIs share .venv: MPI4PY_LIBMPI tells mpi4py which library to load.
 OPENMPI_WHEEL := .venv-openmpi
-SYSTEM_LIBMPI ?= libmpi.so.40
+SYSTEM_LIBMPI ?= $(firstword $(wildcard /usr/lib/*-linux-gnu/libmpi.so.40))
+# Naming the files spares each worker the import of all other tests, and of torch.
+EVERY_MPI := -m every_mpi $(shell grep -rl --include='test_*.py' every_mpi tests)
 
-.PHONY: demo test lint docs surface setup test-openmpi-wheel test-openmpi-system
+.PHONY: demo test test-all test-slow test-openmpi-wheel test-openmpi-system lint docs surface setup
+.NOTPARALLEL:
 
-demo: setup
+demo: $(or $(wildcard .venv/installed),.venv/installed-for-demo)
 	$(BIN)/ranktide demo
 
+test: WORKERS = 3
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PYTEST) -m 'not slow'
+
+# Some tests of each tier run programs that are built against Open MPI's wheel, or else skip.
+test-all: $(OPENMPI_WHEEL)/installed test test-slow test-openmpi-wheel test-openmpi-system
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+test-openmpi-wheel: setup $(OPENMPI_WHEEL)/installed
+	MPI4PY_LIBMPI="$$PWD/$(OPENMPI_WHEEL)/lib/libmpi.so.40" $(PYTEST) $(EVERY_MPI)
+
+test-openmpi-system: setup
+ifeq ($(SYSTEM_LIBMPI),)
+	@echo "No system Open MPI to test: install it, or give its library as SYSTEM_LIBMPI."
+	@test "$$RANKTIDE_TESTBED" != 1  # the full check skips nothing
+else
+	MPI4PY_LIBMPI="$(SYSTEM_LIBMPI)" $(PYTEST) $(EVERY_MPI)
+endif
 
 lint: setup
 	$(BIN)/ruff check
@@ -28,18 +52,18 @@ docs: setup
 surface: setup
 	$(BIN)/python tests/manual/public_surface.py
 
-test-openmpi-wheel: setup $(OPENMPI_WHEEL)/installed
-	MPI4PY_LIBMPI="$$PWD/$(OPENMPI_WHEEL)/lib/libmpi.so.40" $(BIN)/pytest -m every_mpi $(PYTEST_ARGS)
-
-test-openmpi-system: setup
-	MPI4PY_LIBMPI="$(SYSTEM_LIBMPI)" $(BIN)/pytest -m every_mpi $(PYTEST_ARGS)
-
 setup: .venv/installed
 
-# This compiles the C extension.
-# The dev extra pins torch. The link lets mypy see the root's folders as ranktide.*.
-.venv/installed: pyproject.toml setup.py $(wildcard collectives/native/*)
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+# Both installs compile the C extension, and take the same torch, so that it is fetched once.
+.venv/installed-for-demo: $(BUILD_INPUTS) | $(BIN)/pip
+	$(BIN)/pip install --editable '.[mpich,demo]' '$(TESTED_TORCH)'
+	touch $@
+
+# The link lets mypy see the root's folders as ranktide.*.
+.venv/installed: $(BUILD_INPUTS) | $(BIN)/pip
 	$(BIN)/pip install --editable '.[mpich,demo,dev]'
 	mkdir -p .venv/typing
 	ln -sfn ../.. .venv/typing/ranktide

@@ -29,7 +29,10 @@ nav:
       - training.md
       - datasets.md
       - surrogates.md
+      - randomness.md
+      - workflow-state.md
       - resume.md
+      - changed-inputs.md
       - failures.md
   - Without a run:
       - collectives.md

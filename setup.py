@@ -1,9 +1,12 @@
-"""Builds the C extension. Everything else is in pyproject.toml."""
+"""Finds the packages, and builds the C extensions. Everything else is in pyproject.toml."""
 
 from glob import glob
 
 import numpy
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
+
+# These folders of the root are installed inside the namespace `ranktide`.
+FOLDERS = ["checkpoints", "collectives", "orchestrator", "slurm", "streams", "workers"]
 
 native = Extension(
     "ranktide.collectives._native",
@@ -25,4 +28,18 @@ native = Extension(
     optional=True,
 )
 
-setup(ext_modules=[native])
+finite = Extension(
+    "ranktide.streams._native",
+    sources=["streams/native/finite.c"],
+    depends=sorted(glob("streams/client/**/*.h", recursive=True)),
+    include_dirs=[numpy.get_include()],
+    extra_compile_args=["-O3", "-g0", "-fvisibility=hidden"],
+    optional=True,
+)
+
+found = find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
+setup(
+    packages=[f"ranktide.{name}" for name in found],
+    package_dir={f"ranktide.{folder}": folder for folder in FOLDERS},
+    ext_modules=[native, finite],
+)

@@ -82,6 +82,13 @@ def is_direct(tensor: Any) -> bool:
     return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
 
 
+def address(tensor: Any) -> int:
+    """0 unless it is a dense tensor with memory of its own."""
+    torch = sys.modules["torch"]
+    dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return int(tensor.data_ptr()) if dense and not tensor.is_nested else 0
+
+
 def copy_out(array: Any, image: Bytes, position: int) -> None:
     """Copy a non-empty array or CPU tensor into `image`, in C order."""
     if not isinstance(array, np.ndarray):

@@ -1,5 +1,6 @@
 """Saved values, built anew: for `read` and `load`, and to hand to `load_state_dict`."""
 
+import copy
 import importlib.util
 import json
 import math
@@ -8,6 +9,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from . import arrays, plain
 from .description import (
@@ -26,6 +28,7 @@ from .description import (
 from .resharding import Read, is_ambiguous, plan_reads
 from .wrappers import Replicated, Shard
 
+Adopt = Callable[[Node, int, Any], Any]
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
@@ -59,10 +62,18 @@ class Builder:
             if name in saved.merged and (wanted is None or rank in wanted)
         ]
 
-    def build(self, node: Node, rank: int, like: Any = None) -> Any:
-        """`like` is the present value, if any. It gives the device, and the slice of a shard."""
+    def build(self, node: Node, rank: int, like: Any = None, adopt: Adopt | None = None) -> Any:
+        """`like` is the present value, if any: it gives devices, slices and types of containers.
+
+        `adopt` is offered each node first, and declines with NotImplemented.
+        """
         if isinstance(like, Replicated):
-            return Replicated(self.build(node, rank, like.value))
+            return Replicated(self.build(node, rank, like.value, adopt))
+        if isinstance(node, Shared):
+            return self.build(self.shared(node), 0, like, adopt)
+        if adopt and isinstance(node, Struct):
+            if (adopted := adopt(node, rank, like)) is not NotImplemented:
+                return adopted
         match node:
             case Array():
                 return self._array(node, rank, like)
@@ -70,21 +81,19 @@ class Builder:
                 likes = like if isinstance(like, Mapping) else {}
                 built = _MAPPINGS[node.kind]()
                 for key, value in zip(self.keys(node), node.values, strict=True):
-                    built[key] = self.build(value, rank, likes.get(key))
-                return built
+                    built[key] = self.build(value, rank, likes.get(key), adopt)
+                return filled_like(like, built) if adopt else built
             case List():
-                known = dict(enumerate(like)) if isinstance(like, list | tuple) else {}
-                items = [self.build(v, rank, known.get(i)) for i, v in enumerate(node.items)]
+                known = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
+                items = [self.build(v, rank, known.get(i), adopt) for i, v in enumerate(node.items)]
                 if node.kind.startswith("deque"):
                     limit = node.kind.split()[1]
                     return deque(items, None if limit == "None" else int(limit))
-                return tuple(items) if node.kind == "tuple" else items
+                return filled_like(like, tuple(items)) if node.kind == "tuple" else items
             case Text():
                 return plain.decode(node, self._unpickle)
             case Object():
                 return self.build(node.state, rank)
-            case Shared():
-                return self.build(self.shared(node), 0, like)
             case Merged():
                 return self.parts(node.name)
             case Generator():
@@ -93,6 +102,13 @@ class Builder:
 
     def keys(self, node: Dict) -> list[Any]:
         return [key if type(key) is str else self.build(key, 0) for key in node.keys]
+
+    def children(self, node: Dict | List, name: str) -> list[tuple[str, Node]]:
+        prefix = f"{name}/" if name else ""
+        if isinstance(node, List):
+            return [(f"{prefix}{index}", item) for index, item in enumerate(node.items)]
+        saved = dict(zip(self.keys(node), node.values, strict=True))
+        return [(prefix + plain.label(key, saved), item) for key, item in saved.items()]
 
     def whole(self, nodes: list[Node]) -> Any:
         """One value from all ranks' nodes, with a list by rank wherever each had its own."""
@@ -170,6 +186,19 @@ class Builder:
             value = self._built[key] = _empty(node, node.shape, None if sliced else like)
         self.reads += self.fill(node, rank, value, node.name)
         return value
+
+
+def filled_like(like: Any, built: Any) -> Any:
+    """As a named tuple, a defaultdict or another subclass of dict, if `like` is one."""
+    if isinstance(built, tuple) and hasattr(like, "_fields") and len(like) == len(built):
+        return type(like)(*built)
+    special = type(like) not in _MAPPINGS.values() or hasattr(like, "_metadata")  # a module's
+    if isinstance(built, dict) and isinstance(like, dict) and special:
+        same = copy.copy(like)
+        same.clear()
+        same.update(built)
+        return same
+    return built
 
 
 def is_global(node: Node) -> bool:

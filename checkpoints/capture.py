@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Mapping
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -11,7 +12,31 @@ import numpy as np
 
 from . import arrays, plain
 from .arrays import Block, Bytes
-from .description import Array, Description, Dict, List, Merged, Node, Object, Piece, Shared, digest
+from .description import (
+    REVISION,
+    Array,
+    Description,
+    Dict,
+    List,
+    Merged,
+    Node,
+    Object,
+    Piece,
+    Shared,
+    digest,
+)
+from .inventory import (
+    OPTIMIZER_STATE,
+    Inventory,
+    is_merged,
+    is_module,
+    is_optimizer,
+    is_stateful,
+    object_kind,
+    parameters_of,
+)
+from .relinking import pickle_with_names
+from .replicas import names_statistic
 from .staging import Staging
 from .wrappers import Replicated, Shard
 
@@ -21,34 +46,17 @@ SPLIT_BYTES = 256 << 10
 """A replicated array of this size is cut among the ranks. A smaller one goes whole to one."""
 
 
-def is_merged(value: Any) -> bool:
-    return hasattr(value, "checkpoint_part") and hasattr(value, "restore_parts")
-
-
-def is_stateful(value: Any) -> bool:
-    has_methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_methods and not isinstance(value, type)
-
-
-def object_kind(value: Any) -> str:
-    """torch's optimizers and schedulers take each other's state in silence, so they are named."""
-    if arrays.is_instance(value, "torch.nn", "Module"):
-        return "module"
-    return type(value).__name__ if type(value).__module__.startswith("torch.") else "object"
-
-
-def parameter_shapes(value: Any) -> list[list[tuple[int, ...]]]:
-    if not arrays.is_instance(value, "torch.optim", "Optimizer"):
-        return []
-    return [[tuple(p.shape) for p in group["params"]] for group in value.param_groups]
-
-
 class Capture:
     """One rank's image of a state: its arrays' bytes, and then its description."""
 
     def __init__(self, state: Any, rank: int, size: int) -> None:
         self._rank, self._size = rank, size
-        self._description = Description(None, {}, {}, [])
+        self.description = Description(None, {}, {}, [], REVISION)
+        self.replicas: dict[str, Any] = {}
+        """By name, the leaves that must be the same on all ranks."""
+        self._inventory = Inventory(state)
+        self._optimizers: list[tuple[Object, Any]] = []
+        self._buffers: set[int] = set()
         self._sources: list[Any] = []
         self._ordinary: dict[int, int] = {}
         """By id, the address of each tensor that is simply a run of bytes in host memory."""
@@ -57,14 +65,17 @@ class Capture:
         self._replicated: list[Array] = []
         self._dealt_bytes = 0
         self._shards = 0
-        self._object_depth = 0
+        self._objects: list[Any] = []
+        """Those that the walk is inside of, outermost first."""
         self._end = 0
         torch = sys.modules.get("torch")
         self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
         self._strided = torch.strided if torch else None
 
-        self._description.tree = self._walk(state, "", "rank")
-        self._text = msgspec.json.encode(self._description)
+        self.description.tree = self._walk(state, "", "rank")
+        for node, optimizer in self._optimizers:
+            node.paths = self._inventory.paths(optimizer)
+        self._text = msgspec.json.encode(self.description)
         self.description_span = (self._end, len(self._text))
         # Whole pages, so that a description that grows by a digit leaves the stripes as they are.
         self.nbytes = -(-(self._end + len(self._text)) // PAGE) * PAGE
@@ -73,7 +84,7 @@ class Capture:
     def copy_to(self, image: Bytes, stagings: dict[Any, Staging]) -> None:
         address = image.ctypes.data
         on_gpus: dict[Any, list[tuple[Any, int]]] = {}
-        for source, piece in zip(self._sources, self._description.pieces, strict=True):
+        for source, piece in zip(self._sources, self.description.pieces, strict=True):
             if 0 in piece.extent:
                 continue
             if origin := self._ordinary.get(id(source)):
@@ -94,32 +105,33 @@ class Capture:
         if type(value) in self._tensor_types or type(value) is np.ndarray:
             return self._array(value, name, scope)
         if plain.is_plain(value):
+            self._note_replica(value, name, scope)
             return plain.encode(value)
         if isinstance(value, Replicated):
             if scope == "replicated":
                 return self._walk(value.value, name, scope)
             content = self._walk(value.value, name, "replicated")
             if self._rank == 0:
-                self._description.shared[name] = content
+                self.description.shared[name] = content
             return Shared(name)
         if isinstance(value, Shard) or arrays.is_dtensor(value):
             return self._shard(arrays.block_of(value, name), name)
         if arrays.is_array(value):
             return self._array(value, name, scope)
         if is_merged(value):
-            self._description.merged[name] = self._walk(value.checkpoint_part(), name, "rank")
+            self.description.merged[name] = self._walk(value.checkpoint_part(), name, "rank")
             return Merged(name)
         if is_stateful(value):
-            shards = self._shards
-            self._object_depth += 1
-            content = self._walk(value.state_dict(), name, scope)
-            self._object_depth -= 1
-            sharded = self._shards > shards
-            return Object(object_kind(value), content, sharded, parameter_shapes(value))
+            if any(value is outer for outer in self._objects):
+                raise TypeError(f"{name} holds itself. Leave that entry out of its state_dict().")
+            return self._object(value, self._inventory.state_of(value), name, scope)
+        optimizer = self._inventory.optimizer_behind(value)
+        if optimizer and self._objects and optimizer is not self._objects[-1]:
+            return self._object(optimizer, value, name, scope, OPTIMIZER_STATE)
         prefix = f"{name}/" if name else ""
         if isinstance(value, Mapping):
             kind = type(value).__name__ if type(value) in (OrderedDict, Counter) else "dict"
-            keys = [key if type(key) is str else self._walk(key, name, scope) for key in value]
+            keys = [key if type(key) is str else self._key(key, name, scope) for key in value]
             names = [prefix + plain.label(key, value) for key in value]
             if len(set(names)) < len(
                 names
@@ -134,9 +146,11 @@ class Capture:
             kind = "tuple" if isinstance(value, tuple) else "list"
             kind = f"deque {value.maxlen}" if isinstance(value, deque) else kind
             return List(kind, [self._walk(v, f"{prefix}{i}", scope) for i, v in enumerate(value)])
-        if self._object_depth:
+        self._note_replica(value, name, scope)
+        # `random` and `numpy.random` would be pickled by name, without their state.
+        if self._objects and not (isinstance(value, ModuleType) and plain.generator_kind(value)):
             try:
-                return plain.encode(value)
+                return pickle_with_names(value, self._inventory)
             except Exception as error:
                 raise TypeError(f"{name} cannot be saved: {error}") from error
         if generator := plain.generator_kind(value):
@@ -146,6 +160,41 @@ class Capture:
             "and lists of arrays, tensors, plain values and random generators, or give it "
             "state_dict() and load_state_dict()."
         )
+
+    def _key(self, key: Any, name: str, scope: str) -> Node:
+        replicas, self.replicas = self.replicas, {}  # a key shows in the name of its value
+        node = self._walk(key, name, scope)
+        self.replicas = replicas
+        return node
+
+    def _object(self, value: Any, state: Any, name: str, scope: str, kind: str = "") -> Object:
+        shards = self._shards
+        if scope == "replicated" and self._size > 1 and is_module(value):
+            self._buffers.update(filter(None, map(arrays.address, value.buffers())))
+        self._objects.append(value)
+        content = self._walk(state, name, scope)
+        self._objects.pop()
+        node = Object(kind or object_kind(value), content, self._shards > shards, [])
+        if is_optimizer(value):
+            node.parameters = [[tuple(p.shape) for p in g["params"]] for g in value.param_groups]
+            node.sharded |= any(map(arrays.is_dtensor, parameters_of(value)))
+            self._optimizers.append((node, value))
+        return node
+
+    def _note_replica(self, value: Any, name: str, scope: str) -> None:
+        if scope == "replicated" and self._size > 1 and not self._is_statistic(value, name):
+            self.replicas[name] = value
+
+    def _is_statistic(self, value: Any, name: str) -> bool:
+        """These follow each rank's own batches. As under DDP, rank 0's are the ones that count."""
+        if not self._objects:
+            return False
+        holder = self._objects[-1]
+        if is_module(holder):
+            return arrays.is_tensor(value) and arrays.address(value) in self._buffers
+        if arrays.is_instance(holder, "torch.amp", "GradScaler"):
+            return True
+        return not is_optimizer(holder) and names_statistic(name)
 
     def _node(self, value: Any, name: str, shape: tuple[int, ...], scope: str) -> Array:
         if isinstance(value, np.ndarray):
@@ -183,12 +232,17 @@ class Capture:
             self._add(node, value, start, shape)
             return node
         self._replicated.append(node)
+        if self._is_statistic(value, name):
+            if self._rank == 0:
+                self._add(node, value, start, shape)
+            return node
+        self.replicas[name] = value
         if value.nbytes >= SPLIT_BYTES:
             axis = 0 if shape[0] >= 4 * self._size else shape.index(max(shape))
             low, high = (shape[axis] * r // self._size for r in (self._rank, self._rank + 1))
             part = value[(slice(None),) * axis + (slice(low, high),)]
             self._add(node, part, (*start[:axis], low, *start[axis + 1 :]), tuple(part.shape))
-        elif self._rank == self._owner(value.nbytes, len(shape)):
+        elif self._rank == self._owner(value.nbytes):
             self._add(node, value, start, shape)
         return node
 
@@ -197,10 +251,7 @@ class Capture:
             return 0
         return tensor.data_ptr() if arrays.is_direct(tensor) and tensor.is_contiguous() else 0
 
-    def _owner(self, nbytes: int, axes: int) -> int:
-        # Under DDP, running statistics differ between ranks, and rank 0's are the ones that count.
-        if self._object_depth and axes <= 1:
-            return 0
+    def _owner(self, nbytes: int) -> int:
         self._dealt_bytes += nbytes
         return self._dealt_bytes // SPLIT_BYTES % self._size
 
@@ -213,6 +264,6 @@ class Capture:
 
     def _add(self, node: Array, local: Any, start: Any, extent: Any) -> None:
         piece = Piece(node.name, node.dtype, node.shape, start, extent, self._end)
-        self._description.pieces.append(piece)
+        self.description.pieces.append(piece)
         self._sources.append(local)
         self._end += -(-local.nbytes // ALIGNMENT) * ALIGNMENT

@@ -6,12 +6,15 @@ import operator
 import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ..collectives.activity import add_wait
 from .disk import on_disk
+from .divergence import MetricWatch, Onset
 from .durations import Duration
 from .errors import Preempted
 from .holders import Holder
@@ -43,6 +46,9 @@ class Checkpointer:
     - `holders`: nodes that have no rank and may hold earlier saves, alike on all ranks.
     """
 
+    _resizable = False
+    """Whether the next attempt may have another number of ranks, by no choice of the user's."""
+
     def __init__(
         self,
         comm: MPI.Intracomm | None,
@@ -72,6 +78,7 @@ class Checkpointer:
         self._settings = Settings.parse(**self._options)
         self._host = Alone() if host is None else host
         self._cadence = Cadence()
+        self._metrics = MetricWatch()
         self._site: Site | None = None
         self._saver: Saver | None = None
         self._has_saved = False
@@ -122,6 +129,7 @@ class Checkpointer:
     def save(self, step: int, state: Any) -> None:
         """Copy the state and return. It first waits for a free slot, if there is none.
 
+        The first save also checks that `Replicated` values are the same on all ranks.
         If the allocation is ending, it also writes to disk, and raises `Preempted`.
         """
         step = operator.index(step)
@@ -130,7 +138,8 @@ class Checkpointer:
         stopping = self._stopping or saver.stopping
         if self._open().team.size == 1:
             stopping = stopping or self._host.stopping()
-        saver.save(step, state)
+        saver.save(step, state, not self._has_saved, self._metrics.onset)
+        self._metrics.onset = Onset.NONE
         self.step, self._has_saved = step, True
         self._cadence.restart()
         if stopping:
@@ -178,8 +187,8 @@ class Checkpointer:
             return
         try:
             if self._saver:
-                if flush and (self._settings.disk is not False or self._any_on_disk()):
-                    self._saver.flush()
+                if flush:
+                    self._flush_before_closing()
                 self._saver.free()
                 self._saver = None
         finally:
@@ -214,6 +223,34 @@ class Checkpointer:
         else:
             self.abandon()
 
+    def _close_after_result(self) -> None:
+        """Close for a task that has returned. Its result is worth more than its last save."""
+        for action in self._flush_before_closing, partial(self.close, flush=False):
+            try:
+                action()
+            except TimeoutError:
+                raise
+            except OSError as error:
+                if self._comm is None or self._comm.rank == 0:
+                    reason = os.strerror(error.errno) if error.errno else error
+                    self._host.notify(
+                        f"Its last checkpoint could not be written to {self.directory}: {reason}. "
+                        "It has returned, and its result is kept."
+                    )
+
+    def _abandon_after_failure(self) -> None:
+        """If a metric has diverged, the next save would have kept the last one, and none comes."""
+        try:
+            if self._saver and self._metrics.onset:
+                with suppress(OSError):
+                    self._saver.keep_at_failure(self._metrics.onset)
+        finally:
+            self.abandon()
+
+    def _flush_before_closing(self) -> None:
+        if self._saver and (self._settings.disk is not False or self._any_on_disk()):
+            self._saver.flush()
+
     def _any_on_disk(self) -> bool:
         return self._open().on_rank_0(lambda: bool(on_disk(self.directory)), "close()")
 
@@ -231,7 +268,9 @@ class Checkpointer:
         if self._saver is None:
             if isinstance(self._host, Alone) and site.leads_node:
                 self._host.sweep(site.path)
-            self._saver = Saver(site, self._settings, self._host, self._cadence.costs_s.append)
+            self._saver = Saver(
+                site, self._settings, self._host, self._cadence.costs_s.append, self._resizable
+            )
         return self._saver
 
     def _restorer(self) -> Restorer:

@@ -14,6 +14,8 @@ from msgspec import Struct
 from .errors import OtherFormat, Unreadable
 
 FORMAT = 1
+REVISION = 2
+"""A revision only adds fields, which readers of an earlier one pass over."""
 Shape: TypeAlias = tuple[int, ...]
 S = TypeVar("S", bound=Struct)
 
@@ -51,12 +53,14 @@ class Generator(Struct, tag="generator", gc=False):
     state: str
 
 
-class Object(Struct, tag="object", gc=False):
+class Object(Struct, tag="object", gc=False, omit_defaults=True):
     kind: str
     state: Node
     sharded: bool
     parameters: list[list[Shape]]
     """An optimizer's parameter shapes, by group, which its own state does not tell."""
+    paths: list[list[str]] = []
+    """For each of an optimizer's parameters, its names in the state. From revision 2."""
 
 
 class Shared(Struct, tag="shared", gc=False):
@@ -93,6 +97,7 @@ class Description(Struct):
     shared: dict[str, Node]
     merged: dict[str, Node]
     pieces: list[Piece]
+    revision: int = 1
 
 
 class Generation(Struct, frozen=True, order=True):

@@ -23,6 +23,8 @@ from .team import Team
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
+KEEP = "keep"
+"""A step folder that has a file of this name is never rotated away."""
 BLOCK_BYTES = 1 << 20
 _FOLDER = re.compile(r"step-(-?\d+)\.(\d+)\.(\d+)")
 
@@ -52,6 +54,10 @@ def on_disk(directory: Path) -> list[Generation]:
     names = os.listdir(directory) if directory.exists() else []
     matches = filter(None, map(_FOLDER.fullmatch, names))
     return sorted((Generation(int(m[2]), int(m[3]), int(m[1])) for m in matches), reverse=True)
+
+
+def is_kept(directory: Path, generation: Generation) -> bool:
+    return (directory / folder_name(generation) / KEEP).exists()
 
 
 def write_generation(
@@ -105,7 +111,7 @@ def write_generation(
         if not final.exists():  # it does if an earlier try failed after this point
             draft.rename(final)
         sync_folder(directory)
-        for old in on_disk(directory)[keep:]:
+        for old in [g for g in on_disk(directory) if not is_kept(directory, g)][keep:]:
             # Renamed first, so that a half-deleted folder is never taken for a checkpoint.
             folder = directory / folder_name(old)
             shutil.rmtree(folder.rename(f"{folder}.partial"), ignore_errors=True)

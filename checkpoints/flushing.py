@@ -5,19 +5,25 @@ import time
 
 from .background import Job
 from .description import Generation
-from .disk import write_generation
+from .disk import KEEP, folder_name, is_kept, on_disk, write_generation
+from .divergence import Onset
 from .host import Host
+from .record import sync_folder
 from .settings import DISK_INTERVAL_S, DISK_REST, Settings
 from .site import Site
 from .slots import Saved
 from .team import Team
 
+FAILING_TOGETHER_S = 5
+"""How long a rank that fails after a divergence waits for the others to fail too."""
+
 
 class Flusher:
-    """Making one is collective, and so is every write. It has a team to itself."""
+    """Making one is collective, and so is every write. It has teams to itself."""
 
     def __init__(self, site: Site, settings: Settings, host: Host) -> None:
         self.team = Team(site.comm, settings.timeout_s, site.abandoned)
+        self._failing = Team(site.comm, FAILING_TOGETHER_S, site.abandoned)
         self.settings = settings
         self.jobs: dict[int, Job] = {}
         """By the slot that each is reading."""
@@ -73,6 +79,42 @@ class Flusher:
         self.written, self._told_of_failure = saved.generation, False
         if self.team.rank == 0:
             self._host.written(saved.generation.step)
+
+    def keep_for_good(self, latest: Saved | None, onset: Onset) -> None:
+        """Take the last checkpoint out of the rotation. Without a save yet, it is the disk's."""
+        self.join()
+        directory, leads = self._directory, self.team.rank == 0
+        try:
+            if onset is Onset.FROM_THE_START:
+                # Or each restart of a task that has diverged would keep one more.
+                found = leads and any(is_kept(directory, g) for g in on_disk(directory))
+                if self.team.any([found], "save()")[0]:
+                    return
+            if latest and latest.generation != self.written:
+                self.write(latest)
+            for generation in on_disk(directory)[:1] if leads else ():
+                folder = directory / folder_name(generation)
+                (folder / KEEP).touch()
+                sync_folder(folder)
+                self._host.notify(
+                    f"Step {generation.step} is the last checkpoint before a metric diverged, so "
+                    f"it stays in {folder}."
+                )
+        except TimeoutError:
+            raise
+        except OSError as error:
+            if leads:
+                self._host.notify(f"The last sound checkpoint cannot be kept. {error}")
+
+    def keep_at_failure(self, latest: Saved | None, onset: Onset) -> None:
+        """As `keep_for_good`, but raises TimeoutError soon unless all ranks are failing."""
+        onset = max(self._failing.allgather(onset, "a failure"))
+        self.keep_for_good(latest, onset)
+        self.team.barrier("a failure")  # the first rank to report it ends the others
+
+    def free(self) -> None:
+        self.team.free()
+        self._failing.free()
 
     @property
     def _counts_saves(self) -> bool:

@@ -1,40 +1,31 @@
 """Lay a checkpoint beside the caller's state: list the differences, and plan the changes."""
 
-import copy
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from . import arrays, plain
-from .building import Builder, is_global
-from .capture import is_merged, is_stateful, object_kind, parameter_shapes
+from .building import Builder
 from .description import Array, Description, Dict, Generator, List, Merged, Node, Object, Shared
+from .inventory import Inventory, is_merged, is_optimizer, is_stateful, object_kind
+from .objects import Objects, holds_objects
+from .optimizers import has_moved, is_optimizer_state
 from .resharding import Read
-from .resizing import Resizer
+from .resizing import Resizer, fits_any_size
 from .wrappers import Replicated, Shard
-
-
-def merged_objects(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    prefix = f"{name}/" if name else ""
-    if isinstance(value, Replicated):
-        yield from merged_objects(value.value, name)
-    elif is_merged(value):
-        yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from merged_objects(item, prefix + plain.label(key, value))
-    elif isinstance(value, list | tuple | deque):
-        for index, item in enumerate(value):
-            yield from merged_objects(item, f"{prefix}{index}")
 
 
 class Plan:
     """Making one changes nothing. `new` holds the values that are built beside the state."""
 
-    def __init__(self, state: Any, descriptions: list[Description], rank: int, size: int) -> None:
+    def __init__(
+        self, inventory: Inventory, descriptions: list[Description], rank: int, size: int
+    ) -> None:
+        state, self._inventory = inventory.state, inventory
         self.new = Builder(descriptions, rank)
         self.differences = self.new.differences
         self.reads_in_place: list[Read] = []
@@ -42,8 +33,7 @@ class Plan:
         self._resized = size != len(descriptions)
         self._saved_rank = 0 if self._resized else rank
         self._changes: list[Callable[[], object]] = []
-        self._trials: list[tuple[str, Any, Any]] = []
-        self._undo: list[tuple[Any, Any]] = []
+        self._objects = Objects(self.new, inventory, self._changes)
         self._filled: dict[Hashable, tuple[Array, str, Any]] = {}
         self._uploads: list[Callable[[], object]] = []
         if self._match(descriptions[self._saved_rank].tree, state, "", own=True) is not state:
@@ -53,17 +43,10 @@ class Plan:
         """Load the objects that alone can tell whether their state fits. This can be undone."""
         for upload in self.new.uploads:
             upload()
-        for name, target, content in self._trials:
-            try:
-                self._undo.append((target, copy.deepcopy(target.state_dict())))
-                target.load_state_dict(content)
-            except Exception as error:
-                return [f"{name}: its load_state_dict raised {error!r}"]
-        return []
+        return self._objects.try_all()
 
     def undo(self) -> None:
-        for target, content in reversed(self._undo):
-            target.load_state_dict(content)
+        self._objects.undo()
 
     def finish(self) -> None:
         for change in (*self._uploads, *self._changes):
@@ -94,16 +77,14 @@ class Plan:
                 self._changes.append(partial(plain.reseed_generator, value, node, salt))
             else:
                 self._changes.append(partial(plain.restore_generator, value, node))
-        elif own and self._resized and not _fits_any_size(node):
+        elif own and self._resized and not fits_any_size(node):
             self._resizer.refuse(name)
         elif isinstance(node, Array) and (arrays.is_array(value) or isinstance(value, Shard)):
             self._array(node, value, name)
         elif isinstance(node, Object) and is_stateful(value) and node.kind == object_kind(value):
             self._object(node, value, name, own)
         elif isinstance(node, Merged) and is_merged(value):
-            choose = getattr(value, "wanted_parts", None)
-            wanted = choose(len(self.new.descriptions)) if choose else None
-            self._changes.append(partial(value.restore_parts, self.new.parts(node.name, wanted)))
+            self._objects.plan_merged(node, value)
         elif _can_replace(node, value):
             return self._refill(value, self.new.build(node, self._saved_rank), set())
         else:
@@ -150,6 +131,14 @@ class Plan:
         saved = dict(zip(self.new.keys(node), node.values, strict=True))
         prefix = f"{name}/" if name else ""
         self._same_keys(saved, value, prefix)
+        if is_optimizer_state(value) and "param_groups" in saved:
+            groups = self.new.build(saved["param_groups"], self._saved_rank)
+            if has_moved(groups, value["param_groups"]):
+                self._differ(
+                    name,
+                    "its parameters are in another order. Put the optimizer itself in the state, "
+                    "and not its state_dict()",
+                )
         for key, item in value.items():
             if key in saved:
                 new = self._match(saved[key], item, prefix + plain.label(key, value), own)
@@ -192,8 +181,9 @@ class Plan:
                 self._differ(name, f"is the same array as {first_name}, but was saved apart")
 
     def _object(self, node: Object, value: Any, name: str, own: bool) -> None:
-        present = value.state_dict()
-        if node.kind == "module" and isinstance(node.state, Dict):
+        simple = not holds_objects(node.state)  # a module's extra state may hold some
+        if simple and node.kind == "module" and isinstance(node.state, Dict):
+            present = self._inventory.state_of(value)
             # A module's tensors are filled where they are, with no second copy of the model.
             saved = dict(zip(self.new.keys(node.state), node.state.values, strict=True))
             self._same_keys(saved, present, f"{name}/")
@@ -203,43 +193,19 @@ class Plan:
                 if arrays.is_tensor(item) and not lazy and not key.endswith("_extra_state"):
                     self._match(saved[key], item, f"{name}/{key}", own=False)
                 else:
-                    present[key] = self.new.build(saved[key], self._saved_rank)
+                    present[key] = self._objects.content(saved[key], self._saved_rank, item, name)
             self._changes.append(partial(value.load_state_dict, present))
-        elif arrays.is_instance(value, "torch.optim", "Optimizer"):
-            if node.parameters != (shapes := parameter_shapes(value)):
-                self._differ(name, _parameter_difference(node.parameters, shapes))
-                return
-            # Before its first step it has no state, so each parameter shows how to slice it.
-            parameters = [p for group in value.param_groups for p in group["params"]]
-            like = {i: _Everywhere(p) for i, p in enumerate(parameters) if arrays.is_dtensor(p)}
-            content = self.new.build(node.state, self._saved_rank, {"state": like})
+        elif simple and is_optimizer(value):
+            content = self._objects.optimizer_state(node, self._saved_rank, value, name)
             self._changes.append(partial(value.load_state_dict, content))
         else:
-            saved_state = node.state
             if own and self._resized:
-                saved_state = self._resizer.adapt(saved_state, name)
-            content = self.new.build(saved_state, self._saved_rank, present)
-            self._trials.append((name, value, content))
-
-
-class _Everywhere(defaultdict[Any, Any]):
-    """A mapping that has one value under every key."""
-
-    def __init__(self, value: Any) -> None:
-        super().__init__(lambda: value)
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return self[key]
+                node = replace(node, state=self._resizer.adapt(node.state, name))
+            self._objects.plan(node, self._saved_rank, value, name)
 
 
 def _children(node: Dict | List) -> list[Node]:
     return node.values if isinstance(node, Dict) else node.items
-
-
-def _fits_any_size(node: Node) -> bool:
-    if isinstance(node, Dict | List):
-        return all(map(_fits_any_size, _children(node)))
-    return is_global(node)
 
 
 def _is_data(node: Node) -> bool:
@@ -281,14 +247,3 @@ def _saved_kind(node: Node) -> str:
 
 def _present_kind(value: Any) -> str:
     return plain.generator_kind(value) or type(value).__name__
-
-
-def _parameter_difference(saved: list[list[Any]], present: list[list[Any]]) -> str:
-    counts = [[len(group) for group in groups] for groups in (saved, present)]
-    if counts[0] != counts[1]:
-        return f"saved with groups of {counts[0]} parameters, but here {counts[1]}"
-    pairs = zip(
-        *([s for group in groups for s in group] for groups in (saved, present)), strict=True
-    )
-    index, (old, new) = next((i, pair) for i, pair in enumerate(pairs) if pair[0] != pair[1])
-    return f"parameter {index} was saved with shape {old}, but here {new}"

@@ -5,9 +5,9 @@ import datetime
 import decimal
 import enum
 import fractions
+import io
 import json
 import math
-import pickle
 import random
 import sys
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ import numpy as np
 
 from .arrays import dtype_name, is_instance, numpy_dtype
 from .description import Generator, Node, Text, digest
+from .stored import pickles
 
 _PICKLED = (
     *(set, frozenset, range, slice, bytearray, PurePath, enum.Enum, np.dtype),
@@ -34,7 +35,15 @@ class Pickled:
     data: bytes
 
     def unpickle(self) -> Any:
-        return pickle.loads(self.data)
+        return pickles.loads(self.data)
+
+
+class LeafPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Gives Ranktide's own classes, such as that of a `Summary`, their stored names."""
+
+    def reducer_override(self, value: Any) -> Any:
+        recipe = pickles.reduce_ours(value)
+        return super().reducer_override(value) if recipe is NotImplemented else recipe
 
 
 def is_plain(value: Any) -> bool:
@@ -56,7 +65,13 @@ def encode(value: Any) -> Node:
         return Text("bytes", base64.b64encode(value).decode())
     if isinstance(value, np.generic) and value.itemsize:
         return Text(f"numpy {dtype_name(value.dtype)}", np.asarray(value).tobytes().hex())
-    return Text("pickle", base64.b64encode(cloudpickle.dumps(value)).decode())
+    file = io.BytesIO()
+    LeafPickler(file).dump(value)
+    return as_pickle(file.getvalue())
+
+
+def as_pickle(data: bytes) -> Text:
+    return Text("pickle", base64.b64encode(data).decode())
 
 
 def decode(node: Text, unpickle: bool) -> Any:
@@ -141,6 +156,16 @@ def reseed_generator(generator: Any, node: Generator, salt: str) -> None:
         generator.set_state(np.random.RandomState(bits(seed)).get_state(legacy=False))
     else:
         _seed_in_place(getattr(generator, "bit_generator", generator), np.random.SeedSequence(seed))
+
+
+def reseeded(node: Generator, salt: str) -> Generator:
+    """The saved state of the module `random` or `numpy.random`, with a new stream."""
+    generator: Any = random.Random()
+    if node.kind != "random.Random":
+        bits = getattr(np.random, json.loads(node.state)["bit_generator"])
+        generator = np.random.RandomState(bits())
+    reseed_generator(generator, node, salt)
+    return encode_generator(node.kind, generator)
 
 
 def _seed_in_place(bits: Any, sequence: np.random.SeedSequence) -> None:

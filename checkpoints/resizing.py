@@ -1,29 +1,46 @@
-"""What becomes, on another number of ranks, of the rest of an object that holds shards."""
+"""What becomes, on another number of ranks, of what each rank saved for itself."""
 
 from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from . import plain
 from .building import Builder, is_global
-from .description import Array, Dict, List, Node, Object, Text
+from .description import Array, Dict, Generator, List, Node, Object, Text
 
 
 class Resizer:
     def __init__(self, builder: Builder, rank: int, size: int) -> None:
         self._builder, self._rank, self._size = builder, rank, size
+        self.refused: list[str] = []
 
     def salt(self, name: str) -> str:
         return f"{name} {self._rank} of {self._size}"
 
     def refuse(self, name: str) -> None:
+        self.refused.append(name)
         self._builder.differences.append(
             f"{name or 'the state'}: each of {len(self._builder.descriptions)} ranks saved its "
             f"own, and there are now {self._size}. Save it as Replicated or as a Shard, or "
             "restore on as many ranks"
         )
+
+    def examine(self, node: Node, name: str) -> None:
+        """Refuse what a restore on another number of ranks would refuse."""
+        if isinstance(node, Object) and node.sharded:
+            self.adapt(node, name)
+        elif isinstance(node, Generator) or fits_any_size(node):
+            return
+        elif isinstance(node, Dict) or (
+            isinstance(node, List) and any(isinstance(item, Struct) for item in node.items)
+        ):
+            for path, child in self._builder.children(node, name):
+                self.examine(child, path)
+        else:
+            self.refuse(name)
 
     def adapt(self, node: Node, name: str) -> Node:
         """Rank 0's node with its generators reseeded. What was rank 0's alone is refused."""
@@ -34,6 +51,8 @@ class Resizer:
             return replace(node, state=self.adapt(node.state, name))
         if is_global(node):
             return node
+        if isinstance(node, Generator):
+            return plain.reseeded(node, self.salt(name))
         if isinstance(node, Text) and node.kind == "pickle":
             value = plain.decode(node, unpickle=True)
             # A module is pickled by name, and to reseed it now would change the caller's state.
@@ -44,7 +63,9 @@ class Resizer:
         if isinstance(node, Array) or any(o.get(name, ...) != outline for o in self._outlines):
             self.refuse(name)
         elif isinstance(node, Dict | List):
-            children = [self.adapt(*child) for child in self._children(node, name)]
+            children = [
+                self.adapt(child, path) for path, child in self._builder.children(node, name)
+            ]
             if isinstance(node, Dict):
                 return replace(node, values=children)
             return replace(node, items=children)
@@ -60,15 +81,14 @@ class Resizer:
             return
         yield name, _outline(node)
         if isinstance(node, Dict | List):
-            for child in self._children(node, name):
-                yield from self._walk(*child)
+            for path, child in self._builder.children(node, name):
+                yield from self._walk(child, path)
 
-    def _children(self, node: Dict | List, name: str) -> list[tuple[Node, str]]:
-        prefix = f"{name}/" if name else ""
-        if isinstance(node, List):
-            return [(item, f"{prefix}{index}") for index, item in enumerate(node.items)]
-        saved = dict(zip(self._builder.keys(node), node.values, strict=True))
-        return [(item, prefix + plain.label(key, saved)) for key, item in saved.items()]
+
+def fits_any_size(node: Node) -> bool:
+    if isinstance(node, Dict | List):
+        return all(map(fits_any_size, node.values if isinstance(node, Dict) else node.items))
+    return is_global(node) or (isinstance(node, Object) and fits_any_size(node.state))
 
 
 def _outline(node: Node) -> object:

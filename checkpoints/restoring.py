@@ -12,7 +12,8 @@ from .disk import folder_name, on_disk
 from .errors import CheckpointLost, CheckpointMismatch, Unreadable
 from .holders import Elsewhere
 from .host import Host
-from .matching import Plan, merged_objects
+from .inventory import Inventory, is_merged, leaves
+from .matching import Plan
 from .reading import DiskSource, read_whole
 from .record import write_record
 from .recovery import MemorySource, take_stock
@@ -69,8 +70,9 @@ class Restorer:
             self._team.barrier(_WHAT)
             self._report_disk(source)
             return source
-        for _, merged in merged_objects(state):
-            merged.restore_parts([])
+        for _, leaf in leaves(state):
+            if is_merged(leaf):
+                leaf.restore_parts([])
         return None
 
     def read(self) -> tuple[Source, Any] | None:
@@ -124,13 +126,13 @@ class Restorer:
 
     def _apply(self, source: Source, state: Any) -> None:
         descriptions = source.descriptions()
-        if merged := list(merged_objects(state)):
+        inventory = Inventory(state)
+        merged = self._examined(source, lambda: [e for e in inventory.entries if is_merged(e[1])])
+        self._agree(source, [])
+        if merged:
             self._ask_merged(source, Builder(descriptions, self._team.rank), merged)
-        try:
-            plan = Plan(state, descriptions, self._team.rank, self._team.size)
-        except Exception as error:
-            self._agree(source, [f"the state cannot be examined: {error!r}"])
-            raise
+        rank, size = self._team.rank, self._team.size
+        plan = self._examined(source, lambda: Plan(inventory, descriptions, rank, size))
         self._agree(source, plan.differences)
         source.read(plan.new.reads)
         source.check(plan.reads_in_place)
@@ -148,6 +150,14 @@ class Restorer:
             ) from error
         self.took_all = plan.new.covers(self._team.allgather(plan.new.sliced, _WHAT))
         plan.finish()
+
+    def _examined(self, source: Source, examine: Callable[[], T]) -> T:
+        """The caller must go on with `_agree`, where it meets a rank that has failed here."""
+        try:
+            return examine()
+        except Exception as error:
+            self._agree(source, [f"the state cannot be examined: {error!r}"])
+            raise
 
     def _ask_merged(self, source: Source, builder: Builder, merged: list[tuple[str, Any]]) -> None:
         judged = [(m, builder.parts(name)) for name, m in merged if hasattr(m, "accepts_parts")]

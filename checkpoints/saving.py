@@ -6,18 +6,19 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
-from . import erasure, housekeeping
+from . import erasure, first_save, housekeeping
 from .background import Job
 from .capture import Capture
 from .description import Generation
 from .disk import on_disk
-from .errors import CheckpointMismatch
+from .divergence import Onset
 from .flushing import Flusher
 from .host import Host
+from .offers import Offer, check_offers
 from .protection import Encoder, parity_bytes
 from .record import write_record
 from .settings import Settings
@@ -30,24 +31,18 @@ from .team import GRACE_S, Team
 _WHAT = "save()"
 
 
-class Offer(NamedTuple):
-    """What a rank tells the others about its copy."""
-
-    step: int
-    nbytes: int = 0
-    description_span: tuple[int, int] = (0, 0)
-    replicated_digest: int = 0
-    blocked_s: float = 0
-    stopping: bool = False
-    error: str | None = None
-
-
 class Saver:
     """Making one is collective, and starts a new attempt in the directory."""
 
     def __init__(
-        self, site: Site, settings: Settings, host: Host, measured: Callable[[float], None]
+        self,
+        site: Site,
+        settings: Settings,
+        host: Host,
+        measured: Callable[[float], None],
+        resizable: bool,
     ) -> None:
+        self._resizable = resizable
         self._site, self._host, self._measured = site, host, measured
         self._record = site.begin_attempt(host.notify)
         self._folder = site.memory_folder(self._record)
@@ -105,7 +100,7 @@ class Saver:
         jobs = self._protecting, self._warming, self._disk.jobs.get(self._spare.index)
         return any(job and job.running for job in jobs)
 
-    def save(self, step: int, state: Any) -> None:
+    def save(self, step: int, state: Any, first: bool = False, onset: Onset = Onset.NONE) -> None:
         self.wait()
         slot = self._spare
         for job in self._warming, self._disk.jobs.get(slot.index):
@@ -114,14 +109,18 @@ class Saver:
         began = time.perf_counter()
         try:
             with _no_collection():
-                offer = self._copy(step, state, slot)
+                capture = Capture(state, self.team.rank, self.team.size)
+                offer = self._copy(step, capture, slot)
         except Exception as error:
             if self.team.size > 1:  # the others must not wait for this rank
                 refusal = Offer(step, error=f"{type(error).__name__}: {error}")
                 self._protecting = Job(lambda: self._protect(slot, refusal), self._threaded)
             raise
-        offer = offer._replace(blocked_s=time.perf_counter() - began)
-        self._protecting = Job(lambda: self._protect(slot, offer), self._threaded)
+        offer = offer._replace(blocked_s=time.perf_counter() - began, first=first, onset=onset)
+        checked = capture if first and (capture.replicas or self._resizable) else None
+        self._protecting = Job(lambda: self._protect(slot, offer, checked), self._threaded)
+        if checked:
+            self.wait()  # the checks read the state itself
 
     def wait(self) -> None:
         job, self._protecting = self._protecting, None
@@ -146,6 +145,10 @@ class Saver:
         if self._latest and self._disk.written != self._latest.generation:
             self._disk.write(self._latest)
 
+    def keep_at_failure(self, onset: Onset) -> None:
+        self.wait()
+        self._disk.keep_at_failure(self._latest, onset)
+
     def free(self) -> None:
         """Collective. Without a copy on disk, the directory is then as if nothing was saved."""
         self.settle()
@@ -163,7 +166,7 @@ class Saver:
         self._site.team.barrier("close()")
         self._report_memory()
         self.team.free()
-        self._disk.team.free()
+        self._disk.free()
 
     def abandon(self) -> None:
         """Call it once `site.abandoned` is set."""
@@ -177,10 +180,9 @@ class Saver:
             for slot in self._slots:
                 slot.unmap()
             self.team.free()
-            self._disk.team.free()
+            self._disk.free()
 
-    def _copy(self, step: int, state: Any, slot: Slot) -> Offer:
-        capture = Capture(state, self.team.rank, self.team.size)
+    def _copy(self, step: int, capture: Capture, slot: Slot) -> Offer:
         if not self._claimed or not self._folder.exists():
             with suppress(OSError):  # the slot then falls back to private memory, and says why
                 housekeeping.claim(self._folder, self._site.path)
@@ -191,14 +193,20 @@ class Saver:
         image = capture.nbytes, capture.description_span, capture.replicated_digest
         return Offer(step, *image, stopping=self._host.stopping())
 
-    def _protect(self, slot: Slot, offer: Offer) -> None:
-        began = time.thread_time()
+    def _protect(self, slot: Slot, offer: Offer, checked: Capture | None = None) -> None:
         safe = self._parity == self._settings.parity > 0
         own = offer, self._disk.wants(self._serial + 1, safe), self._disk.accepts_more
         answers = self.team.allgather(own, _WHAT)
         offers = [offer for offer, _, _ in answers]
         to_disk = answers[0][1] and all(accepts for _, _, accepts in answers)
-        _check(offers)
+        if onset := max(offer.onset for offer in offers):
+            self._disk.keep_for_good(self._latest, onset)
+        check_offers(offers)
+        if all(offer.first for offer in offers):
+            first_save.check_replicas(self.team, offer.step, checked.replicas if checked else {})
+            if checked and self._resizable:
+                first_save.check_resizable(self.team, offer.step, checked.description)
+        began = time.thread_time()
         self.stopping = any(offer.stopping for offer in offers)
         self._serial += 1
         generation = Generation(self._record.attempt, self._serial, offer.step)
@@ -295,24 +303,6 @@ class Saver:
         if topic not in self._told and self.team.rank == 0:
             self._told.add(topic)
             self._host.notify(text)
-
-
-def _check(offers: list[Offer]) -> None:
-    first = offers[0]
-    for rank, offer in enumerate(offers):
-        if offer.error:
-            raise RuntimeError(f"Rank {rank} could not save step {offer.step}. {offer.error}")
-    for rank, offer in enumerate(offers):
-        if offer.step != first.step:
-            raise CheckpointMismatch(
-                f"Nothing was saved: rank 0 gave step {first.step}, and rank {rank} step "
-                f"{offer.step}. All ranks must save the same step."
-            )
-        if offer.replicated_digest != first.replicated_digest:
-            raise CheckpointMismatch(
-                f"Step {first.step} was not saved: the Replicated arrays of ranks 0 and {rank} "
-                "differ in name, order, shape or dtype. Leave those bare, or make them Shards."
-            )
 
 
 @contextmanager

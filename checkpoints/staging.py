@@ -20,11 +20,13 @@ class Staging:
         import torch
 
         cuda: Any = torch.cuda
-        # The default device may have been set to the GPU, whose memory cannot be pinned.
-        buffers = [
-            torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-            for _ in range(2)
-        ]
+        # Buffers made in inference mode could not be refilled by a save outside it.
+        with torch.inference_mode(False):
+            # The default device may have been set to the GPU, whose memory cannot be pinned.
+            buffers = [
+                torch.empty(BUFFER_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                for _ in range(2)
+            ]
         return cls(cuda.Stream(device), buffers, cuda)
 
     def copy(self, tensors: Iterable[tuple[Any, int]], image: Bytes) -> None:

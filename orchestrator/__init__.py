@@ -15,6 +15,7 @@ from .errors import (
 )
 from .report.frames import read_metrics
 from .run import Run
+from .state.watching import watch_imports
 from .statistics import statistics
 from .stream import Stream
 from .tables import read_table
@@ -59,3 +60,4 @@ else:
 
 
 find_spooled_scripts_neighbours()
+watch_imports()

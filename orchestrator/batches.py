@@ -6,7 +6,8 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..streams.datasets.parameters import unpack_floats
-from ..workers.batches import is_a, is_tensor, rows_of
+from ..workers.batches import rows_of
+from ..workers.loaded_types import is_a, is_tensor
 
 
 class Packed(NamedTuple):

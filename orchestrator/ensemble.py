@@ -1,13 +1,13 @@
 """The results of `Run.map`."""
 
-import pickle
 import threading
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
+from ..checkpoints.stored import pickles
 from .flaws import Attention, Flaw
-from .hangs import StreamTies
+from .hangs import StreamTies, UntimedWait
 from .resume.records import Stored
 
 if TYPE_CHECKING:
@@ -147,13 +147,15 @@ class Ensemble(Generic[Item, R]):
         return zip(items, self._results_of(job, _decode(outcome)), strict=True)
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
-        if timeout is None and self._ties and not condition():
-            self._ties.refuse_endless_wait(self._name)
         limit_s = WAKE_EVERY_S if timeout is None else timeout
-        with self._changed:
-            while not (met := self._changed.wait_for(lambda: self._halt or condition(), limit_s)):
-                if timeout is not None:
-                    break
+        wait = UntimedWait(self._ties, self._name) if timeout is None and self._ties else None
+        while True:
+            if wait and not condition():
+                wait.check()
+            with self._changed:
+                met = self._changed.wait_for(lambda: self._halt or condition(), limit_s)
+            if met or timeout is not None:
+                break
         if self._halt:
             raise self._halt.error
         return bool(met)
@@ -194,4 +196,4 @@ class Ensemble(Generic[Item, R]):
 
 
 def _decode(outcome: Any) -> Any:
-    return pickle.loads(outcome.load() if isinstance(outcome, Stored) else outcome)
+    return pickles.loads(outcome.load() if isinstance(outcome, Stored) else outcome)

@@ -17,7 +17,7 @@ from .ensemble import Ensemble
 from .flaws import Flaw
 from .hangs import THREAD_PREFIX
 from .late_binding import guarded, may_block, outer_values
-from .preparing import SCALARS, EncodedItem, MapCall
+from .map_call import SCALARS, EncodedItem, MapCall
 
 READ_AT_ONCE = 256
 AHEAD_ITEMS = 4096
@@ -93,6 +93,7 @@ class Feeder:
         self._call = call
         width = call.plan.batch
         self._iterator, known, size = open_items(items, batched=bool(width))
+        call.expect(size)
         self._frozen = _freeze(call, known) if isinstance(known, tuple) else deque()
         self._is_urgent = False  # whether its items depend on variables that may soon change
         if isinstance(items, GeneratorType) and (values := outer_values(items)):

@@ -1,9 +1,9 @@
 """Why a job has no result, and whether anybody has looked."""
 
-import pickle
 from concurrent.futures import CancelledError
 from contextlib import suppress
 
+from ..checkpoints.stored import pickles
 from ..workers.errors import RemoteError
 from .errors import RemoteTraceback
 from .resume.records import FailureRecord
@@ -78,13 +78,13 @@ class Flaw:
         source = self._source
         if isinstance(source, FailureRecord):
             return source
-        return FailureRecord(pickle.dumps(source), self.summary, "", "", permanent=False)
+        return FailureRecord(pickles.dumps(source), self.summary, "", "", permanent=False)
 
 
 def _revive(record: FailureRecord) -> BaseException:
     error: BaseException = RemoteError(record.summary)
     with suppress(Exception):  # it could not be pickled, or its class is not known here
-        error = pickle.loads(record.exception)
+        error = pickles.loads(record.exception)
     if record.traceback:
         error.__cause__ = RemoteTraceback(f"{record.place}\n{record.traceback.rstrip()}")
     if record.place:

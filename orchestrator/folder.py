@@ -4,14 +4,16 @@ import difflib
 import itertools
 import time
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 from ..workers.folders import RunFolder
 from .errors import RunError
 from .resume import lease
+from .resume.answers import Answers
 from .resume.history import History
 from .resume.journal import Journal
-from .resume.records import NO_KEY, Kind, Rerun
+from .resume.records import NO_KEY, Kind, Rerun, Start
 from .venue import Venue
 
 
@@ -32,7 +34,10 @@ def set_aside(root: Path, venue: Venue) -> Path | None:
     return aside
 
 
-def open_journal(folder: RunFolder, rerun: Collection[str]) -> tuple[History, Journal]:
+def open_journal(
+    folder: RunFolder, rerun: Collection[str], answers: Answers
+) -> tuple[History, Journal, Answers]:
+    """Also gives the answers that hold for this start."""
     history = History(folder.root)
     for name in rerun:
         if history.recipes and name not in history.recipes:
@@ -43,9 +48,11 @@ def open_journal(folder: RunFolder, rerun: Collection[str]) -> tuple[History, Jo
             raise RunError(f"--rerun {name}: no task of that name has run in {folder.root}. {hint}")
     folder.scratch.mkdir(parents=True, exist_ok=True)
     journal = Journal(folder)
+    answers = replace(answers, accepted_before=answers.requeued and history.submission_accepted)
+    journal.add(Kind.START, NO_KEY, Start(answers.requeued, answers.accepts_changes))
     for name in rerun:
         # Recorded, so that a later plain resume does not go back to the old results.
         history.reruns[name] += 1
         journal.add(Kind.RERUN, NO_KEY, Rerun(name))
     journal.flush()
-    return history, journal
+    return history, journal, answers

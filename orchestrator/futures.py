@@ -1,23 +1,24 @@
 """The future that `Run.submit` returns."""
 
-import pickle
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..checkpoints.stored import pickles
 from ..workers.binding import bound
 from .ensemble import WAKE_EVERY_S
 from .errors import Stopped
 from .flaws import Flaw
-from .hangs import StreamTies
+from .hangs import StreamTies, UntimedWait
 from .resume.canonical import Placeholder
 from .resume.records import Stored
 
 if TYPE_CHECKING:
     from .control.controller import Controller
     from .control.jobs import Blob, Job
+    from .resume.fingerprint import Fingerprint
 
 R = TypeVar("R")
 _UNDECODED: Any = object()
@@ -27,6 +28,8 @@ class TaskFuture(Future[R], Placeholder):
     """It stays pending, to the base class, while its task runs: that lets `cancel` stop it."""
 
     _keeps_bytes = True
+    _code: "tuple[Fingerprint, ...]" = ()
+    """The user's functions and classes that its result may hold."""
 
     def __init__(self, controller: "Controller", name: str, ties: StreamTies) -> None:
         super().__init__()
@@ -49,11 +52,12 @@ class TaskFuture(Future[R], Placeholder):
         return self._result
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if timeout is None and self._ties and not self.done():
-            self._ties.refuse_endless_wait(self._name)
-        with self._condition:
-            while timeout is None and not self.done():
-                self._condition.wait(WAKE_EVERY_S)
+        if timeout is None and not self.done():
+            wait = UntimedWait(self._ties, self._name)
+            while not self.done():
+                wait.check()
+                with self._condition:
+                    self._condition.wait_for(self.done, WAKE_EVERY_S)
         error = super().exception(timeout)
         if isinstance(error, Stopped):  # taken for a failure, it would let the workflow go on
             raise error
@@ -79,7 +83,7 @@ class TaskFuture(Future[R], Placeholder):
         if self.done():
             super().add_done_callback(fn)
         else:
-            super().add_done_callback(lambda _: self._controller.callbacks.run(fn, self))
+            super().add_done_callback(self._controller.callbacks.add(fn, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bound, ("result", self._number)
@@ -94,7 +98,7 @@ class TaskFuture(Future[R], Placeholder):
     def _result(self) -> R:
         """Unpickled on first use. From Python 3.15, asyncio reads this and not `result()`."""
         if self._decoded is _UNDECODED and self._value is not None:
-            self._decoded = pickle.loads(self._value)
+            self._decoded = pickles.loads(self._value)
         return self._decoded
 
     @_result.setter

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -53,27 +54,51 @@ class StreamTies:
             stream._written_with |= ties.writes
         return ties
 
-    def refuse_endless_wait(self, name: str) -> None:
-        read = self._all_read()
-        for stream in read | self.writes:
-            if stream._closed or _another_thread_could_act(stream):
-                continue
-            if stream in read:
-                raise StreamError(
-                    f"Waiting for {name} would never end, because the stream {stream.name!r} is "
-                    "still open. Wait after its `with` block or close(), or give a timeout."
-                )
-            if not stream._has_reader and not stream._shelf:
-                raise StreamError(
-                    f"Waiting for {name} would never end, because the stream {stream.name!r} has "
-                    "no reader yet. Submit a task with its .reader first."
-                )
+    def obstacles(self) -> dict["Stream", str]:
+        """The streams that the workflow has yet to act on, each with what is amiss."""
+        found = {
+            stream: "has no reader yet. Submit a task with its .reader first."
+            for stream in self.writes
+            if not (stream._closed or stream._has_reader or stream._shelf)
+        }
+        return found | {
+            stream: "is still open. Wait after its `with` block or close(), or give a timeout."
+            for stream in self._all_read()
+            if not stream._closed
+        }
 
     def _all_read(self) -> set["Stream"]:
         found, fresh = set(self.reads), set(self.reads)
         while fresh := {upstream for stream in fresh for upstream in stream._fed_by} - found:
             found |= fresh
         return found
+
+
+class UntimedWait:
+    """The workflow's wait for something with these ties. Call `check` until the wait is over."""
+
+    def __init__(self, ties: StreamTies, name: str) -> None:
+        self._ties, self._name = ties, name
+        self._began = time.monotonic()
+        self._in_doubt = bool(ties)
+
+    def check(self) -> None:
+        """Raise if nobody is left who could end the wait."""
+        if not self._in_doubt:
+            return
+        ties = self._ties
+        controller = next(iter(ties.reads | ties.writes))._controller
+        idle_s = min(controller.book.streams.idle_s, time.monotonic() - self._began)
+        # Whoever could act is looked for first, since they may act and be gone at any moment.
+        callback_could_act = controller.callbacks.could_act(ties, idle_s)
+        unattended = [s for s in ties.obstacles() if not _another_thread_could_act(s)]
+        self._in_doubt = bool(unattended)
+        for stream, obstacle in ties.obstacles().items():
+            if stream in unattended and not callback_could_act:
+                raise StreamError(
+                    f"Waiting for {self._name} would never end, because the stream "
+                    f"{stream.name!r} {obstacle}"
+                )
 
 
 NO_TIES = StreamTies()

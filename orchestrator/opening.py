@@ -4,12 +4,14 @@ import os
 import pickle
 import time
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
-from ..streams.buffers import Buffer, Fifo, whole_number
+from ..streams.buffers import Buffer, whole_number
 from ..streams.datasets.settings import Keep
+from ..streams.options import parse_finite
 from ..workers.folders import RunFolder
 from .control.keeping import Keeping, Shelf
 from .control.loading import Loader
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     from ..streams.datasets.dataset import Dataset
     from .control.book import Book
 
-DEFAULT_BUFFER = Fifo(1024)
 SALVAGE_S = 20.0
 
 
@@ -38,8 +39,8 @@ class Streams:
         buffer: Buffer | None,
         keep: bool | Keep,
         max_failures: int,
-        atomic: bool,
-        finite: bool,
+        atomic: bool | None,
+        finite: bool | Iterable[str],
     ) -> Stream:
         if not isinstance(name, str) or not name.isprintable() or not name:
             raise ValueError(f"A stream's name is printable text, not {name!r}.")
@@ -50,11 +51,14 @@ class Streams:
             )
         if not isinstance(keep, bool | Keep):
             raise TypeError(f"keep is True, False or a Keep(...), not {keep!r}.")
-        for option, value in {"atomic": atomic, "finite": finite}.items():
-            if not isinstance(value, bool):
-                raise TypeError(f"{option} is True or False, not {value!r}.")
+        if not isinstance(atomic, bool | None):
+            raise TypeError(f"atomic is True or False, not {atomic!r}.")
         limit = whole_number("max_failures", max_failures, 0)
-        state, shelf = StreamState(name, _checked(buffer), limit, atomic, finite), None
+        atomic = limit > 0 if atomic is None else atomic
+        state, shelf = (
+            StreamState(name, _checked(buffer), limit, atomic, parse_finite(finite)),
+            None,
+        )
         if keep:
             from ..workers import keeper_job  # it brings h5py
 
@@ -66,9 +70,14 @@ class Streams:
         return stream
 
     def replay(
-        self, dataset: "Dataset | str | os.PathLike[str]", buffer: Buffer | None, epochs: int
+        self,
+        dataset: "Dataset | str | os.PathLike[str]",
+        buffer: Buffer | None,
+        epochs: int,
+        finite: bool | Iterable[str] | None,
     ) -> Stream:
         from ..streams.datasets.dataset import Dataset, open_dataset
+        from ..streams.datasets.finite_note import read_finite
         from .control.epochs import ReplayState
 
         buffer, epochs = _checked(buffer), whole_number("epochs", epochs, 1)
@@ -79,6 +88,7 @@ class Streams:
                 f"replay takes a dataset or its folder, not {dataset!r}. A kept stream gives one "
                 "by .dataset()."
             )
+        checked = read_finite(dataset.path) if finite is None else parse_finite(finite)
         # The name goes into the reader's key, so no unrelated replay may change it.
         data, labels = f"{dataset.identity} {epochs}", dataset._labels()
         if len(labels) < len(dataset.members):  # the reader's ledger counts by batch
@@ -87,7 +97,7 @@ class Streams:
         self._replays[name] += 1
         if (count := self._replays[name]) > 1:
             name += f" ({count})"
-        state = ReplayState(name, buffer, labels, epochs)
+        state = ReplayState(name, buffer, labels, epochs, checked)
         source = pickle.dumps(dataset)
         state.loader = Loader(self._controller.book, self._loader_post(), state, lambda _: source)
         stream = self._by_name[name] = Stream(self._controller, state, data=data)
@@ -132,7 +142,7 @@ def _wind_up_keepers(book: "Book") -> None:
         keeping.wind_up()
 
 
-def _checked(buffer: Buffer | None) -> Buffer:
+def _checked(buffer: Buffer | None) -> Buffer | None:
     if not isinstance(buffer, Buffer | None):
         raise TypeError(f"A stream's buffer is a Fifo, a Firo or a Reservoir, not {buffer!r}.")
-    return buffer or DEFAULT_BUFFER
+    return buffer

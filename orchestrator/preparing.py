@@ -2,88 +2,59 @@
 
 import inspect
 import itertools
-import pickle
-import threading
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
 from msgspec.msgpack import encode
-from xxhash import xxh3_128_digest
+from msgspec.structs import replace
 
 from ..streams.datasets.parameters import describe, describe_batch
 from ..streams.errors import StreamError
 from ..workers.batches import items_among
-from .batches import Packed, pack
+from .arguments import Arguments
+from .batches import pack
 from .control.controller import Controller
-from .control.jobs import Job, Plan
+from .control.jobs import Definition, Job, Plan
 from .control.servants import Post
-from .definitions import Definitions, dump, unpicklable
-from .ensemble import Ensemble
-from .flaws import Flaw
+from .definitions import Definitions, dump
 from .futures import TaskFuture
 from .hangs import StreamTies
+from .map_call import Family, MapCall
+from .randomness.generators import CallArguments
+from .randomness.reach import Reach
+from .randomness.sharing import Sharing
+from .randomness.tables import take_tables
+from .randomness.workflow_seed import seed_additions, workflow_seed
+from .resume.additions import merge_additions
 from .resume.bytecode import analyse
-from .resume.canonical import Walker
-from .resume.seeds import Seeds
+from .resume.keys import KeyBasis, Option
+from .resume.training_mode import TrainingMode
 from .scheduling.events import Demand
 from .scheduling.resources import Shape
 from .stream import Stream, StreamEnd
 from .task import Task
 
-SCALARS = frozenset({int, float, str})
-EncodedItem = tuple[bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes]
-"""Its pickle, the digests of its value and of its code, the futures in it, and its parameters."""
-
-
-@dataclass
-class Family:
-    """The submitted calls of one task, or its maps with the same shared arguments."""
-
-    seeds: Seeds = field(default_factory=Seeds)
-    last_feeding: dict[Demand, threading.Event] = field(default_factory=dict)
-
-
-class Arguments:
-    """What a walk over some arguments found."""
-
-    def __init__(self, preparer: "Preparer", what: str, value: Any) -> None:
-        walker = Walker()
-        try:
-            self.digest = walker.digest(value)
-        except Exception as error:
-            raise unpicklable(what, error) from error
-        self.plain = walker.plain
-        self.code = [preparer.definitions.fingerprint(code) for code in walker.code]
-        self.code_digest = b"".join(fingerprint.digest for fingerprint in self.code)
-        self.needs: tuple[TaskFuture[Any], ...] = ()
-        self.ends: list[StreamEnd] = []
-        for found in walker.placeholders:
-            assert isinstance(found, TaskFuture | StreamEnd)
-            owner = found if isinstance(found, TaskFuture) else found.stream
-            if owner._controller is not preparer.controller:
-                raise ValueError(f"{found!r} belongs to another Run. Pass a result instead.")
-            if isinstance(found, StreamEnd):
-                self.ends.append(found)
-        if walker.placeholders:
-            self.needs = tuple(f for f in walker.placeholders if isinstance(f, TaskFuture))
-
-    def streams(self, kind: str) -> list[Stream]:
-        return [end.stream for end in self.ends if end.kind == kind]
+Planned = tuple[Plan, StreamTies, KeyBasis]
 
 
 class Preparer:
     def __init__(self, controller: Controller, no_gpus: bool, has_pools: bool) -> None:
         self.controller = controller
         self.definitions = Definitions(
-            controller.cwd, controller.reruns, controller.new_blob, controller.book.notice
+            controller.cwd,
+            controller.reruns,
+            controller.new_blob,
+            controller.book.lookup.inputs,
+            controller.has_format_1,
         )
         self.numbers = itertools.count(1)
+        self.sharing = Sharing()
         self._no_gpus, self._has_pools = no_gpus, has_pools
         self._families: defaultdict[object, Family] = defaultdict(Family)
         self._plain_task: Task[..., Any] | None = None
+        self._last_planned: tuple[object, Planned] | None = None
 
     def submission(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -93,13 +64,26 @@ class Preparer:
         arguments = Arguments(self, what, (task.name, args, _sorted(kwargs)))
         items = _batch_of_call(task, args, kwargs, arguments) if task._batch else None
         payload = dump((args, kwargs), what, arguments.plain)
-        plan, ties, settings = self._plan(task, arguments, list(kwargs), shared=None)
+        plan, ties, basis = self._plan_of_call(task, arguments, list(kwargs))
+        reach = plan.definition.reach
+        if not arguments.plain:
+            reach = arguments.reach("the argument ", CallArguments(task.function, args, kwargs))
+            reach.merge(plan.definition.reach)
+        if reach.draws and reach.generators:
+            self._give_generators(task, reach, CallArguments(task.function, args, kwargs).by_name())
+        # A result that is yet to come may be anything, such as a distribution.
+        seeding = workflow_seed() if reach.draws or arguments.needs else b""
         seed = self._families[task.name, _own_code(task)].seeds.draw(arguments.digest)
         future: TaskFuture[Any] = TaskFuture(self.controller, task.name, ties)
         future._identity = arguments.digest + seed.to_bytes(4)
         future._number = next(self.numbers)
-        key = xxh3_128_digest(settings + future._identity)
+        key, former = basis.keys(future._identity, seed_additions(seeding) if seeding else {})
         future._job = Job(future._number, plan, payload, seed, key, future, 0, arguments.needs)
+        future._job.former, future._job.seeding = former, seeding
+        future._code = plan.definition.code
+        if arguments.needs:
+            future._job.reach = reach
+            future._code += tuple(one.root for one in arguments.inherited)
         kept = any(stream._shelf for stream in arguments.streams("writer"))
         if items is not None:
             future._job.count = len(items)
@@ -111,21 +95,37 @@ class Preparer:
     def post(self, name: str, function: Callable[..., None], fresh: bool) -> Post:
         task = Task(function, {}, is_command=False)
         task.name = name
-        plan, _, _ = self._plan(task, Arguments(self, name, ()), [], shared=None)
+        plan, _, _ = self._plan_of_call(task, Arguments(self, name, ()), [])
         plan.demand = Demand(Shape(cpus=0, fresh=fresh), kind=name, partners=())
         return Post(plan, self.numbers)
 
-    def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> "MapCall":
+    def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> MapCall:
         task = self._as_task(function)
         what = f"A shared argument of {task.name}"
         arguments = Arguments(self, what, (task.name, _sorted(shared)))
         for stream in arguments.streams("reader"):
             raise StreamError(f"One task reads the stream {stream.name!r}; use submit, not map.")
         data = dump(self._apart(shared, what) if task._batch else shared, what, arguments.plain)
-        plan, ties, settings = self._plan(task, arguments, list(shared), data)
-        return MapCall(
-            self, plan, ties, settings, arguments, self._families[arguments.digest, _own_code(task)]
-        )
+        definition = self.definitions.of(task, arguments.code, arguments.inherited)
+        plan, ties, basis = self._plan(task, definition, arguments, list(shared), data)
+        reach = arguments.reach("the shared argument ", CallArguments(task.function, (), shared))
+        reach.merge(plan.definition.reach)
+        family = self._families[arguments.digest, _own_code(task)]
+        tables = []
+        if reach.draws and reach.generators and not task._batch:
+            item = set(CallArguments(task.function, (None,), {}).by_name())
+            tables = take_tables(reach, self.definitions.fingerprint(task.function), shared, item)
+        return MapCall(self, plan, ties, basis, arguments, reach, family, tables)
+
+    def _give_generators(
+        self, task: Task[..., Any], reach: Reach, arguments: Mapping[str, Any]
+    ) -> None:
+        own = Reach()  # `reach` may be the definition's, which later calls need whole
+        own.merge(reach)
+        fingerprint = self.definitions.fingerprint(task.function)
+        for table in take_tables(own, fingerprint, arguments, set(arguments)):
+            own.generators += table.chosen(arguments)
+        self.sharing.give(task.name, own.generators, own.reseeded)
 
     def _apart(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
         """The keywords that a worker keeps, and a pickle of those that hold a stream's end."""
@@ -140,11 +140,29 @@ class Preparer:
             task = self._plain_task = Task(function, {}, is_command=False)
         return task
 
+    def _plan_of_call(
+        self, task: Task[..., Any], arguments: Arguments, keywords: list[str]
+    ) -> Planned:
+        """A loop of submits with plain data plans only once, which saves a fifth of its time."""
+        definition = self.definitions.of(task, arguments.code, arguments.inherited)
+        if not arguments.plain:
+            return self._plan(task, definition, arguments, keywords, None)
+        inputs, last = (task, definition, self.definitions.generation, keywords), self._last_planned
+        if last is None or last[0] != inputs:
+            last = inputs, self._plan(task, definition, arguments, keywords, None)
+            self._last_planned = last
+        plan, ties, basis = last[1]
+        return replace(plan), ties, basis
+
     def _plan(
-        self, task: Task[..., Any], arguments: Arguments, keywords: list[str], shared: bytes | None
-    ) -> tuple[Plan, StreamTies, bytes]:
+        self,
+        task: Task[..., Any],
+        definition: Definition,
+        arguments: Arguments,
+        keywords: list[str],
+        shared: bytes | None,
+    ) -> Planned:
         """Also gives the part of the key that is not about the arguments' values."""
-        definition = self.definitions.of(task, arguments.code)
         reads, writes = arguments.streams("reader"), arguments.streams("writer")
         _check_ends(task.name, reads, writes)
         ties = StreamTies.of_task(
@@ -172,68 +190,16 @@ class Preparer:
             writes=tuple(stream._state for stream in writes),
             batch=task._batch,
         )
-        settings = [stream._reader_settings() for stream in reads]
-        settings += [f"finite {stream.name}" for stream in writes if stream._state.finite]
+        if task._batch and self.controller.has_format_1:
+            called = (self.definitions.fingerprint(task.function), *arguments.code)
+            plan.training_mode = TrainingMode(called, arguments.objects, arguments.needs)
+        options: list[Option] = [stream._reader_option() for stream in reads]
+        options += [stream._writer_option() for stream in writes]
         if definition.sees_keyword_order:
-            settings += keywords
-        extras = "\0".join(settings).encode(errors="surrogatepass")
-        return (
-            plan,
-            ties,
-            xxh3_128_digest(definition.recipe.digest + arguments.code_digest + extras),
-        )
-
-
-class MapCall:
-    def __init__(
-        self,
-        preparer: Preparer,
-        plan: Plan,
-        ties: StreamTies,
-        settings: bytes,
-        shared: Arguments,
-        family: Family,
-    ) -> None:
-        self.plan, self.ties, self.family = plan, ties, family
-        self._preparer = preparer
-        self._settings = settings
-        self._shared = shared
-        self._kept = any(stream._shelf for stream in shared.streams("writer"))
-        self._what = f"An item for {plan.name}"
-
-    def encode(self, item: Any) -> EncodedItem | Flaw:
-        if type(item) in SCALARS:  # their pickles are as stable as any digest
-            payload = pickle.dumps(item, 5)
-            return payload, payload, b"", (), self._parameters(item)
-        try:
-            value, canonical = (item[1:], item.canonical()) if self.plan.batch else (item, item)
-            arguments = Arguments(self._preparer, self._what, canonical)
-            if arguments.ends:
-                raise StreamError("Pass a stream's writer as a keyword of map, not in an item.")
-            if needs := arguments.needs:
-                writes = {*self._shared.streams("writer")}
-                StreamTies.of_task(self.plan.name, (f._ties for f in needs), set(), writes)
-            payload = dump(value, self._what, arguments.plain)
-            parameters = self._parameters(item)
-        except Exception as error:
-            return Flaw(error)
-        return payload, arguments.digest, arguments.code_digest, needs, parameters
-
-    def job(self, item: EncodedItem | Flaw, ensemble: Ensemble[Any, Any], index: int) -> Job:
-        number = next(self._preparer.numbers)
-        if isinstance(item, Flaw):
-            return Job(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
-        payload, digest, code, needs, parameters = item
-        identity = xxh3_128_digest(self._shared.digest + digest)
-        seed = self.family.seeds.draw(identity)
-        key = xxh3_128_digest(self._settings + identity + seed.to_bytes(4) + code)
-        needs = self._shared.needs + needs
-        return Job(number, self.plan, payload, seed, key, ensemble, index, needs, None, parameters)
-
-    def _parameters(self, item: Any) -> bytes:
-        if not self._kept:
-            return b""
-        return encode(describe_batch(*item[1:]) if type(item) is Packed else describe(item))
+            options += [(keyword,) for keyword in keywords]
+        code = definition.recipe.digest + arguments.code_digest
+        additions = merge_additions(definition.additions, arguments.additions)
+        return plan, ties, KeyBasis(code, options, additions, self.controller.has_format_1)
 
 
 def _batch_of_call(
@@ -271,7 +237,7 @@ def _own_code(task: Task[..., Any]) -> object:
 
 
 def _sorted(keywords: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
-    return tuple((name, keywords[name]) for name in sorted(keywords))
+    return tuple((name, keywords[name]) for name in sorted(keywords)) if keywords else ()
 
 
 def _check_ends(name: str, reads: list[Stream], writes: list[Stream]) -> None:

@@ -21,6 +21,7 @@ from .folder import open_journal, set_aside
 from .opening import Streams
 from .preparing import Preparer
 from .resume import lease
+from .resume.answers import Answers
 from .status import Status
 from .stream import Stream
 from .venue import find_venue
@@ -41,9 +42,10 @@ DEFAULT_MAX_REQUEUES = 20
 class Run:
     """Schedules tasks on this machine, or on all nodes of the surrounding Slurm job.
 
-    Results are recorded in `directory`, and a later Run there reuses those whose code and
-    arguments are unchanged. `fresh` sets the old folder aside, and `rerun` names tasks whose
-    recorded results are not to be used. `no_gpus` runs tasks that ask for GPUs without them.
+    Results are recorded in `directory`, and a later Run there reuses those whose code,
+    arguments and inputs are unchanged. `fresh` sets the old folder aside, and `rerun` names tasks
+    whose recorded results are not to be used. `accept_changes` keeps results although files,
+    variables or libraries have changed. `no_gpus` runs tasks that ask for GPUs without them.
     `quiet` leaves out progress, but not notices.
     """
 
@@ -55,6 +57,7 @@ class Run:
         no_gpus: bool = False,
         fresh: bool = False,
         rerun: str | Iterable[str] = (),
+        accept_changes: bool = False,
         quiet: bool = False,
         node_timeout: float | str = DEFAULT_NODE_TIMEOUT_S,
         max_requeues: int = DEFAULT_MAX_REQUEUES,
@@ -65,7 +68,7 @@ class Run:
         self.directory = Path(directory).expanduser().resolve()
         self._display = display = Display(quiet)
         names = {rerun} if isinstance(rerun, str) else set(rerun)
-        if lease.was_opened_by_this_submission(self.directory, venue.allocation):
+        if requeued := lease.was_opened_by_this_submission(self.directory, venue.allocation):
             fresh, names = False, set()  # its first start has obeyed them
         if venue.allocation:
             os.environ[lease.FIRST_JOB_VARIABLE] = lease.first_job(venue.allocation)
@@ -78,11 +81,12 @@ class Run:
                 f"The run folder {self.directory} cannot be used: {error}. Choose another."
             ) from error
         try:
-            history, journal = open_journal(folder, names)
+            answers = Answers(accept_changes, venue.allocation is not None, requeued)
+            history, journal, answers = open_journal(folder, names, answers)
             if history:
                 display.notice(f"Resuming the run in {self.directory}")
             self._controller = Controller(
-                folder, venue, history, journal, display, node_timeout_s, max_requeues
+                folder, venue, history, journal, answers, display, node_timeout_s, max_requeues
             )
         except BaseException:
             lease.release(folder)
@@ -117,16 +121,17 @@ class Run:
         buffer: Buffer | None = None,
         keep: bool | Keep = False,
         max_failures: int = 0,
-        atomic: bool = False,
+        atomic: bool | None = None,
         *,
-        finite: bool = False,
+        finite: bool | Iterable[str] = True,
     ) -> Stream:
         """A stream from any number of writer tasks to one reader task, to disk, or to both.
 
-        `buffer` is that of each reader rank, by default `Fifo(1024)`. `keep` stores the samples as
-        a dataset. If more than `max_failures` members fail, the stream is aborted. `atomic` holds
-        a member's samples back until it succeeds, and `finite` fails one that puts a NaN or an
-        infinity.
+        `buffer` is that of each reader rank, by default a `Fifo` of 1,024 samples or 256 MiB.
+        `keep` stores the samples as a dataset. If more than `max_failures` members fail, the stream
+        is aborted. `atomic` holds a member's samples back until it succeeds, and is on by default
+        if any may fail. `finite` fails a member that puts a NaN or an infinity; it may be a list of
+        the only fields to check.
         """
         self._check_open()
         return self._streams.open(name, buffer, keep, max_failures, atomic, finite)
@@ -136,13 +141,16 @@ class Run:
         dataset: "Dataset | str | os.PathLike[str]",
         buffer: Buffer | None = None,
         epochs: int = 1,
+        *,
+        finite: bool | Iterable[str] | None = None,
     ) -> Stream:
         """A stream that is fed from disk, `epochs` times over. Pass its `.reader` to one task.
 
-        Each epoch after the first has the members in a new order.
+        Each epoch after the first has the members in a new order. `finite` is by default that of
+        the stream that was kept.
         """
         self._check_open()
-        return self._streams.replay(dataset, buffer, epochs)
+        return self._streams.replay(dataset, buffer, epochs, finite)
 
     def dask(
         self, cpus: int | None = None, *, timeout: float | str = "10m"

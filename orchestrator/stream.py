@@ -1,5 +1,6 @@
 """A stream as the workflow sees it: two ends to pass to tasks."""
 
+import json
 import math
 import threading
 import time
@@ -7,17 +8,29 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from ..streams.buffers import Buffer, Fifo, Firo, Reservoir
 from ..streams.errors import StreamError
 from ..workers.binding import bound
 from .control.keeping import Shelf
 from .control.supply import StreamState
 from .flaws import Flaw
-from .hangs import Moment, StreamTies
+from .hangs import Moment, StreamTies, UntimedWait
 from .resume.canonical import Placeholder
+from .resume.keys import Option
 
 if TYPE_CHECKING:
     from ..streams.datasets.dataset import Dataset
     from .control.controller import Controller
+
+# These are a part of readers' keys, so they never change.
+_BUFFER_WORDS = {
+    Fifo: "Fifo(capacity={0.capacity})",
+    Firo: "Firo(capacity={0.capacity}, threshold={0.threshold}, seed={0.seed})",
+    Reservoir: (
+        "Reservoir(capacity={0.capacity}, threshold={0.threshold}, min_uses={0.min_uses}, "
+        "max_uses={0.max_uses}, seed={0.seed})"
+    ),
+}
 
 
 class StreamEnd(Placeholder):
@@ -69,13 +82,14 @@ class Stream:
 
         shelf, controller = self._kept(), self._controller
         what = f"the dataset of {self.name!r}"
-        if timeout is None and not shelf.over.is_set():
-            StreamTies(frozenset({self}), self._written_with).refuse_endless_wait(what)
+        wait = UntimedWait(StreamTies(frozenset({self}), self._written_with), what)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not shelf.over.wait(min(0.1, max(0, deadline - time.monotonic()))):
             if controller.ended.is_set() and controller.halted_by and not shelf.over.is_set():
                 raise (shelf.flaw or controller.halted_by).look()
-            if time.monotonic() >= deadline:
+            if timeout is None:
+                wait.check()
+            elif time.monotonic() >= deadline:
                 raise TimeoutError(f"The wait for {what} has timed out.")
         if shelf.flaw:
             raise shelf.flaw.look()
@@ -119,15 +133,32 @@ class Stream:
             )
         return self._shelf
 
-    def _reader_settings(self) -> str:
+    def _reader_option(self) -> Option:
         """What decides the reader's samples, apart from the members. It is a part of its key."""
         state = self._state
-        losses = self._shelf.losses if self._shelf else ""
-        atomic = "atomic" if state.atomic else ""
-        return repr((state.buffer, state.max_failures)) + atomic + losses + self._data
+        first = f"({_buffer_words(state.buffer)}, {state.max_failures})"
+        last = (self._shelf.losses if self._shelf else "") + self._data
+        if not state.atomic:
+            return (first + last,)
+        return (first + "atomic" + last, *([first + last] if state.max_failures else []))
+
+    def _writer_option(self) -> Option:
+        finite, every_field = self._state.finite, f"finite {self.name}"
+        if finite is True:
+            return (every_field, None)
+        # Whoever finds a land mask among the members of format 1 then checks less, and keeps them.
+        # But a live stream's reader may have finished without the members that the check failed.
+        stricter = (every_field,) if self._shelf or not self._state.max_failures else ()
+        listed = (f"{every_field} {json.dumps(finite)}",) if finite else ()
+        return (*listed, None, *stricter)
 
     def _abort(self, error: StreamError) -> None:
         self._closed = True
         flaw = Flaw(error)
         flaw.excuse()  # the caller is getting an exception already
         self._controller.post(lambda book: book.streams.endings.abort(self._state, flaw))
+
+
+def _buffer_words(buffer: Buffer) -> str:
+    words = _BUFFER_WORDS.get(type(buffer))
+    return words.format(buffer) if words else repr(buffer)  # a user's subclass names itself

@@ -12,9 +12,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from ..checkpoints.durations import Duration, seconds
+from ..checkpoints.stored.names import current_name, stored_name
 from ..streams.buffers import whole_number
 from ..streams.identities import WIDEST
-from ..workers.batches import is_listing, items_among, one_each
+from ..workers.batches import besides, is_listing, items_among, one_each
+from ..workers.modes import EvalMode
 from ..workers.program_writers import current_writers, offering
 from ..workers.task_context import standalone
 from . import units
@@ -90,6 +92,9 @@ class Task(Generic[P, R]):
             for writer in current_writers()[0].values():
                 stack.callback(writer._take_batch, writer._width)
                 writer._take_batch(count)
+            modes = EvalMode(besides(items, args, kwargs))
+            stack.callback(modes.undo)
+            stack.enter_context(modes.applied())
             return cast("R", one_each(self.name, self.function(*args, **kwargs), count))
 
     def _check_batch(self, items: Any) -> None:
@@ -122,11 +127,12 @@ class _Unwrapped:
         module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
         named = getattr(sys.modules.get(module), name, None)
         if module != "__main__" and isinstance(named, Task) and named.function is function:
-            return _function_of, (module, name)
+            return _function_of, tuple(stored_name(function) or (module, name))
         return next, (iter([function]),)
 
 
 def _function_of(module: str, name: str) -> Any:
+    module, name = current_name(module, name)
     return getattr(__import__(module, fromlist=[name]), name).function
 
 

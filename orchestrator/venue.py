@@ -91,6 +91,8 @@ def step_aside() -> Launched | None:
     if launched.size > 1 and mpi and mpi.Is_initialized() and not mpi.Is_finalized():
         mpi.Finalize()  # at exit, the others would spin in it until the run was over
     if launched.rank:
+        if not (mpi and mpi.Is_finalized()):
+            _take_leave_of_hydra()
         raise SystemExit(0)
     if not launched.on_one_host and "SLURM_JOB_ID" not in os.environ:
         raise RunError(
@@ -103,6 +105,15 @@ def step_aside() -> Launched | None:
     with suppress(OSError):  # the launcher may have bound this process to one core
         os.sched_setaffinity(0, range(os.cpu_count() or 1))
     return launched
+
+
+def _take_leave_of_hydra() -> None:
+    """MPICH's launcher would spin on a core all through the run, if a rank left without a word."""
+    if {"HYDI_CONTROL_FD", "PMI_FD"} <= os.environ.keys():
+        with suppress(OSError), socket.socket(fileno=int(os.environ["PMI_FD"])) as launcher:
+            launcher.settimeout(5)
+            launcher.sendall(b"cmd=finalize\n")
+            launcher.recv(1024)
 
 
 def find_spooled_scripts_neighbours() -> None:

@@ -12,7 +12,7 @@ def plain(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def encodable(path: str | os.PathLike[str]) -> str:
+def encodable(path: str | bytes | os.PathLike[str]) -> str:
     """A file's name may hold any bytes, and messages only UTF-8."""
     return os.fsencode(path).decode(errors="backslashreplace")
 

@@ -23,6 +23,7 @@ RUN_FLAGS: dict[str, tuple[Any, Any, str]] = {
     "no_gpus": (bool, False, "Run tasks that ask for GPUs on CPUs alone."),
     "fresh": (bool, False, "Set the old run folder aside, and start from nothing."),
     "rerun": (list[str] | None, None, "Run this task and its dependants again. May be repeated."),
+    "accept_changes": (bool, False, "Keep results although their inputs or libraries changed."),
     "quiet": (bool, False, "Show no progress."),
     "node_timeout": (float, DEFAULT_NODE_TIMEOUT_S, "Seconds of silence that mark a node as lost."),
     "max_requeues": (int, DEFAULT_MAX_REQUEUES, "How often a batch job may requeue itself."),

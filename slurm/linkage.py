@@ -1,4 +1,4 @@
-"""Finding out which MPI library a program uses, from its files or from its running processes."""
+"""Finding out which libraries, and which MPI, a program uses: from its files or its processes."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import mmap
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,14 +22,19 @@ _SIGNATURES = {
     b"MVAPICH": "MVAPICH",
     b"MPICH Version:": "MPICH",
 }
-_LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
+_LDD_LINE = re.compile(r"^\s*(?:(\S+) => )?(/.*) \(0x", re.MULTILINE)
+LOADER_VARIABLES = ("LD_LIBRARY_PATH", "LD_PRELOAD")
+_Loader = tuple[tuple[str, str], ...]
 
 
 def linked_library(program: str, env: Mapping[str, str]) -> MpiLibrary | None:
     """The MPI that an executable would load in `env`, or has built in. None for a script."""
-    status = os.stat(program)
-    loader = tuple((name, env[name]) for name in _LOADER_VARIABLES if name in env)
-    return _within(env, _linked(os.path.realpath(program), status.st_mtime_ns, loader))
+    return _within(env, _linked(*_as_loaded(program, env)))
+
+
+def shared_libraries(program: str, env: Mapping[str, str]) -> dict[str, str]:
+    """The paths of all that an executable would load in `env`, by the names that it asks for."""
+    return _shared(*_as_loaded(program, env))
 
 
 def loaded_libraries(pid: int, env: Mapping[str, str]) -> list[MpiLibrary]:
@@ -45,15 +50,26 @@ def _within(env: Mapping[str, str], library: MpiLibrary | None) -> MpiLibrary | 
     return library and dataclasses.replace(library, env=env)
 
 
+def _as_loaded(program: str, env: Mapping[str, str]) -> tuple[str, int, _Loader]:
+    loader = tuple((name, env[name]) for name in LOADER_VARIABLES if name in env)
+    return os.path.realpath(program), os.stat(program).st_mtime_ns, loader
+
+
 @functools.lru_cache(maxsize=1024)
-def _linked(program: str, _mtime: int, loader: Iterable[tuple[str, str]]) -> MpiLibrary | None:
+def _shared(program: str, _mtime: int, loader: _Loader) -> dict[str, str]:
+    ldd = shutil.which("ldd")
+    listing = run([ldd, program], dict(loader)).stdout if ldd else ""
+    return {name or path: path for name, path in _LDD_LINE.findall(listing)}
+
+
+@functools.lru_cache(maxsize=1024)
+def _linked(program: str, mtime: int, loader: _Loader) -> MpiLibrary | None:
     if not os.access(program, os.R_OK):
         return None
     with open(program, "rb") as file:
         if file.read(4) != b"\x7fELF":
             return None
-    ldd = shutil.which("ldd")
-    listing = run([ldd, program], dict(loader)).stdout if ldd else ""
+    listing = "\n".join(_shared(program, mtime, loader).values())
     shared = (_recognise(path) for path in _LIBRARY_PATH.findall(listing))
     return next(filter(None, shared), None) or _recognise.__wrapped__(program)
 

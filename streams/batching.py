@@ -127,7 +127,7 @@ class Batcher:
         stock = sum(standing.stock for standing in standings)
         if self._team.rank:
             return
-        if self._store.ledger.history.samples and stock < self._buffer.capacity:
+        if self._store.ledger.history.samples and stock < self._store.policy.capacity:
             self._host.notify(
                 f"Stream {self._name!r} ran out after {step} of {steps} steps, so the rest repeat "
                 f"the {stock} samples that came after its restore. Ask for fewer steps, or run "

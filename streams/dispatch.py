@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from typing import Any
 
 from .digest import Digest
 from .layout import Layout
 from .outbox import Outbox, difference_notice
-from .parts import Part
+from .parts import Part, Parts
 from .samples import Array
 from .sender import Sender
 from .timed_host import TimedHost
@@ -28,10 +27,6 @@ class Dispatch:
         for outbox in self._outboxes:
             outbox.begin(layout)
 
-    def append(self, sample: Mapping[str, Array]) -> None:
-        for outbox in self._outboxes:
-            outbox.append(sample)
-
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
         for outbox in self._outboxes:
             outbox.extend(samples, count)
@@ -40,13 +35,15 @@ class Dispatch:
         positions = [outbox.position() for outbox in self._outboxes]
         return positions[0]  # each has hashed the same samples
 
-    def obstacle(self, position: Mapping[str, Any]) -> str | None:
-        reasons = (outbox.obstacle(position) for outbox in self._outboxes if self._rank == 0)
+    def obstacle(self, parts: Parts) -> str | None:
+        reasons = (outbox.obstacle(parts[0]) for outbox in self._outboxes if self._rank == 0)
         return next(filter(None, reasons), None)
 
-    def resume(self, position: Mapping[str, Any]) -> None:
+    def resume(self, parts: Parts) -> None:
+        own = parts[self._rank if len(parts) == self._size else 0]
         for outbox in self._outboxes:
-            outbox.resume(position)
+            # If rank 0 puts alone, the others have counted nothing.
+            outbox.resume({**own, "index": parts[0]["index"]})
 
     def step_aside(self) -> tuple[Sequence[Route], int]:
         self.finish(last=False)
@@ -58,12 +55,20 @@ class Dispatch:
             self._host.differs(difference_notice(self._label, ended.difference))
         self.begin_turn(ended.number + 1, index, self.digest.after_program(ended.digests))
 
-    def begin_turn(self, number: int, index: int, digest: Digest) -> None:
+    def next_turn(self, index: int, *, alone: bool) -> None:
+        """Go on from `index`, with all the member's ranks or as its only one."""
+        self.close()
+        self.begin_turn(self._turn + 1, index, self.digest, alone=alone)
+
+    def begin_turn(self, number: int, index: int, digest: Digest, *, alone: bool = False) -> None:
+        rank, size = (0, 1) if alone else (self._rank, self._size)
+        self._turn = number
         self._senders = [
-            Sender(route, number, self._rank, self._size, index, deepcopy(digest))
-            for route in self._routes
+            Sender(route, number, rank, size, index, deepcopy(digest)) for route in self._routes
         ]
         self._outboxes = [Outbox(self._label, sender, self._host) for sender in self._senders]
+        # A loop over a lone reader would be a twentieth of a small sample's cost.
+        self.append = self._outboxes[0].append if len(self._routes) == 1 else self._append_to_each
 
     @property
     def digest(self) -> Digest:
@@ -77,3 +82,7 @@ class Dispatch:
     def close(self) -> None:
         while self._outboxes:
             self._outboxes.pop().close()
+
+    def _append_to_each(self, sample: Mapping[str, Array]) -> None:
+        for outbox in self._outboxes:
+            outbox.append(sample)

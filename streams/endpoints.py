@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from . import wire
+from .atomic.holder import Holder
 from .buffers import Buffer
+from .crew import Crew
 from .dealer import Dealer
 from .dispatch import Dispatch
 from .host import Host, Supply
 from .identities import name_of
+from .options import Finite
 from .reader import Reader
 from .receiver import Receiver
 from .sinks import Discard
-from .spool import Spool, check_outlines
 from .store import Store
 from .team import Team
 from .timed_host import TimedHost
@@ -27,7 +27,7 @@ from .writer import Writer
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-__all__ = ["Crew", "Host", "Route", "Supply", "reading", "writing", "writing_to"]
+__all__ = ["Crew", "Holder", "Host", "Route", "Supply", "reading", "writing", "writing_to"]
 
 
 @contextmanager
@@ -41,6 +41,7 @@ def reading(
     supply: Callable[[], Supply],
     host: Host,
     member_period: int = 0,
+    most_bytes: int | None = None,
 ) -> Iterator[tuple[Reader, bytes]]:
     """Listen on the IP address `bind`, and give this rank's reader and its address for writers.
 
@@ -49,7 +50,7 @@ def reading(
     """
     _check_secret(secret)
     team = Team(comm)
-    store = Store(buffer, team.rank)
+    store = Store(buffer, team.rank, most_bytes)
     store.member_period = member_period
     with closing(Receiver(store, secret, bind)) as receiver:
         reader = Reader(name, buffer, Dealer(store, receiver.wait, team, supply, host))
@@ -63,20 +64,6 @@ def reading(
             team.leave()
 
 
-@dataclass(frozen=True)
-class Crew:
-    """The ranks of a member, as one of them sees them."""
-
-    rank: int = 0
-    size: int = 1
-    #: Collective: every rank's value, in order of rank.
-    gather: Callable[[Any], list[Any]] = lambda value: [value]
-    #: Whether the task has returned only because it was told to stop, and so will run again.
-    cut_short: Callable[[], bool] = lambda: False
-    #: An IP address of this node that the member's programs can reach.
-    address: str = "127.0.0.1"
-
-
 @contextmanager
 def writing_to(
     label: str,
@@ -84,10 +71,10 @@ def writing_to(
     crew: Crew,
     host: Host,
     *,
-    finite: bool = False,
-    spool_folder: Path | None = None,
+    finite: Finite = False,
+    holder: Holder | None = None,
 ) -> Iterator[tuple[Writer, Callable[[], None]]]:
-    """Give a writer to all the `routes`, which is atomic if it has a `spool_folder`.
+    """Give a writer to all the `routes`, which is atomic if it has a `holder`.
 
     Nothing connects until the first sample. A normal exit is collective, and returns once the
     readers have every sample. A rank that leaves by an exception tells nobody, so the caller must
@@ -103,9 +90,7 @@ def writing_to(
         dispatch = stack.enter_context(
             closing(Dispatch(label, routes, crew.rank, crew.size, timed))
         )
-        spool = None
-        if routes and spool_folder:
-            spool = stack.enter_context(closing(Spool(label, spool_folder)))
+        spool = holder.add_spool(label, dispatch, timed) if holder and routes else None
         writer = Writer(
             spool or dispatch if routes else Discard(),
             rank=crew.rank,
@@ -126,17 +111,9 @@ def writing_to(
 
         yield writer, stop_putting
         stop_putting()
-        outline = spool.outline() if spool else None
-        reports = crew.gather((crew.cut_short(), outline, timed.difference))
-        short, outlines, differences = zip(*reports, strict=True)
-        if spool and any(short):
+        if holder and spool and not holder.release():
             return
-        if spool:
-            check_outlines(outlines)
-            spool.replay(dispatch)
-            if crew.size > 1:
-                dispatch.finish(last=False)
-                differences = tuple(crew.gather(timed.difference))
+        short, differences = zip(*crew.gather((crew.cut_short(), timed.difference)), strict=True)
         if crew.rank == 0:
             # What another rank told its own host could arrive after this rank's result.
             if not timed.difference and any(differences):
@@ -155,13 +132,15 @@ def writing(
     host: Host,
     rank: int = 0,
     size: int = 1,
+    finite: Finite = True,
 ) -> Iterator[Writer]:
     """`writing_to` for one reader, whose ranks are at `addresses`.
 
     `attempt` counts from 1, and rises with each start of the member.
     """
     route = Route(addresses, secret, member, attempt)
-    with writing_to(label_of(name, member, attempt), [route], Crew(rank, size), host) as (out, _):
+    label = label_of(name, member, attempt)
+    with writing_to(label, [route], Crew(rank, size), host, finite=finite) as (out, _):
         yield out
 
 

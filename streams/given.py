@@ -23,7 +23,7 @@ class GivenReader(Reader):
     """Its checkpoint is a place in the list, as the samples' identities need not be distinct."""
 
     def __init__(self, samples: Iterable[Mapping[str, Any]]) -> None:
-        given, checked = list(samples), Writer.collect()
+        given, checked = list(samples), Writer.collect(finite=False)
         for sample in given:
             checked.put(**sample)
         store = Store(Fifo(max(1, len(given))), rank=0)

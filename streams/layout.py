@@ -72,10 +72,10 @@ def check_together(layouts: Mapping[int, Layout]) -> None:
         check_cover(name, boxes, first.schema.fields[name].shape)
 
 
-def uneven(layout: Layout, ahead: int, behind: int, count: int) -> str:
+def uneven(fields: str, ahead: int, behind: int, count: int) -> str:
     """The complaint when one rank has more samples than the `count` that another ended with."""
     return (
-        f"Rank {ahead} put more blocks of {layout.split_fields} than rank {behind}, which ended "
+        f"Rank {ahead} put more blocks of {fields} than rank {behind}, which ended "
         f"after {count} samples. Every rank must put its block of every sample, if only an empty "
         "one."
     )

@@ -42,7 +42,7 @@ class _Stage:
         self.count = 0
         self.limit = min(_STAGE_BYTES // schema.record_bytes, _STAGE_SAMPLES)
         self._records = np.empty((self.limit, schema.record_bytes), np.uint8)
-        self.columns = schema.columns(self._records)
+        self.columns = tuple(schema.columns(self._records).items())
 
     def records(self, start: int, stop: int) -> list[memoryview]:
         return [self._records[start:stop].reshape(-1).data]
@@ -117,11 +117,11 @@ class Outbox:
             return
         with self._staging:
             stage = self._stage
-            for name, column in stage.columns.items():
-                column[stage.count] = sample[name]
-            stage.count += 1
-            full = stage.count == stage.limit
-        self._staged(full)
+            row = stage.count
+            for name, column in stage.columns:
+                column[row] = sample[name]
+            stage.count = row + 1
+        self._staged(row + 1 == stage.limit)
 
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
         if self._large:
@@ -133,7 +133,7 @@ class Outbox:
             with self._staging:
                 stage = self._stage
                 size = min(count - start, stage.limit - stage.count)
-                for name, column in stage.columns.items():
+                for name, column in stage.columns:
                     column[stage.count : stage.count + size] = samples[name][start : start + size]
                 stage.count += size
                 full = stage.count == stage.limit

@@ -15,12 +15,13 @@ Parts: TypeAlias = Sequence[Mapping[str, Any]]
 READER_FORMAT = "stream reader 1"
 GIVEN_FORMAT = "Reader.of 1"
 WRITER_FORMAT = "stream writer 1"
+HOLDING_WRITER_FORMAT = "atomic writer 1"
 
 
-def foreign(parts: Parts, expected: str) -> str | None:
+def foreign(parts: Parts, expected: str, *others: str) -> str | None:
     """Why these parts cannot be read, if they are of another kind or version."""
     for part in parts:
-        if (found := part.get("format")) != expected:
+        if (found := part.get("format")) not in (expected, *others):
             return f"it holds a stream in the format {found!r}, where {expected!r} is needed"
     return None
 

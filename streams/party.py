@@ -234,7 +234,7 @@ class Party:
         ahead, index = next(iter(self._offers.items()))
         for behind, count in self._ended.items():
             if count <= index:
-                raise StreamError(uneven(self._layouts[ahead], ahead, behind, count))
+                raise StreamError(uneven(self._layouts[ahead].split_fields, ahead, behind, count))
 
     def _check_cover(self) -> None:
         if not self._covers:

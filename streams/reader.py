@@ -98,6 +98,8 @@ class Reader:
                 f"a threshold of {threshold} and a batch of {size}; raise the capacity to at "
                 f"least {threshold + size}."
             )
+        with self._store.lock:
+            self._store.hold_at_least(size)
         skipped: list[int] = []
         batches, batcher = self._batches(size, steps, delivery_to(device), skipped), self._batcher
         if steps is None:
@@ -134,7 +136,8 @@ class Reader:
     def peek(self, n: int) -> Batch:
         """The first `n` samples, stacked and unconsumed. Collective, and the same on all ranks.
 
-        It gives fewer only if the whole stream has fewer.
+        It gives fewer only if the whole stream has fewer. They come from the first few members,
+        so they show the fields' shapes and dtypes, but not the ensemble's spread.
         """
         n = whole_number("The number of samples to peek at", n, 1)
         if n > self._buffer.capacity:
@@ -142,6 +145,8 @@ class Reader:
                 f"Cannot peek at {n} samples of stream {self._name!r}, whose capacity is "
                 f"{self._buffer.capacity}; peek at fewer, or raise the capacity."
             )
+        with self._store.lock:
+            self._store.hold_at_least(n)
         self._begin()
         if self._peeked is None or n > self._peeked_for:
             if self._consuming:
@@ -217,10 +222,10 @@ class Reader:
         """A number that grows with each sample or batch that is given. Any thread may ask."""
         return self._store.policy.used + self._batcher.rounds
 
-    def _gauge(self) -> tuple[int, int, int]:
-        """This rank's samples in this attempt: held, received and drawn. Any thread may ask."""
-        policy = self._store.policy
-        return len(policy.held()), self._store.received, policy.used + policy.surplus
+    def _gauge(self) -> tuple[int, int, int, int]:
+        """This rank's samples: held, received, drawn, and its capacity. Any thread may ask."""
+        policy, received = self._store.policy, self._store.received
+        return len(policy.held()), received, policy.used + policy.surplus, policy.capacity
 
     def _check_restorable(self) -> None:
         if self._store.settled:

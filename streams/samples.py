@@ -1,14 +1,11 @@
 """Samples and batches as users see them, and their conversion from tensors."""
 
-import sys
 from collections.abc import Callable, Sequence
 from copy import copy
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from .errors import StreamError
 
 Array: TypeAlias = NDArray[Any]
 
@@ -59,30 +56,3 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
         np.concatenate([batch.member for batch in batches]),
         np.concatenate([batch.index for batch in batches]),
     )
-
-
-def as_array(name: str, value: Any) -> Array:
-    """A field's value as an array in this machine's byte order, not copied if it is one."""
-    if type(value) is np.ndarray:
-        array = value
-    elif "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
-        array = _from_tensor(value)
-    elif isinstance(value, np.ndarray) and np.ma.is_masked(value):
-        raise StreamError(f"Field {name!r} would lose its mask; put value.filled() instead.")
-    else:
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise StreamError(f"Field {name!r} is not a rectangular array: {error}") from error
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def _from_tensor(tensor: Any) -> Array:
-    import torch
-
-    if tensor.dtype == torch.bfloat16:
-        import ml_dtypes
-
-        bits = _from_tensor(tensor.detach().view(torch.int16))
-        return np.asarray(bits.view(ml_dtypes.bfloat16))
-    return np.asarray(tensor.numpy(force=True))

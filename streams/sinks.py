@@ -1,10 +1,10 @@
 """Where a writer's samples go, once it has checked them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from .layout import Layout
-from .parts import Part
+from .parts import Part, Parts
 from .samples import Array, Sample
 from .turns import Route, Turn
 
@@ -22,10 +22,10 @@ class Sink(Protocol):
     def position(self) -> Part:
         """Whatever it takes, besides the next sample's "index", to go on from there."""
 
-    def obstacle(self, position: Mapping[str, Any]) -> str | None:
-        """Why the samples before a position, of which there are some, cannot be skipped."""
+    def obstacle(self, parts: Parts) -> str | None:
+        """Why the samples before these ranks' parts, of which there are some, cannot be skipped."""
 
-    def resume(self, position: Mapping[str, Any]) -> None: ...
+    def resume(self, parts: Parts) -> None: ...
 
     def step_aside(self) -> tuple[Sequence[Route], int] | None:
         """Where a program may write instead, and the seed of its digests.
@@ -52,10 +52,10 @@ class Discard:
     def position(self) -> Part:
         return {}
 
-    def obstacle(self, position: Mapping[str, Any]) -> str | None:
+    def obstacle(self, parts: Parts) -> str | None:
         return None
 
-    def resume(self, position: Mapping[str, Any]) -> None:
+    def resume(self, parts: Parts) -> None:
         pass
 
     def step_aside(self) -> tuple[Sequence[Route], int] | None:
@@ -83,8 +83,8 @@ class Collector(Discard):
         for row in range(count):
             self.append({name: array[row, ...] for name, array in samples.items()})
 
-    def obstacle(self, position: Mapping[str, Any]) -> str | None:
-        return f"Writer.collect() does not have the {position['index']} samples put before it"
+    def obstacle(self, parts: Parts) -> str | None:
+        return f"Writer.collect() does not have the {parts[0]['index']} samples put before it"
 
     def step_aside(self) -> None:
         return None

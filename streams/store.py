@@ -45,7 +45,9 @@ class Store:
         self._free: deque[int] = deque()
         self.policy = policy_for(buffer, self._free.extend, rank)
         self._most_bytes = most_bytes if isinstance(buffer, Fifo) else None
+        self._least_capacity = _LEAST_CAPACITY
         self._size_slab()
+        self._most_slots = self._slots
         self._columns: list[tuple[str, Array]] = []
         self._touched = 0
         # While the task reads by sample, large ones land in arrays of their own, which it is then
@@ -63,22 +65,27 @@ class Store:
 
     def adopt(self, schema: Schema) -> None:
         if self._most_bytes is not None:
-            fitting = max(_LEAST_CAPACITY, self._most_bytes // schema.record_bytes)
+            fitting = max(self._least_capacity, self._most_bytes // schema.record_bytes)
             self.policy.capacity = min(self.policy.capacity, fitting)
             self._size_slab()
-        try:
-            self._records = np.empty((self._slots, schema.record_bytes), np.uint8)
-            self._member = np.empty(self._slots, np.int64)
-            self._index = np.empty(self._slots, np.int64)
-        except (MemoryError, ValueError) as error:
-            raise MemoryError(
-                f"A buffer of {self.policy.capacity:,} samples of {schema.record_bytes:,} bytes "
-                "does not fit in memory; lower its capacity."
-            ) from error
+        self._make_slab(schema)
+        self._member = np.empty(self._most_slots, np.int64)
+        self._index = np.empty(self._most_slots, np.int64)
         # These give one number at a time faster than the arrays do.
         self._member_at, self._index_at = self._member.data, self._index.data
-        self._columns += schema.columns(self._records).items()
         self.schema = schema
+
+    def hold_at_least(self, count: int) -> None:
+        """A batch or a peek needs that many at once, whatever `most_bytes` allows."""
+        self._least_capacity = max(self._least_capacity, count)
+        if self.schema and self._most_bytes and (more := count - self.policy.capacity) > 0:
+            self.policy.capacity += more
+            self._slots += more
+            # A sample that is landing in the old slab counts as loose once it is whole.
+            held = self._records[: self._touched]
+            self._make_slab(self.schema)
+            self._records[: len(held)] = held
+            self.on_room()
 
     def insist_on(self, schema: Schema) -> None:
         """Adopt a checkpoint's schema, which a writer that came early must share."""
@@ -261,6 +268,16 @@ class Store:
         self._landings_left = min(capacity // 8 + 1, _MOST_LANDINGS)
         self._slots = capacity + self._landings_left
         self._offer_every = capacity // 16 + 1
+
+    def _make_slab(self, schema: Schema) -> None:
+        try:
+            self._records = np.empty((self._slots, schema.record_bytes), np.uint8)
+        except (MemoryError, ValueError) as error:
+            raise MemoryError(
+                f"A buffer of {self.policy.capacity:,} samples of {schema.record_bytes:,} bytes "
+                "does not fit in memory; lower its capacity."
+            ) from error
+        self._columns[:] = schema.columns(self._records).items()
 
     def _gather(self, slots: list[int], recycler: Recycler | None = None) -> Batch:
         rows = np.fromiter(slots, np.intp, len(slots))

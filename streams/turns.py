@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .link import Waiting
+from .options import Finite
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Turn:
     first_index: int
     #: The hash of the member's samples so far, from which each rank's digest goes on.
     seed: int
-    finite: bool
+    finite: Finite
     #: To be held while the program's rank 0 is blocked on the stream.
     waiting: Waiting
 

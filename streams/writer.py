@@ -1,7 +1,7 @@
 """The end of a stream that a member of an ensemble writes to."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
@@ -9,21 +9,27 @@ import numpy as np
 
 from .blocks import Block, Box
 from .errors import StreamError
+from .finite import QuickTest, first_bad_value, quick_test, refusal_of
 from .layout import Layout, check_together
-from .parts import WRITER_FORMAT, Part, Parts, foreign
+from .options import Finite, fields_to_check, parse_finite
+from .parts import HOLDING_WRITER_FORMAT, WRITER_FORMAT, Part, Parts, foreign
 from .relay import relaying
-from .samples import Array, Batch, as_array
+from .samples import Array, Batch
 from .schema import Field, Schema
 from .sinks import Collector, Sink
 from .timed_host import TimedHost
 from .turns import Turn
+from .values import as_array
+
+_UNUSUAL = None, None, None
 
 
 class Writer:
     """Puts one member's samples on a stream. A task gets one in place of `stream.writer`.
 
     Values are arrays, tensors or numbers, and the caller may reuse them on return. The first
-    sample fixes names, shapes and dtypes. A call blocks while the reader's buffer is full.
+    sample fixes names, shapes and dtypes. A value that would lose a mask, a unit or the names of
+    its axes is refused. A call blocks while the reader's buffer is full.
 
     Either rank 0 alone puts whole samples, or every rank puts each sample with its own `Block`s.
     The call is then collective, and the other fields are taken from rank 0.
@@ -35,7 +41,7 @@ class Writer:
         *,
         rank: int = 0,
         size: int = 1,
-        finite: bool = False,
+        finite: Finite = False,
         host: TimedHost | None = None,
         bind: str = "127.0.0.1",
     ) -> None:
@@ -47,15 +53,18 @@ class Writer:
         self._schema: Schema | None = None
         # The layout that the sink was last given in this turn.
         self._layout: Layout | None = None
-        # The dtypes and shapes that `put` lets through with no further check.
-        self._usual: dict[str, tuple[object, ...]] = {}
+        # The dtypes, shapes and tests of values that `put` lets through with no further check.
+        self._usual: dict[str, tuple[Any, Any, QuickTest | None]] = {}
         self._refusal: str | None = None
         self._lock = threading.Lock()
 
     @staticmethod
-    def collect() -> "CollectingWriter":
-        """A writer that keeps its samples in the list `.samples`, for calling a task directly."""
-        return CollectingWriter()
+    def collect(*, finite: bool | Iterable[str] = True) -> "CollectingWriter":
+        """A writer that keeps its samples in the list `.samples`, for calling a task directly.
+
+        `finite` is as for `run.stream`.
+        """
+        return CollectingWriter(parse_finite(finite))
 
     @property
     def blocked_seconds(self) -> float:
@@ -77,14 +86,13 @@ class Writer:
                     if isinstance(value, Block):
                         break
                     value = fields[name] = as_array(name, value)
-                alike += usual.get(name) == (value.dtype, value.shape)
+                dtype, shape, test = usual.get(name, _UNUSUAL)
+                if value.shape == shape and value.dtype == dtype and (not test or test(value)):
+                    alike += 1
             with self._lock:
                 if not (0 < alike == len(usual) == len(fields) and usual is self._usual):
                     self._check_open()
                     fields = self._admit(fields, self._arrays(fields), leading_axes=0)
-                elif self._finite:
-                    for name, value in fields.items():
-                        _check_finite(name, value, None, self._index, leading_axes=0)
                 self._sink.append(fields)
                 self._index += 1
         except Exception as error:
@@ -100,7 +108,7 @@ class Writer:
             raise
 
     def checkpoint_part(self) -> Part:
-        """This rank's share of a checkpoint. It sends what has been put, so it blocks as `put`."""
+        """This rank's share of a checkpoint. It first sends what has been put, or stores it."""
         with self._lock:
             self._check_open()
             return {"format": WRITER_FORMAT, "index": self._index, **self._sink.position()}
@@ -108,7 +116,7 @@ class Writer:
     def accepts_parts(self, parts: Parts) -> str | None:
         """Why the checkpoint that has these parts is outdated, if it is. Only rank 0 can tell.
 
-        It waits until the reader has restored, or begun to read.
+        If samples were sent before it, this waits until the reader has restored or begun to read.
         """
         with self._lock:
             if self._schema is not None or self._turn:
@@ -116,9 +124,9 @@ class Writer:
                     "A writer cannot be restored once it has put a sample; restore before the "
                     "first put."
                 )
-            if reason := foreign(parts, WRITER_FORMAT):
+            if reason := foreign(parts, WRITER_FORMAT, HOLDING_WRITER_FORMAT):
                 return reason
-            return self._sink.obstacle(parts[0]) if parts and parts[0]["index"] else None
+            return self._sink.obstacle(parts) if parts and parts[0]["index"] else None
 
     def restore_parts(self, parts: Parts) -> None:
         """Go on from the parts of the ranks that saved, in order of rank, if there are any."""
@@ -128,9 +136,7 @@ class Writer:
             )
         if parts and parts[0]["index"]:
             with self._lock:
-                own = parts[self._rank if len(parts) == self._size else 0]
-                # If rank 0 puts alone, the others have counted nothing.
-                self._sink.resume({**own, "index": parts[0]["index"]})
+                self._sink.resume(parts)
                 self._index = int(parts[0]["index"])
 
     def __reduce__(self) -> NoReturn:
@@ -258,24 +264,27 @@ class Writer:
                 f"Field {min(changed)!r} is a Block in some samples and whole in others; keep to "
                 "the form that it had in the first."
             )
-        if self._finite:
-            for name, array in arrays.items():
-                box = layout.boxes.get(name)
-                _check_finite(name, array, box, self._index, leading_axes, self._width)
+        checked = fields_to_check(self._finite, arrays, whole=self._rank == 0)
+        if bad := first_bad_value(arrays, checked):
+            box = layout.boxes.get(bad.field)
+            raise refusal_of(bad, box, self._index, leading_axes, self._width)
         if last is None or last.boxes != layout.boxes:
             self._sink.begin(layout)
             self._layout, self._schema = layout, self._schema or schema
         if not (self._usual or layout.boxes):
-            self._usual = {name: (f.dtype, f.shape) for name, f in schema.fields.items()}
+            self._usual = {
+                name: (field.dtype, field.shape, quick_test(field) if name in checked else None)
+                for name, field in schema.fields.items()
+            }
         return arrays
 
 
 class CollectingWriter(Writer):
     """Checks samples as a stream would, and keeps them in `samples`."""
 
-    def __init__(self) -> None:
+    def __init__(self, finite: Finite = True) -> None:
         self._collector = Collector()
-        super().__init__(self._collector)
+        super().__init__(self._collector, finite=finite)
         self.samples = self._collector.samples
 
     def _take_batch(self, width: int) -> None:
@@ -291,20 +300,3 @@ def _layout_of(fields: Mapping[str, Any], arrays: Mapping[str, Array], leading_a
             boxes[name], shape = Box(block.offset, shape), block.shape
         described.append(Field(name, array.dtype, shape))
     return Layout(Schema(described), boxes)
-
-
-def _check_finite(
-    name: str, array: Array, box: Box | None, index: int, leading_axes: int, width: int = 0
-) -> None:
-    if array.dtype.kind in "biu" or (good := np.isfinite(array)).all():
-        return
-    place = [int(axis) for axis in np.unravel_index(good.argmin(), array.shape)]
-    value = array[tuple(place)]
-    index += place.pop(0) if leading_axes else 0
-    sample = f"{index // width} of the batch's item {index % width}" if width else index
-    if box:
-        place = [axis + offset for axis, offset in zip(place, box.offset, strict=True)]
-    raise StreamError(
-        f"Field {name!r} of sample {sample} is {value}{f' at {place}' if place else ''}, and this "
-        "stream takes only finite values. The solver may have diverged."
-    )

@@ -13,10 +13,13 @@ BIN = Path(sys.executable).parent
 def wait_until(condition, what, timeout_s=30):
     """Poll until `condition()` is truthy, and return its value."""
     deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"{what}: not within {timeout_s} s"
-        time.sleep(0.01)
-    return value
+    while True:
+        asked = time.monotonic()
+        if value := condition():
+            return value
+        assert asked < deadline, f"{what}: not within {timeout_s} s"
+        # A condition that starts a program or lists processes would otherwise take a whole core.
+        time.sleep(min(max(0.01, 10 * (time.monotonic() - asked)), 0.4))
 
 
 def mpi_run(ranks, script, *args, timeout_s=120, env=None):

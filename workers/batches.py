@@ -2,7 +2,6 @@
 
 import inspect
 import pickle
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
 from itertools import repeat
@@ -10,7 +9,10 @@ from operator import setitem
 from typing import Any, NamedTuple
 
 from .allocator import keep_freed_memory
+from .loaded_types import is_a, is_tensor
+from .modes import EvalMode
 from .protocol import Call
+from .uses.recorder import Recorder
 
 MOST_MAPS_LOADED = 4
 """Stages of a chain take turns on a worker, and the oldest gives up its device's memory."""
@@ -19,6 +21,7 @@ MOST_MAPS_LOADED = 4
 class _Shared(NamedTuple):
     values: dict[str, Any]
     ends: bytes  # the keywords that hold a stream's writer, which is new for each call
+    modes: EvalMode
 
 
 _loaded: dict[int, _Shared] = {}  # by the blob of a map's keywords, the latest used last
@@ -36,7 +39,7 @@ class BatchFunction:
         self._name, self._function = name, function
 
     def prepare(
-        self, call: Call, blobs: Mapping[int, bytes], device: str, leads: bool
+        self, call: Call, blobs: Mapping[int, bytes], device: str, leads: bool, recorder: Recorder
     ) -> Callable[[], Any]:
         """Load the arguments, and give the call that is then left to make."""
         keep_freed_memory()
@@ -44,16 +47,24 @@ class BatchFunction:
         if call.shared:
             # It is put back only after a success, since a failed call may leave it half changed.
             kept = _loaded.pop(call.shared, None) or _load(blobs[call.shared], device)
-            args = (unpack(*pickle.loads(call.payload)),)
+            names, packed = pickle.loads(call.payload)
+            recorder.note_call(call, self._function, (packed,), kept.values)
+            recorder.callers.caches.kept_arguments = list(kept.values.values())
+            args = (unpack(names, packed),)
             _move_modules(ends := pickle.loads(kept.ends), device)
             kwargs = kept.values | ends
         else:
             args, kwargs = pickle.loads(call.payload)
+            recorder.note_call(call, self._function, (*args, *kwargs.values()))
             _move_modules([*args[1:], *kwargs.values()], device)
-        count = len(items_among(self._name, self._function, args, kwargs))
+        items = items_among(self._name, self._function, args, kwargs)
+        count = len(items)
+        modes = kept.modes if kept else EvalMode(None)
+        own_modes = EvalMode(ends if kept else besides(items, args, kwargs))
 
         def invoke() -> Any:
-            results = self._function(*args, **kwargs)
+            with modes.applied(), own_modes.applied():
+                results = self._function(*args, **kwargs)
             if kept:
                 _loaded[call.shared] = kept
             return one_each(self._name, results, count) if leads else None
@@ -86,15 +97,6 @@ def rows_of(values: Any) -> list[Any]:
     return values if type(values) is list else list(values)
 
 
-def is_tensor(value: Any) -> bool:
-    return is_a(value, "torch", "Tensor")
-
-
-def is_a(value: Any, module: str, kind: str) -> bool:
-    """It imports nothing: a value's class is loaded already."""
-    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
-
-
 def items_among(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
@@ -105,6 +107,11 @@ def items_among(
     if first not in kwargs:
         raise TypeError(f"{name} has batch=, so its first argument must be a list of items.")
     return kwargs[first]
+
+
+def besides(items: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments of a call that all of its items share."""
+    return [value for value in (*args, *kwargs.values()) if value is not items]
 
 
 def is_listing(value: Any) -> bool:
@@ -147,9 +154,9 @@ def one_each(name: str, results: Any, count: int) -> Any:
 def _load(blob: bytes, device: str) -> _Shared:
     while len(_loaded) >= MOST_MAPS_LOADED:
         del _loaded[next(iter(_loaded))]
-    shared = _Shared(*pickle.loads(blob))
-    _move_modules(shared.values, device)
-    return shared
+    values, ends = pickle.loads(blob)
+    _move_modules(values, device)
+    return _Shared(values, ends, EvalMode(values))
 
 
 def _move_modules(value: Any, device: str, depth: int = 3) -> None:

@@ -6,11 +6,17 @@ from contextlib import ExitStack
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from ..checkpoints.stored import pickles
 from . import protocol as p
+from .ring import MpiRing
 from .stream_host import StreamHost
 
 if TYPE_CHECKING:
+    from ..streams.endpoints import Holder
     from .seat import RankSeat
+
+HELD_BACK = "held-back"
+"""The folder, among a call's checkpoints, for the samples of atomic streams that they refer to."""
 
 current: "Binder | None" = None
 
@@ -33,6 +39,8 @@ class Binder(ExitStack):
         self._bindings = call.bindings
         self._blobs = blobs
         self._resolved: dict[tuple[str, int | str], Any] = {}
+        self._outermost = self.enter_context(ExitStack())
+        self._holder: Holder | None = None
         # Writers end after readers, which a rank may need in order to reach its own end.
         self._writers = self.enter_context(ExitStack())
         self._stops: list[Callable[[], None]] = []
@@ -55,7 +63,7 @@ class Binder(ExitStack):
     def resolve(self, kind: str, name: int | str) -> Any:
         if (kind, name) not in self._resolved:
             if isinstance(name, int):
-                value = pickle.loads(self._blobs[self._bindings.results[name]])
+                value = pickles.loads(self._blobs[self._bindings.results[name]])
             else:
                 value = self._open_reader(name) if kind == "reader" else self._open_writer(name)
             self._resolved[kind, name] = value
@@ -65,7 +73,7 @@ class Binder(ExitStack):
         return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
 
     def _open_writer(self, name: str) -> Any:
-        from ..streams.endpoints import Crew, Route, label_of, writing_to
+        from ..streams.endpoints import Crew, Holder, Route, label_of, writing_to
         from ..streams.identities import width_of
 
         seat, bindings = self._seat, self._bindings
@@ -73,13 +81,18 @@ class Binder(ExitStack):
         position = len(bindings.readers) + list(bindings.writers).index(name)
         host = StreamHost(seat, self._call.ticket, name, position)
         self._writers.callback(host.forget)
+        ring = MpiRing(seat.lockstep, self._call.ticket) if seat.lockstep else None
+        crew = Crew(seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address, ring)
+        if binding.atomic and self._holder is None:
+            saved = seat.checkpoint_directory() / HELD_BACK
+            self._holder = self._outermost.enter_context(Holder(crew, seat.folder.root, saved))
         end = writing_to(
             label_of(name, binding.member, self._call.attempt),
             [Route(to.addresses, to.secret, to.member, to.attempt) for to in binding.destinations],
-            Crew(seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address),
+            crew,
             host,
             finite=binding.finite,
-            spool_folder=seat.folder.root if binding.atomic else None,
+            holder=self._holder if binding.atomic else None,
         )
         writer, stop = self._writers.enter_context(end)
         if binding.batched:
@@ -108,6 +121,7 @@ class Binder(ExitStack):
             supply=host.supply,
             host=host,
             member_period=readers[name].member_period,
+            most_bytes=readers[name].most_bytes,
         )
         reader, address = self.enter_context(end)
         host.listen_at(address)

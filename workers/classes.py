@@ -41,7 +41,6 @@ def guard(kind: type, reduced: Any) -> Any:
 
 
 def set_state(kind: type, parcel: tuple[Callable[[type, Any], object], Any]) -> None:
-    """Journals hold this function's name."""
     if kind in own or (kind in _active.setters and not _active.recording):
         return
     setter = partial(parcel[0], kind, parcel[1])

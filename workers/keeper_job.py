@@ -11,8 +11,10 @@ from ..streams.buffers import Fifo
 from ..streams.datasets import folder as folders
 from ..streams.datasets.catalogue import SHARDS, Kept
 from ..streams.datasets.files import writing_to
+from ..streams.datasets.finite_note import write_finite
 from ..streams.datasets.keeping import SHARD_BYTES, ShardWriter
 from ..streams.datasets.settings import Keep
+from ..streams.options import Finite
 from ..streams.receiver import Receiver
 from ..streams.recycling import Recycler
 from ..streams.samples import Batch
@@ -33,8 +35,11 @@ LONGEST_SEAL_S = 600.0
 STOPPING_SEAL_S = 0.5
 
 
-def keep(stream: str, folder: Path, settings: Keep, secret: bytes, first_seal_s: float) -> None:
+def keep(
+    stream: str, folder: Path, settings: Keep, finite: Finite, secret: bytes, first_seal_s: float
+) -> None:
     seat = current_seat()
+    write_finite(folder, finite)
     store = Store(BUFFER, 0, most_bytes=BUFFER_BYTES)
     with (
         closing(Receiver(store, secret, seat.address)) as receiver,

@@ -10,7 +10,10 @@ from ..streams.datasets.catalogue import Kept
 from ..streams.datasets.dataset import Dataset
 from ..streams.datasets.folder import read_member
 from ..streams.endpoints import writing
-from ..streams.identities import first_of, width_of
+from ..streams.errors import StreamError
+from ..streams.finite import REMEDY, BadValue, first_bad_value
+from ..streams.identities import first_of, identify, label_for, width_of
+from ..streams.options import Finite, fields_to_check
 from ..streams.samples import Array
 from . import stream_messages as sm
 from .stream_host import StreamHost, current_seat
@@ -34,7 +37,9 @@ def _unpickle(source: bytes) -> Dataset | _Shelved:
     return _Shelved(folder, {row.member: Kept(*row) for row in rows})
 
 
-def load(stream: str, source: bytes, period: int, destinations: list[sm.Destination]) -> None:
+def load(
+    stream: str, source: bytes, period: int, finite: Finite, destinations: list[sm.Destination]
+) -> None:
     """`source` is a pickled Dataset, or a folder with the rows of some members."""
     seat = current_seat()
     assert seat.call is not None
@@ -49,7 +54,27 @@ def load(stream: str, source: bytes, period: int, destinations: list[sm.Destinat
             rank=0,
             secret=to.secret,
             host=host,
+            finite=False,
         ) as out:
-            first = first_of(to.member)
-            for piece in members._pieces(first % period if period else first, width_of(to.member)):
+            first, width = first_of(to.member), width_of(to.member)
+            first, place = first % period if period else first, 0
+            for piece in members._pieces(first, width):
+                if bad := first_bad_value(piece, fields_to_check(finite, piece)):
+                    member, index = identify(label_for(first, width), place + bad.place[0])
+                    raise _not_finite(bad, member, index, is_replay=bool(period))
                 out.put_many(**piece)
+                place += len(next(iter(piece.values())))
+
+
+def _not_finite(bad: BadValue, member: int, index: int, is_replay: bool) -> StreamError:
+    """A member may have been kept before its stream checked anything."""
+    remedy = (
+        "Replay dataset.select(...) without that member."
+        if is_replay
+        else "Use --rerun with the name of its task, so that it fails if it diverges again."
+    )
+    return StreamError(
+        f"Field {bad.field!r} of sample {index} of the kept member {member} holds {bad.value}, and "
+        f"this stream takes only finite values. {remedy} "
+        + REMEDY.format(call="run.replay" if is_replay else "run.stream")
+    )

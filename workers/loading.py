@@ -1,7 +1,5 @@
 """Turns blobs into a task's function, with the user's modules as the controller had them."""
 
-import functools
-import importlib
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -16,7 +14,14 @@ from typing import Any
 import msgspec
 
 from .classes import ClassStates
-from .protocol import Definition
+from .definition import Definition
+from .protocol import Call
+from .state.environment import Environment
+from .state.libraries import Libraries, LibraryState
+from .state.module_globals import ModuleGlobals
+
+_NAMES_CODE = pickle.STACK_GLOBAL[0]
+"""A pickle without this byte holds only built-in data."""
 
 
 def _quote_from(path: str, lines: list[str]) -> None:
@@ -28,6 +33,9 @@ class _Snapshot(importlib.machinery.SourceFileLoader):
     def __init__(self, name: str, path: str, source: bytes) -> None:
         super().__init__(name, path)
         self._source = source
+
+    def get_data(self, path: str) -> bytes:
+        return self._source if path == self.path else super().get_data(path)
 
     def get_code(self, fullname: str) -> CodeType:
         lines = importlib.util.decode_source(self._source).splitlines(keepends=True)
@@ -54,22 +62,26 @@ class Loaded:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.classes = ClassStates()
+        self.library_state: LibraryState = pickle.loads(definition.library_state)
         self.function: Callable[..., Any] | None = None
+        self.script_globals: dict[str, Any] | None = None
 
 
 class Library:
     """A rank's blobs, and the functions made from them."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify = notify
-        self._torch_dtype = ""
         self.blobs: dict[int, bytes] = {}
         self._loaded: dict[int, Loaded] = {}
         self._active: Loaded | None = None
+        self._disturbed = True
         self._sources_blob = 0
-        self._applied_globals: dict[tuple[str, str], bytes] = {}
         self._finder = _SnapshotFinder()
         sys.meta_path.insert(0, self._finder)
+        self._environment = Environment()
+        self._globals = ModuleGlobals(notify)
+        self._libraries = Libraries(self._finder.sources.__contains__)
+        self._libraries.hook.install()
 
     def forget(self, blobs: list[int]) -> None:
         for blob in blobs:
@@ -83,46 +95,46 @@ class Library:
             loaded = self._loaded[blob] = Loaded(definition)
         return loaded
 
-    def function(self, loaded: Loaded) -> Callable[..., Any]:
+    def function(self, loaded: Loaded, call: Call | None = None) -> Callable[..., Any]:
+        """Before each call. It also takes back what the last call did to the workflow's state."""
         if loaded is not self._active:
             self._active = None  # if this fails halfway, nobody's settings are in force
-            self._activate(loaded.definition)
-            loaded.classes.activate()
-            self._active = loaded
-        if loaded.function is None:
-            for path, lines in pickle.loads(loaded.definition.script_lines).items():
-                _quote_from(path, lines)
-            loaded.classes.recording = True
-            try:
-                loaded.function = pickle.loads(loaded.definition.function)
-            finally:
-                loaded.classes.recording = False
+            self._activate(loaded)
+            self._active, self._disturbed = loaded, True
+        if self._environment.wanted:
+            self._environment.enforce()
+        self._globals.enforce()
+        if loaded.script_globals is not None:
+            loaded.script_globals.update(pickle.loads(loaded.definition.script_globals))
+        if self._disturbed:
+            self._libraries.enforce()
+        # Reading the settings takes microseconds, so it is skipped after a call that was inert.
+        self._disturbed = not (
+            loaded.definition.inert and call and not (call.bindings or _NAMES_CODE in call.payload)
+        )
+        assert loaded.function is not None
         return loaded.function
 
-    def _activate(self, definition: Definition) -> None:
+    def _activate(self, loaded: Loaded) -> None:
+        definition = loaded.definition
+        self._globals.release()
         if definition.sources != self._sources_blob:
             self._finder.sources.update(pickle.loads(self.blobs[definition.sources]))
             self._sources_blob = definition.sources
         wanted = list(map(os.fsdecode, definition.search_path))
         # Importing a module may have added entries that later imports need.
         sys.path[:] = dict.fromkeys([*wanted, *sys.path])
-        if definition.torch_dtype != self._torch_dtype:
-            torch = importlib.import_module("torch")
-            torch.set_default_dtype(getattr(torch, definition.torch_dtype or "float32"))
-            self._torch_dtype = definition.torch_dtype
-        for module, name, is_setting, value in definition.module_globals:
-            if self._applied_globals.get((module, name)) != value:
-                self._adopt_global(module, name, is_setting, value)
-                self._applied_globals[module, name] = value
-
-    def _adopt_global(self, module: str, name: str, is_setting: bool, value: bytes) -> None:
-        """The workflow may have changed it since the import, and the task's key says so."""
-        *path, attribute = name.split(".")
-        owner = functools.reduce(getattr, path, importlib.import_module(module))
-        if is_setting:
-            setattr(owner, attribute, pickle.loads(value))
-        elif not pickle.loads(value)(getattr(owner, attribute, None)):
-            self._notify(
-                f"{module}.{name} has another value in workers than in the workflow, and tasks "
-                "get the workers' own. If the workflow changed it, pass it as an argument."
-            )
+        self._environment.choose(definition.environment)
+        loaded.classes.activate()
+        loaded.classes.recording = True
+        try:
+            self._libraries.choose(loaded.library_state)
+            self._libraries.enforce()  # modules may compute with the settings as they are imported
+            if loaded.function is None:
+                for path, lines in pickle.loads(definition.script_lines).items():
+                    _quote_from(path, lines)
+                loaded.function, of_script = pickle.loads(definition.function)
+                loaded.script_globals = of_script and of_script.__globals__
+            self._globals.choose(definition.module_globals)
+        finally:
+            loaded.classes.recording = False

@@ -5,6 +5,7 @@ A rank prints into one unnamed file. Once that has grown, it becomes the running
 
 import ctypes
 import faulthandler
+import fcntl
 import io
 import os
 import sys
@@ -13,8 +14,38 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 NAME_WITHIN_S = 0.5
+UNTOUCHED = 2**30 + 1
+"""The offset of an empty file. A write, which appends, moves it, and no other file is there."""
+
+
+class _Buffer(io.BufferedWriter):
+    def close(self) -> None:
+        self.flush()
+
+
+class _Stream(io.TextIOWrapper):
+    """Standard output or error. Later tasks need it too, so no task can close it."""
+
+    def close(self) -> None:
+        self.flush()
+
+    def detach(self) -> Any:
+        self.flush()
+        return self.buffer
+
+
+def _lasting(original: object) -> _Stream:
+    assert isinstance(original, io.TextIOWrapper)
+    # What was imported before may have kept the original.
+    original.reconfigure(line_buffering=True, errors="backslashreplace")
+    file = io.FileIO(original.fileno(), "w", closefd=False)
+    file.name = original.name
+    stream = _Stream(_Buffer(file), original.encoding, original.errors, line_buffering=True)
+    stream.mode = "w"  # type: ignore[misc]
+    return stream
 
 
 class Capture:
@@ -28,10 +59,8 @@ class Capture:
         # Some launchers take the closing of their pipes for the end of the rank.
         self._launcher_pipes = os.dup(1), os.dup(2)
         self._fd = self._redirect()
-        for stream in (sys.stdout, sys.stderr):
-            assert isinstance(stream, io.TextIOWrapper)
-            stream.reconfigure(line_buffering=True, errors="backslashreplace")
-        self._streams = sys.stdout, sys.stderr
+        self._streams = sys.stdout, sys.stderr = _lasting(sys.stdout), _lasting(sys.stderr)
+        sys.__stdout__, sys.__stderr__ = self._streams  # type: ignore[misc]
         faulthandler.enable()
         threading.Thread(target=self._name_while_running, name="ranktide-log", daemon=True).start()
 
@@ -41,23 +70,30 @@ class Capture:
         try:
             sys.stdout.flush()
             sys.stderr.flush()
-        except (OSError, ValueError):
-            pass  # the task closed it, or the disk is full
+        except OSError:
+            pass  # the task closed the descriptor, or the disk is full
         self._flush_c(None)
-        if not self._has_grown():
-            return False
+        try:
+            if os.lseek(1, 0, os.SEEK_CUR) == os.lseek(2, 0, os.SEEK_CUR) == UNTOUCHED:
+                return False
+        except OSError:
+            pass  # the task closed one, or put a pipe in its place
         with self._lock:
-            self._name()
-            os.close(self._fd)
-            self._fd = self._redirect()
+            if printed := self._has_grown():
+                self._name()
+            earlier, self._fd = self._fd, self._redirect()
+            os.close(earlier)
             self._named = False
-        return True
+        return printed
 
     def _has_grown(self) -> bool:
-        return os.lseek(self._fd, 0, os.SEEK_CUR) > 0
+        return os.lseek(self._fd, 0, os.SEEK_CUR) not in (0, UNTOUCHED)
 
     def _redirect(self) -> int:
-        fd = os.open(self._unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        opened = os.open(self._unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        fd = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 3)  # it is 1 or 2, if a task closed that
+        os.close(opened)
+        os.lseek(fd, UNTOUCHED, os.SEEK_SET)
         os.dup2(fd, 1)
         os.dup2(fd, 2)
         return fd

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 
 from ..streams.turns import Turn
 
+_FINITE_LISTED = 2
+
 
 def counted(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
@@ -26,7 +28,12 @@ class Loan:
 
     def terms(self) -> bytes:
         turn = self._turn
-        terms = struct.pack("<4Q", turn.number, turn.first_index, turn.seed, turn.finite)
+        terms = struct.pack("<3Q", turn.number, turn.first_index, turn.seed)
+        if isinstance(turn.finite, bool):
+            terms += struct.pack("<Q", turn.finite)
+        else:
+            names = b"".join(counted(name.encode()) for name in turn.finite)
+            terms += struct.pack("<Q", _FINITE_LISTED) + counted(names)
         for route in turn.routes:
             terms += struct.pack(
                 "<QQ32sQ", route.member, route.attempt, route.secret, len(route.addresses)

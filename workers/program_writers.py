@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from ..streams.errors import StreamError
+from .task_context import context
+
 if TYPE_CHECKING:
     from ..streams.writer import Writer
 
@@ -27,20 +30,32 @@ def offering(
         _direct_calls.pop()
 
 
-def notice_if_left_empty(name: str, writer: "Writer", notify: Callable[[str], None]) -> None:
+def fail_if_left_empty(name: str, writer: "Writer") -> None:
     """A solver that has lost its ticket takes itself to be outside Ranktide, and says nothing."""
     from . import binding
 
-    def check(error: object, *_: object) -> None:
-        if error is None and not writer._activity() and not writer._turn:
-            notify(
-                f"A member of stream {name!r} ran a program, but nothing opened the stream or put "
-                f"a sample. If the program calls ranktide_open, see that {TICKET_VARIABLE} reaches "
-                "it: a container or a wrapper may clear the environment."
+    def check() -> None:
+        if not writer._activity() and not writer._turn:
+            raise StreamError(
+                f"This member of stream {name!r} ran a program, but nothing opened the stream or "
+                "put a sample. If the program calls ranktide_open, start it with "
+                f"context().execute, and see that {TICKET_VARIABLE} reaches it: a container or a "
+                "wrapper may clear the environment. If it writes files, read them in the task and "
+                "put their contents."
             )
 
-    if binding.current is not None:
-        binding.current.push(check)
+    if binding.current is not None:  # whoever calls a task directly sees its samples
+        context()._at_return.append(check)
+
+
+def note_own_program() -> None:
+    """The task has started a program without `execute`, which gives it no stream to open."""
+    from . import binding
+
+    # Among several ranks, another may be the one that puts.
+    if binding.current is not None and context().size == 1:
+        for name, writer in current_writers()[0].items():
+            fail_if_left_empty(name, writer)
 
 
 def current_writers() -> tuple[dict[str, "Writer"], bool]:

@@ -20,9 +20,10 @@ from .processes import MARKER_VARIABLE, describe_exit, tail
 from .program_ranks import ProgramRanks
 from .program_request import argument_list, find_program, shell_lines, variables
 from .program_shell import SetupShell
-from .program_writers import TICKET_VARIABLE, current_writers, notice_if_left_empty
+from .program_writers import TICKET_VARIABLE, current_writers, fail_if_left_empty
 from .protocol import GangPlan, Site
 from .torchrun import Rendezvous
+from .uses import recorder
 
 if TYPE_CHECKING:
     from .program_streams import ProgramStreams
@@ -43,7 +44,6 @@ class ProgramHost:
     count_steps: Callable[[int], None] = lambda steps: None
     address: str = "127.0.0.1"
     """At which the task's other nodes reach this one."""
-    notify: Callable[[str], None] = lambda text: None
 
 
 class Completed:
@@ -144,6 +144,8 @@ class _Execution:
             cwd, env = self._await_setup(shell)
             env |= marker
             argv = [self._find(cwd, env), *argv[1:]]
+        if recorder.current:
+            recorder.current.ran(self.argv, str(cwd), env, setup)
         launch_env: dict[str, str] = {}
         if site and plan and (plan.ranks > 1 or mpi):
             argv = [self._find(cwd, env), *argv[1:]]
@@ -183,7 +185,7 @@ class _Execution:
         from .program_streams import ProgramStreams
 
         for name, writer in writers.items():
-            notice_if_left_empty(name, writer, self.host.notify)
+            fail_if_left_empty(name, writer)
         site, progress = self.host.site, task_context.context().progress
         scratch = RunFolder.at(site.directory, site.start).scratch if site else None
         streams = ProgramStreams(writers, named, self.host.address, scratch, progress, self.stderr)

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from .messages import Message, Record
 from .stream_messages import Bindings, StreamReport, StreamSupply
+from .uses.messages import Used
 from .watch_messages import Examine, Examined, Imported, Prepare, Pulses
 
 
@@ -65,17 +66,11 @@ class AgentOrders(Struct):
     warning_signal: int
 
 
-class Definition(Record):
-    """A task's function, as a blob."""
+class Leeway(Record):
+    """What a worker may go on after, when a call has failed on it."""
 
-    name: str
-    function: bytes
-    sources: int  # the blob that holds the user's modules
-    search_path: list[bytes]
-    script_lines: bytes  # pickled, by file
-    torch_dtype: str  # the workflow's default, if it has changed it
-    module_globals: list[tuple[str, str, bool, bytes]]
-    """Module, name, whether it is a setting, and then its value, or else a test of it, pickled."""
+    failures: int  # so many in a row, besides the first
+    device_errors: bool
 
 
 class Call(Record):
@@ -90,8 +85,13 @@ class Call(Record):
     timeout_s: float
     stall_timeout_s: float
     bindings: Bindings | None
+    seeding: bytes = b""
+    """The workflow's seed for the global generators. Empty for a call that cannot draw."""
     holders: tuple[tuple[str, str, int], ...] = ()
     """Nodes outside the gang that may hold its checkpoints, with host and port."""
+    resizable: bool = False
+    """Whether a later attempt may have another number of ranks."""
+    leeway: Leeway | None = None
 
 
 # From the controller to an agent.
@@ -208,6 +208,7 @@ class Done(Message):
     ticket: int
     value: bytes | None  # None when a rank saw `stopping`, and the result is not to be trusted
     seconds: float
+    last: bool = False  # the gang takes no more calls
 
 
 class Failure(Record):
@@ -226,6 +227,9 @@ class Failed(Message):
     ticket: int
     failure: Failure
     seconds: float
+    last: bool = False  # the gang takes no more calls
+    damaging: bool = False  # its device or its MPI library has failed
+    origin: str = ""  # the error's class, and where it was raised
 
 
 class Holding(Message):
@@ -279,6 +283,7 @@ FromRank = (
     | StepsUsed
     | Unfit
     | Imported
+    | Used
 )
 
 

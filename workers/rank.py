@@ -16,15 +16,23 @@ from ..checkpoints.errors import Preempted
 from . import batches, binding, task_context
 from . import protocol as p
 from .channel import Channel
+from .children.inheritance import Family, code_of
 from .folders import RunFolder
 from .import_log import Changes, ImportLog
 from .loading import Library, Loaded
+from .lockstep import Lockstep
 from .observer import Observer
 from .output import Capture
+from .randomness import Seeder
+from .results import describe_failure, dump_result
+from .reuse.fitness import Fitness
+from .reuse.leftovers import Leftovers
 from .seat import RankSeat, WrongWorld
 from .task_context import Context
 from .tickets import TicketHolder
-from .values import describe_failure, dump_result
+from .uses import hooks
+from .uses.messages import merged
+from .uses.recorder import Recorder
 from .vitals import IMPORT_ALLOWANCE_S
 
 
@@ -37,7 +45,12 @@ class Rank:
         self._capture = Capture(
             seat.folder.unnamed_output(seat.plan.gang, seat.rank), seat.log_path
         )
+        self._fitness, self._leftovers = Fitness(seat.device), Leftovers()
+        Family(lambda: code_of(seat.call, self._library))
+        self._seeder = Seeder(seat.rank, seat.device)
         self._cwd = seat.site.cwd
+        self._recorder = Recorder(self._cwd, seat.folder.root, seat.directory, seat.channel.send)
+        hooks.install()
         self._pid = os.getpid()
         self._began = 0.0
 
@@ -65,11 +78,11 @@ class Rank:
                     return
 
     def _claim(self, call: p.Call) -> bool:
-        claimed = self._leads and self._tickets.claim(call.ticket)
+        claimed = self._leads and not self._fitness.spent and self._tickets.claim(call.ticket)
         return self._seat.agree_to_begin(claimed) if self._seat.lockstep else claimed
 
     def _attempt(self, call: p.Call) -> None:
-        seat, lockstep = self._seat, self._seat.lockstep
+        seat, lockstep, fitness = self._seat, self._seat.lockstep, self._fitness
         loaded = self._library.look_up(call.definition)
         seat.task_name, seat.call, seat.saw_stopping = loaded.definition.name, call, False
         if seat.signals:
@@ -80,6 +93,7 @@ class Rank:
             seat.dashboard.allow(call.timeout_s + IMPORT_ALLOWANCE_S if call.timeout_s else None)
             seat.dashboard.show_ticket(call.ticket)
         context = task_context.current = Context(seat, call.attempt, call.seed)
+        self._recorder.begin(call.ticket)
         self._began = time.perf_counter()
         report: p.Done | p.Failed | None = None
         try:
@@ -95,18 +109,25 @@ class Rank:
             finally:
                 if os.getpid() != self._pid:
                     os._exit(0)  # a child that the task forked has come out of it
+                self._leftovers.undo()
             data = dump_result(value) if self._leads else b""
             del value
             self._tidy(context)
             self._capture.finish()
-            cut_short = seat.was_cut_short()
+            fitness.note_success()
+            cut_short = seat.was_cut_short() or fitness.damaged
             if lockstep:
-                cut_short = lockstep.agree(cut_short)
+                cut_short = self._meet(lockstep, cut_short)
+            elif used := self._recorder.finish():
+                seat.channel.send(used)
             if self._leads:
                 seconds = time.perf_counter() - self._began
-                report = p.Done(call.ticket, None if cut_short else data, seconds)
+                report = p.Done(call.ticket, None if cut_short else data, seconds, fitness.spent)
         except BaseException as error:
             report = self._fail(call, error, context)
+            fitness.note_failure(call, error, report)
+            if used := self._recorder.finish():
+                seat.channel.send(used)
             report.failure.printed = self._capture.finish()
         task_context.current = seat.call = None
         if report:
@@ -119,9 +140,20 @@ class Rank:
         if lockstep:
             lockstep.discard_strays()
 
+    def _meet(self, lockstep: Lockstep, cut_short: bool) -> bool:
+        """Wait until every rank has returned, and tell whether any was cut short."""
+        recorder, fitness = self._recorder, self._fitness
+        news = lockstep.largest(3 if cut_short else 2 if fitness.spent else recorder.has_news)
+        fitness.spent = fitness.spent or news == 2
+        used = recorder.finish()
+        # Uses must reach the controller before the result, and so go through rank 0.
+        if news and (used := merged(lockstep.gather(used))):
+            self._seat.channel.send(used)
+        return news == 3
+
     def _run(self, call: p.Call, loaded: Loaded, context: Context) -> Any:
         os.chdir(self._cwd)
-        function = self._library.function(loaded)
+        function = self._library.function(loaded, call)
         if call.bindings is None:
             return self._invoke(function, call, context)
         binding.current = binding.Binder(self._seat, call, self._library.blobs)
@@ -137,8 +169,10 @@ class Rank:
 
     def _invoke(self, function: Callable[..., Any], call: p.Call, context: Context) -> Any:
         args: tuple[Any, ...]
+        recorder = self._recorder
         if isinstance(function, batches.BatchFunction):
-            function = function.prepare(call, self._library.blobs, context.device, self._leads)
+            blobs = self._library.blobs
+            function = function.prepare(call, blobs, context.device, self._leads, recorder)
             args, kwargs = (), {}
         elif call.shared:
             # Unpickled for each call, so that one member's changes cannot reach the next.
@@ -146,15 +180,20 @@ class Rank:
                 (pickle.loads(call.payload),),
                 pickle.loads(self._library.blobs[call.shared]),
             )
+            recorder.note_call(call, function, args, kwargs)
         else:
             args, kwargs = pickle.loads(call.payload)
+            recorder.note_call(call, function, (*args, *kwargs.values()))
         if self._seat.plan.command:
             os.chdir(context.directory)
         if call.timeout_s and self._leads:
             self._seat.dashboard.allow(call.timeout_s)
         if call.stall_timeout_s:
             self._seat.pulse.mark_loaded()
+        if call.seeding:
+            self._seeder.seed(call.seed, call.seeding)
         self._began = time.perf_counter()
+        self._leftovers.watching = True
         result = function(*args, **kwargs)
         context._returned()
         if call.stall_timeout_s:

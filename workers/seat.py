@@ -103,9 +103,12 @@ class RankSeat(Seat):
     def was_cut_short(self) -> bool:
         return self.saw_stopping or bool(self.signals and self.signals.reached_children())
 
-    def new_directory(self) -> Path:
+    def directory(self) -> Path:
         assert self.call is not None
-        path = self.folder.task_directory(self.task_name, self.call.number, self.call.attempt)
+        return self.folder.task_directory(self.task_name, self.call.number, self.call.attempt)
+
+    def new_directory(self) -> Path:
+        path = self.directory()
         path.mkdir(parents=True, exist_ok=True)
         return path
 
@@ -141,7 +144,6 @@ class RankSeat(Seat):
             self.plan,
             lambda steps: self.channel.send(p.StepsUsed(steps)),
             self.address,
-            lambda text: self.channel.send(p.Notice(text)),
         )
 
     def _join_world(self, position: int) -> None:

@@ -21,7 +21,7 @@ class WriterBinding(Record):
     member: int
     destinations: list[Destination]  # empty when the stream does not need this member's samples
     atomic: bool = False
-    finite: bool = False
+    finite: bool | tuple[str, ...] = False
     batched: bool = False  # then `member` is the label of the batch
 
 
@@ -29,6 +29,7 @@ class ReaderBinding(Record):
     buffer: bytes
     secret: bytes
     member_period: int = 0  # in a replay, what each epoch adds to the members' numbers
+    most_bytes: int | None = None
 
 
 class Bindings(Record):
@@ -150,6 +151,7 @@ class Filled(Message):
     held: int
     received: int
     drawn: int
+    capacity: int
 
 
 StreamReport = (

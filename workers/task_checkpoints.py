@@ -11,6 +11,7 @@ from . import binding
 from . import protocol as p
 from .chunk_client import AgentHolder
 from .task_context import context
+from .uses import recorder
 
 if TYPE_CHECKING:
     from .seat import RankSeat
@@ -58,11 +59,14 @@ class TaskCheckpointer(Checkpointer):
         directory, own_host = seat.checkpoint_directory(), _Host(seat, call.ticket)
         super().__init__(comm, directory, host=own_host, holders=holders)
         self._restoring = False
+        self._resizable = call.resizable
 
     def save(self, step: int, state: Any) -> None:
         if not self._restoring:
             _check(state)
             state = _with_streams(state)
+        if recorder.current:
+            recorder.current.saving()
         self._seat.progress()
         super().save(step, state)
         self._seat.progress()

@@ -138,7 +138,10 @@ class Context:
         return self._seat.stopping()
 
     def log(self, step: int, /, **metrics: Any) -> None:
-        """Append numbers to the run's `metrics.jsonl`."""
+        """Append numbers to the run's `metrics.jsonl`.
+
+        At a NaN or an infinity, the last checkpoint before it is kept for good.
+        """
         numbers = {}
         for name, value in metrics.items():
             try:
@@ -148,6 +151,8 @@ class Context:
                     f"The metric {name!r} is a {type(value).__name__}. Log single numbers, "
                     "and save anything else under context().directory."
                 ) from error
+        if self._checkpoints is not None:
+            self._checkpoints._metrics.note(numbers)
         self._seat.log(int(step), numbers)
         self._seat.progress()
 
@@ -180,14 +185,17 @@ class Context:
 
     def _close(self, keep_torch_group: bool = False) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.close()
+            try:
+                self._checkpoints._close_after_result()
+            finally:
+                self._checkpoints.abandon()
         if not keep_torch_group and _torch_group_exists():
             sys.modules["torch.distributed"].destroy_process_group()
         self._leave_collectives()
 
     def _abandon_checkpoints(self) -> None:
         if self._checkpoints is not None:
-            self._checkpoints.abandon()
+            self._checkpoints._abandon_after_failure()
 
     def _leave_collectives(self) -> None:
         if self._collectives is not None:

@@ -1,23 +1,22 @@
-"""Pickles what a task returns or raises, for the workflow's process."""
+"""Pickles values for another process, and holds the functions that such pickles name."""
 
 import functools
 import io
 import marshal
-import pickle
-import socket
 import sys
-import traceback
+import threading
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from . import classes
-from .errors import Permanent
-from .protocol import Failure
+from .by_value import reduce_part, with_own_globals
+from .children.tokens import reduce_cached, with_token
+from .randomness import reduce_global
+from .state.references import reduce_by_name
 
 LARGEST_VALUE = 2**31 - 2**20
-PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 
 def check_size(data: bytes, what: str) -> bytes:
@@ -30,99 +29,40 @@ def check_size(data: bytes, what: str) -> bytes:
 
 
 def workflow_attribute(qualified_name: str) -> Any:
-    """A class or function of the workflow's script. Journals hold this function's name."""
+    """A class or function of the workflow's script."""
     return functools.reduce(getattr, qualified_name.split("."), sys.modules["__main__"])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:  # cloudpickle drops the file's name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
-        reduced = super().reducer_override(value)
+        if part := reduce_part(value):
+            return part
+        reduced = reduce_global(value) or reduce_by_name(value) or super().reducer_override(value)
+        if type(value) is FunctionType:
+            return with_own_globals(value, reduced)
         return classes.guard(value, reduced) if isinstance(value, type) else reduced
+
+
+class _OutwardPickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is threading.local:  # the task's thread takes the place of the workflow's
+            return threading.local, (), vars(value)
+        return with_token(value, reduce_cached(value) or super().reducer_override(value))
 
 
 def dump_for_workers(value: Any) -> bytes:
     """Functions and classes of the workflow's script go by value."""
     file = io.BytesIO()
-    _Pickler(file, 5).dump(value)
+    _OutwardPickler(file, 5).dump(value)
     return file.getvalue()
-
-
-class _HomewardPickler(_Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        # A copy of the script's class would be another class there, or on resume an outdated one.
-        if (
-            (value in classes.received if isinstance(value, type) else type(value) is FunctionType)
-            and value.__module__ == "__main__"
-            and "<" not in value.__qualname__
-        ):
-            return workflow_attribute, (value.__qualname__,)
-        return super().reducer_override(value)
-
-
-def dump_result(value: Any) -> bytes:
-    if type(value) in PLAIN_TYPES:
-        return check_size(pickle.dumps(value, 5), "The task's result")
-    file = io.BytesIO()
-    try:
-        _HomewardPickler(file, 5).dump(value)
-    except Exception as error:
-        raise TypeError(
-            f"The task's result cannot be pickled: {error}. Return plain data, or save it under "
-            "context().directory and return the path."
-        ) from error
-    return check_size(file.getvalue(), "The task's result")
 
 
 def rebuild_exception(
     kind: type[BaseException], args: tuple[Any, ...], state: Any
 ) -> BaseException:
-    """Journals hold this function's name."""
     error = kind.__new__(kind)
     error.args = args
     error.__dict__.update(state)
     return error
-
-
-class _WithoutInit:
-    """Pickles an exception whose `__init__` does not take what it passes on to its base."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_exception, (type(self._error), self._error.args, vars(self._error))
-
-
-def describe_failure(error: BaseException, rank: int) -> Failure:
-    text = "".join(traceback.format_exception(error))
-    if not isinstance(error, Exception):
-        # Raised by result(), it would end the workflow without a word.
-        error = RuntimeError(f"The task ended by {error!r}. Return a value, or raise an Exception.")
-    summary = "".join(traceback.format_exception_only(error)).strip()
-    permanent = isinstance(error, Permanent)
-    secondary = isinstance(error, ConnectionError) or type(error).__module__.startswith(
-        ("mpi4py", "torch.distributed", "ranktide.collectives")
-    )
-    texts = _clean(summary), _clean(text)
-    place = rank, socket.gethostname()
-    failure = Failure(_dump_exception(error), *texts, permanent, secondary, *place)
-    errors = sys.modules.get("ranktide.collectives.errors")
-    failure.out_of_step = bool(errors and isinstance(error, errors.CollectiveMismatch))
-    return failure
-
-
-def _dump_exception(error: BaseException) -> bytes:
-    try:
-        try:
-            faithful = str(pickle.loads(dump_for_workers(error))) == str(error)
-        except Exception:
-            faithful = False
-        return dump_result(error if faithful else _WithoutInit(error))
-    except Exception:
-        return b""
-
-
-def _clean(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

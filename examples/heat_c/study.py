@@ -13,7 +13,7 @@ from ranktide.workers import context
 SOLVER = Path(__file__).resolve().with_name("heat")
 
 
-@command(timeout="10m", inputs=[SOLVER])
+@command(timeout="10m")
 def simulate(amplitude: float, steps: int, out: Writer) -> None:
     context().execute([SOLVER, amplitude, steps])
 

@@ -25,7 +25,7 @@ def read_thermo(output: Path) -> dict[str, np.ndarray]:
     return dict(zip(lines[header], np.array(rows, float).T, strict=True))
 
 
-@command(timeout="10m", inputs=[TEMPLATE])
+@command(timeout="10m")
 def melt(temperature: float, cells: int, steps: int, setup: str) -> dict[str, float]:
     deck = Template(TEMPLATE.read_text())
     Path("in.melt").write_text(deck.substitute(temperature=temperature, cells=cells, steps=steps))

@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).resolve().with_name("train.py")
 
 
 # The script expects a process to itself.
-@task(gpus_per_rank=1, inputs=[SCRIPT], fresh_process=True)
+@task(gpus_per_rank=1, fresh_process=True)
 def train_in_task(lr: float) -> dict | None:
     ctx = context()
     out = ctx.directory / "result.json"
@@ -24,7 +24,7 @@ def train_in_task(lr: float) -> dict | None:
     return json.loads(out.read_text()) if ctx.rank == 0 else None
 
 
-@command(gpus_per_rank=1, inputs=[SCRIPT])
+@command(gpus_per_rank=1)
 def train_as_program(lr: float, python: str) -> dict:
     context().execute([python, SCRIPT, f"--lr={lr}", "--out=result.json"])
     return json.loads(Path("result.json").read_text())

@@ -1,11 +1,10 @@
 """Starts the agents: one child process locally, or one Slurm step over all nodes."""
 
-import os
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ...slurm.allocation import Node
@@ -43,7 +42,9 @@ def controller_addresses(venue: Venue) -> tuple[str, list[str]]:
 
 
 class AgentProcess:
-    def __init__(self, folder: RunFolder, venue: Venue, nodes: Sequence[Node]) -> None:
+    def __init__(
+        self, folder: RunFolder, venue: Venue, environment: Mapping[str, str], nodes: Sequence[Node]
+    ) -> None:
         self.nodes = nodes
         allocation = venue.allocation
         launch = agent_step(nodes, allocation.heterogeneous) if allocation else Launch([])
@@ -53,7 +54,7 @@ class AgentProcess:
             # In a session of its own, so that Ctrl-C reaches the controller alone.
             self._process = subprocess.Popen(
                 [*launch.argv, *program],
-                env=step_environment(os.environ) | launch.env,
+                env=step_environment(environment) | launch.env,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=subprocess.STDOUT,

@@ -1,26 +1,35 @@
 """The life of each job: its dependencies, the journal, retries, and its one outcome."""
 
-import pickle
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import replace
 from xxhash import xxh3_128_digest
 
+from ...checkpoints.stored import pickles
+from ...checkpoints.stored.names import stored_name
+from ...workers.folders import RunFolder
 from ...workers.values import dump_for_workers, workflow_attribute
 from ..ensemble import Ensemble
 from ..errors import DependencyFailed, Unschedulable
 from ..flaws import Flaw
 from ..futures import TaskFuture
-from ..resume.explain import why_again
+from ..randomness.sharing import refusal_of_results
+from ..resume.additions import digest_additions
+from ..resume.answers import Answers
+from ..resume.explain import is_known, why_again
 from ..resume.history import History
 from ..resume.journal import Journal
+from ..resume.keys import with_dependencies
 from ..resume.records import NO_KEY, FailureRecord, Kind, Stored
 from ..status import Tally
-from ..wording import first_line
+from ..wording import encodable, first_line
 from .failures import FAILURES_ANNOUNCED, Failures
 from .jobs import Blob, Job, Plan
+from .lookup import Lookup
 from .parking import Dependants
 from .streaming import Streaming
 
@@ -28,6 +37,7 @@ if TYPE_CHECKING:
     from .dispatcher import Dispatcher
 
 SMALL_RESULT_BYTES = 256  # no larger than a reference to it would be
+_SCRIPT_REFERENCE = str(stored_name(workflow_attribute)).partition(":")[2].encode()
 
 
 class Book:
@@ -35,8 +45,11 @@ class Book:
 
     def __init__(
         self,
+        folder: RunFolder,
+        cwd: Path,
         journal: Journal,
         history: History,
+        answers: Answers,
         new_blob: Callable[[bytes], Blob],
         notice: Callable[[str], None],
         post: Callable[[Callable[["Book"], object]], None],
@@ -53,10 +66,11 @@ class Book:
         self.unresolved: dict[int, Job] = {}
         self.feeding: dict[Ensemble[Any, Any], Plan] = {}
         self._new_blob = new_blob
-        self._post = post
+        self.post = post
         self._deliveries: deque[tuple[Job, bytes | Flaw, Stored | None]] = deque()
         self._touched: set[Ensemble[Any, Any]] = set()
         self._recipes_noted: set[bytes] = set()
+        self.lookup = Lookup(self, folder, cwd, answers)
 
     @property
     def idle(self) -> bool:
@@ -102,7 +116,7 @@ class Book:
 
     def stop_feeding(self, ensemble: Ensemble[Any, Any], flaw: Flaw) -> None:
         ensemble._stop_feeding()
-        self._post(lambda book: book.end_ensemble(ensemble, flaw))  # behind its last jobs
+        self.post(lambda book: book.end_ensemble(ensemble, flaw))  # behind its last jobs
 
     def cancel_ensemble(self, ensemble: Ensemble[Any, Any]) -> None:
         for job in [job for job in self.unresolved.values() if job.sink is ensemble]:
@@ -236,12 +250,8 @@ class Book:
 
     def prepare_to_run(self, job: Job) -> bool:
         """False if that failed the job."""
-        recipe = job.plan.definition.recipe
-        if recipe.digest not in self._recipes_noted:
-            self._recipes_noted.add(recipe.digest)
-            self.journal.add(Kind.RECIPE, NO_KEY, recipe)
-            if (earlier := self.history.recipes.get(recipe.task)) and not job.resolved:
-                self.notice(why_again(recipe, earlier, bool(job.needs or job.plan.reads)))
+        if not job.plan.definition.recorded:
+            self._record_recipe(job)
         if job.needs and job.results is None:
             try:
                 job.results = {need._number: self._blob_of(need) for need in job.needs}
@@ -249,6 +259,20 @@ class Book:
                 self.fail(job, Flaw(error))
                 return False
         return True
+
+    def _record_recipe(self, job: Job) -> None:
+        definition = job.plan.definition
+        definition.recorded = True
+        additions = {encodable(label): part.digest for label, part in definition.additions.items()}
+        recipe = replace(definition.recipe, additions=additions)
+        identity = recipe.digest + digest_additions(definition.additions)
+        if identity in self._recipes_noted:
+            return
+        self._recipes_noted.add(identity)
+        self.journal.add(Kind.RECIPE, NO_KEY, recipe)
+        if (earlier := self.history.recipes.get(recipe.task)) and not job.resolved:
+            if not (self.lookup.has_announced(recipe.task) and is_known(recipe, earlier)):
+                self.notice(why_again(recipe, earlier, bool(job.needs or job.plan.reads)))
 
     def _release_dependants(self, future: TaskFuture[Any]) -> None:
         dependants, future._dependants = future._dependants, []
@@ -266,8 +290,20 @@ class Book:
                 cause = (flaw.root or flaw).summary
                 error = DependencyFailed(f"{job.plan.name} has no result of {need._name}: {cause}")
                 return self.fail(job, Flaw(error, flaw))
+        if job.reach and (refusal := refusal_of_results(job.plan.name, job.reach, job.needs)):
+            return self.fail(job, Flaw(refusal))
         if job.needs:
-            job.key = xxh3_128_digest(job.key + b"".join(map(_stand_in, job.needs)))
+            stand_ins = b"".join(map(_stand_in, job.needs))
+            job.key = with_dependencies(job.key, stand_ins)
+            if former := job.former:
+                keys = tuple(with_dependencies(key, stand_ins) for key in former.keys)
+                present = tuple(with_dependencies(key, stand_ins) for key in former.present)
+                job.former = former._replace(keys=keys, present=present)
+        if self.lookup.settle_key(job):
+            self.keyed(job)
+
+    def keyed(self, job: Job) -> None:
+        """Its key is final."""
         job.keyed = True
         if job.plan.reads or job.plan.writes:
             return self.streams.keyed(job)
@@ -288,6 +324,7 @@ class Book:
             if permanent and job.plan.reads:
                 self.streams.seal(job)
             if permanent or (job.members and not job.plan.reads):
+                self.lookup.storing(job, holds_work=False)
                 self.journal.add(Kind.FAILURE, job.lineage or job.key, flaw.record())
         self.fail(job, flaw)
 
@@ -299,6 +336,7 @@ class Book:
             )
             return None
         key = job.lineage or job.key
+        self.lookup.storing(job)
         self.journal.add_result(key, value)
         if job.sink._keeps_bytes or len(value) <= SMALL_RESULT_BYTES:
             return None
@@ -315,9 +353,9 @@ class Book:
         if (blob := future._blob() if future._blob else None) is None:
             assert future._value is not None
             data = future._value
-            if workflow_attribute.__name__.encode() in data:
+            if _SCRIPT_REFERENCE in data:
                 # It names classes of the workflow's script, which workers get only by value.
-                data = dump_for_workers(pickle.loads(data))
+                data = dump_for_workers(pickles.loads(data))
             blob = self._new_blob(data)
             future._blob = weakref.ref(blob)
         return blob

@@ -3,22 +3,54 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
-from ..hangs import THREAD_PREFIX
+from ..hangs import THREAD_PREFIX, StreamTies
+
+STANDSTILL_S = 3.0
+
+
+@dataclass(eq=False)
+class _Callback:
+    function: Callable[[Any], object]
+    future: Future[Any]
 
 
 class Callbacks:
     def __init__(self) -> None:
-        self._queue: queue.Queue[tuple[Callable[[Any], object], Any] | None] = queue.Queue()
+        self._queue: queue.Queue[_Callback | None] = queue.Queue()
+        self._unfinished: set[_Callback] = set()
+        self._awaited: StreamTies | None = None  # by the one that is running
+        self._last_ended_at = 0.0
         self._thread = threading.Thread(
             target=self._serve, name=f"{THREAD_PREFIX}callbacks", daemon=True
         )
         self._thread.start()
 
-    def run(self, callback: Callable[[Any], object], future: Any) -> None:
-        self._queue.put((callback, future))
+    def add(self, function: Callable[[Any], object], future: Future[Any]) -> Callable[[Any], None]:
+        """Give what to call once the future is done."""
+        callback = _Callback(function, future)
+        self._unfinished.add(callback)
+        return lambda _: self._queue.put(callback)
+
+    def could_act(self, awaited: StreamTies, idle_s: float) -> bool:
+        """Whether one could yet run, and so close a stream, while the caller waits for that.
+
+        `idle_s` is how long no task has been able to go on, and so to end.
+        """
+        if threading.current_thread() is self._thread:
+            self._awaited = awaited
+            return False
+        if (running := self._awaited) and running.obstacles():
+            return False
+        unfinished = self._unfinished.copy()
+        if min(idle_s, time.monotonic() - self._last_ended_at) < STANDSTILL_S:
+            return bool(unfinished)
+        return any(callback.future.done() for callback in unfinished)
 
     def wait(self) -> None:
         if threading.current_thread() is not self._thread:
@@ -28,13 +60,15 @@ class Callbacks:
         self._queue.put(None)
 
     def _serve(self) -> None:
-        while entry := self._queue.get():
+        while callback := self._queue.get():
             try:
-                entry[0](entry[1])
+                callback.function(callback.future)
             except BaseException:
                 logging.getLogger("concurrent.futures").exception(
-                    "A callback of %r failed", entry[1]
+                    "A callback of %r failed", callback.future
                 )
-            del entry
+            self._awaited, self._last_ended_at = None, time.monotonic()
+            self._unfinished.discard(callback)
+            del callback
             self._queue.task_done()
         self._queue.task_done()

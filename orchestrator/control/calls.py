@@ -36,10 +36,13 @@ def begin_attempts(
             p.Call(
                 ticket, job.number, job.attempt, job.seed, job.checkpoint_key or job.key,
                 definition, shared, job.payload, plan.timeout_s, plan.stall_timeout_s, bindings,
+                job.seeding,
             )
         )  # fmt: skip
         if job.attempt > 1 and (holders := restarts.holders(job, gang)):
             calls[-1].holders = holders
+        if plan.demand.most and not gang.plan.command:  # a command saves as one process
+            calls[-1].resizable = True
     gang.next_ticket += len(jobs)
     if gang.head is None:
         gang.note_head()

@@ -24,6 +24,7 @@ from ..errors import RunError, Stopped
 from ..flaws import Flaw
 from ..hangs import THREAD_PREFIX
 from ..resume import lease
+from ..resume.answers import Answers
 from ..resume.history import History
 from ..resume.journal import Journal
 from ..scheduling import events as e
@@ -62,6 +63,7 @@ class Controller:
         venue: Venue,
         history: History,
         journal: Journal,
+        answers: Answers,
         display: Display,
         node_timeout_s: float,
         max_requeues: int,
@@ -69,6 +71,7 @@ class Controller:
         self.cwd = Path.cwd()
         self.cpus = sum(node.cpus for node in venue.nodes)
         self.reruns = history.reruns.__getitem__
+        self.has_format_1 = history.has_format_1
         self.halted_by: Flaw | None = None
         self.ended = threading.Event()
         self.state = "running"
@@ -87,7 +90,9 @@ class Controller:
         self._mail: Mailbox[Job | Errand] = Mailbox()
         self._metrics = MetricsLog(folder)
         self._timeline = Timeline(folder, venue)
-        self.book = Book(journal, history, self.new_blob, display.notice, self.post)
+        self.book = Book(
+            folder, self.cwd, journal, history, answers, self.new_blob, display.notice, self.post
+        )
         self._dispatcher = self.book.dispatcher = Dispatcher(
             folder, self.book, self._fleet, self._metrics, self._timeline
         )
@@ -304,7 +309,7 @@ class Controller:
         self._stop_at = min(self._stop_at, time.monotonic() + stop.grace_s)
         self._dispatcher.tell(e.Halt())
         if not stop.for_steps:
-            self._dispatcher.excusing = True
+            self._dispatcher.verdicts.excusing = True
             self._fleet.broadcast(p.Stopping())
 
     def _has_drained(self) -> bool:
@@ -320,6 +325,7 @@ class Controller:
         if superseded:
             self._clerk.stop()
         self._fleet.shut_down(tell_agents=not superseded)
+        self.book.lookup.close(patiently=self.state == "finished" and not superseded)
         self._clerk.stop()
         if isinstance(error, Stopped):
             self.state = "stopped"

@@ -2,20 +2,20 @@
 
 import time
 from collections import Counter, defaultdict
-from pathlib import Path
 
 from ...workers import protocol as p
 from ...workers import stream_messages as sm
 from ...workers import watch_messages as wm
 from ...workers.folders import RunFolder
+from ...workers.uses.messages import Used
 from ..scheduling import events as e
 from ..scheduling.scheduler import Scheduler
 from . import gangs
 from .book import Book
 from .calls import begin_attempts
+from .divergence import DivergenceNotices
 from .fleet import Fleet
 from .gangs import Death, GangRecord
-from .health import NodeHealth
 from .jobs import Job, Stage
 from .latest import Latest
 from .metrics import MetricsLog
@@ -23,7 +23,11 @@ from .paces import Timing
 from .restarts import Restarts
 from .standbys import Standbys
 from .timeline import Timeline
+from .verdicts import Verdicts
 from .vigil import Hang, Vigil
+
+LONGEST_DOUBT_S = 1
+"""Failures that are held back wait only this long for their worker's next call to end."""
 
 
 class Dispatcher:
@@ -37,18 +41,18 @@ class Dispatcher:
         self.timings: defaultdict[str, Timing] = defaultdict(Timing)
         self.latest = Latest()
         self.steps_used = 0
-        self.excusing = False
-        """Once Slurm may be signalling ranks, no failure is the task's own."""
         self._folder = folder
         self._book = book
         self._fleet = fleet
         self._metrics, self._timeline = metrics, timeline
         self._scheduler = Scheduler()
         self.shortage, self.survey = self._scheduler.shortage, self._scheduler.survey
-        self._health = NodeHealth()
+        self._divergence = DivergenceNotices(book.notice)
         self._restarts = Restarts(folder, fleet)
         self.free_checkpoints = self._restarts.free_checkpoints
         self._vigil = Vigil(folder, fleet.send, book.notice)
+        self.verdicts = Verdicts(folder, book, fleet, timeline, self._vigil)
+        self._retrials, self._health = self.verdicts.retrials, self.verdicts.health
         self._standbys = Standbys(fleet.broadcast)
         self._events: list[e.Event] = []
 
@@ -58,6 +62,8 @@ class Dispatcher:
         if job.attempt:
             demand = self._restarts.demand(job, demand)
             self._events += self._restarts.release(job)
+            if job in self._retrials.trials:
+                demand = demand._replace(new_gang=True)
         job.stage, job.demand = Stage.QUEUED, demand
         self.queued[job.number] = job
         if job.count != 1:
@@ -82,6 +88,8 @@ class Dispatcher:
             elif not gang.has_doomed:
                 self._fleet.send(gang.lead, p.Recall(gang.id))
             gang.has_doomed = True
+        elif job.stage is Stage.HELD:
+            job.doomed = True
 
     def tell_reader(self, reader: Job, message: sm.StreamSupply) -> None:
         if gang := reader.gang:
@@ -97,6 +105,10 @@ class Dispatcher:
     def tick(self) -> None:
         self._events += [*self._restarts.release_unclaimed(), e.Tick()]
         self._restarts.forget_ended()
+        self._retrials.abandon_unwanted()
+        for gang in self._retrials.doubted():
+            if time.monotonic() - gang.head_since > LONGEST_DOUBT_S:
+                self._retrials.begin_trials(gang)
         for reader in self._restarts.in_their_writers_way(self.gangs.values(), self._scheduler):
             self._book.notice(f"{reader.plan.name} starts again, to leave its writers room.")
             self.stop(reader)
@@ -124,6 +136,9 @@ class Dispatcher:
             job.stage = Stage.IDLE
         for job, reason in rejected:
             self._book.rejected(job, reason)
+        for gang in self._retrials.doubted():
+            if not gang.calls:
+                self._replace(gang)
         return True
 
     def lose_node(self, node: str, why: str, for_good: bool = True) -> None:
@@ -175,15 +190,17 @@ class Dispatcher:
         if (first := gang.next_ticket) == 1 and jobs[0] not in self._restarts.starting_cold:
             self._standbys.offer(gang, jobs[0])
         calls, blobs = begin_attempts(gang, jobs, self._book.streams, self._restarts)
+        self._retrials.grant_leeway(jobs, calls)
         self._fleet.assign(gang, first, calls, blobs)
         self._timeline.follow(gang)
 
     def _on_reports(self, gang: GangRecord, items: list[p.FromRank]) -> None:
         book, calls = self._book, gang.calls
-        ended, seconds = 0, 0.0
+        retrials = self._retrials
+        ended, seconds, spent = 0, 0.0, False
         for item in items:
             if type(item) is p.Done:
-                ended, seconds = ended + 1, seconds + item.seconds
+                ended, seconds, spent = ended + 1, seconds + item.seconds, item.last
                 job = calls.pop(item.ticket)
                 job.stage, job.gang, job.doomed = Stage.IDLE, None, False
                 if item.value is None:
@@ -191,11 +208,14 @@ class Dispatcher:
                     book.interrupted(job)
                     continue
                 book.succeeded(job, item.value)
+                if retrials.streaks or retrials.trials:
+                    retrials.note_success(gang, job)
                 if job.failed_on or self._health.streaks:
                     self._judge_nodes(gang, job)
             elif type(item) is p.Failed and gang.plan.processes == 1:
-                ended, seconds = ended + 1, seconds + item.seconds
-                self._charge(gang, calls.pop(item.ticket), item, {})
+                ended, seconds, spent = ended + 1, seconds + item.seconds, item.last
+                self._end_attempt(gang, job := calls.pop(item.ticket), item)
+                self.verdicts.on_failure(gang, job, item)
             else:
                 self._on_other_report(gang, item)
         if ended:
@@ -206,7 +226,9 @@ class Dispatcher:
             gang.calls_ended += ended
             gang.note_head()
             self._events.append(e.Finished(gang.id, ended, seconds))
-            if gang.head and gang.head.doomed:
+            if spent:
+                self._replace(gang)
+            elif gang.head and gang.head.doomed:
                 self._end(gang, None)
 
     def _on_other_report(self, gang: GangRecord, item: p.FromRank) -> None:
@@ -215,6 +237,9 @@ class Dispatcher:
             case p.Metrics():
                 self._metrics.add(item)
                 self.latest.log(item)
+                self._divergence.hear(item)
+            case Used(ticket) if job := gang.calls.get(ticket):
+                self._book.lookup.hear(job, item, gang.cached_uses)
             case p.Ready():
                 gang.ready, gang.head_since = True, time.monotonic()
             case p.Saved(ticket) if job := gang.calls.get(ticket):
@@ -251,6 +276,13 @@ class Dispatcher:
             self._events.append(e.GangLost(gang.id, self._restarts.keeps_room(gang)))
             self._dismantle(gang, gently=False)
 
+    def _replace(self, gang: GangRecord) -> None:
+        """It runs no call, and may be spoilt. Those that it holds come back once it has ended."""
+        if not gang.ending:
+            self._events.append(e.GangLost(gang.id))
+            self._dismantle(gang, gently=True)
+        self._retrials.begin_trials(gang)
+
     def _dismantle(self, gang: GangRecord, gently: bool) -> None:
         gang.ending = True
         gang.unheard = set(gang.slots)
@@ -272,52 +304,22 @@ class Dispatcher:
         culprit = gang.calls.pop(ticket or 0, None)
         logs = gangs.name_logs(self._folder, gang, culprit)
         self._take_back(gang, [ticket for ticket in gang.calls if ticket in unstarted])
-        for job in list(gang.calls.values()):
-            self._charge(gang, job, None, logs)
-        if culprit:
-            self._charge(gang, culprit, cause, logs)
+        ended: list[tuple[Job, gangs.Cause]] = [(job, None) for job in gang.calls.values()]
+        for job, its_cause in [*ended, (culprit, cause)] if culprit else ended:
+            self._end_attempt(gang, job, its_cause)
+            self.verdicts.on_gang_gone(gang, job, its_cause, logs)
+        self._retrials.begin_trials(gang)
         self._timeline.follow(gang)
 
-    def _charge(
-        self, gang: GangRecord, job: Job, cause: gangs.Cause, logs: dict[int, Path]
-    ) -> None:
-        doomed, book = job.doomed, self._book
-        job.stage, job.gang, job.doomed = Stage.IDLE, None, False
+    def _end_attempt(self, gang: GangRecord, job: Job, cause: gangs.Cause) -> None:
+        job.gang = None
         self._restarts.note_attempt(job, gang, cause)
         if gang.holdings:
             gang.holdings.clear()
             self._events += [e.Holding(gang.id, node, 0) for node in gang.slots]
-        if doomed or cause is None or self.excusing:
-            self._timeline.interrupted(gang, job, at_the_end=self.excusing)
-            return book.interrupted(job)
-        if isinstance(cause, p.Unfit):
-            return book.rejected(job, f"cannot be launched. {cause.reason}")
-        if isinstance(cause, p.Failed):
-            cause = self._vigil.reconsider(job, cause) or cause
-        if len(self._fleet.nodes) > 1 and (nodes := gangs.suspects(gang, cause)):
-            job.failed_on |= nodes
-            self._health.failed(job.plan.name, nodes)
-        if isinstance(cause, Death):
-            flaw = gangs.loss(gang, job, cause, logs)
-            book.lost(job, flaw, announced=bool(cause.whole_node))
-        elif isinstance(cause, Hang):
-            book.lost(job, flaw := cause.flaw, announced=True)
-        elif isinstance(cause, p.TimedOut):
-            book.failed(job, flaw := gangs.timeout(gang, job, logs))
-        else:
-            flaw = gangs.task_failure(self._folder, job, cause.failure)
-            book.failed(job, flaw, cause.failure.permanent)
-        self._timeline.faulted(gang, job, cause, flaw)
 
     def _judge_nodes(self, gang: GangRecord, job: Job) -> None:
-        successes = self._book.tallies[job.plan.name].done
-        for node in self._health.succeeded(job.plan.name, gang.slots, job.failed_on, successes):
-            if self._fleet.set_aside(node):
-                self._book.notice(
-                    f"The node {node} is set aside: {job.plan.name} keeps failing there and "
-                    "succeeding elsewhere. Tell the cluster's staff, or exclude it with -x."
-                )
-                for other in [other for other in self.gangs.values() if node in other.slots]:
-                    self._end(other, None)
-                self._events.append(e.NodeLost(node))
-        job.failed_on = frozenset()
+        for node in self.verdicts.nodes_to_set_aside(gang, job):
+            for other in [other for other in self.gangs.values() if node in other.slots]:
+                self._end(other, None)
+            self._events.append(e.NodeLost(node))

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...streams.buffers import Buffer
 from ...streams.identities import first_of, width_of
+from ...streams.options import Finite
 from ...streams.runs import IndexSet
 from ...streams.samples import Array
 from .roster import FixedRoster
@@ -18,8 +19,10 @@ class ReplayState(StreamState):
     It has no jobs, and holds nothing for each member or batch but its label.
     """
 
-    def __init__(self, name: str, buffer: Buffer, labels: Array, epochs: int) -> None:
-        super().__init__(name, buffer, max_failures=0)
+    def __init__(
+        self, name: str, buffer: Buffer | None, labels: Array, epochs: int, finite: Finite
+    ) -> None:
+        super().__init__(name, buffer, max_failures=0, finite=finite)
         self._labels, self._epochs = np.asarray(labels, np.int64), epochs
         widths = width_of(self._labels)
         self.member_period = int((first_of(self._labels) + widths).max(initial=1))

@@ -64,7 +64,8 @@ class Fleet:
         self._by_identity: dict[bytes, NodeLink] = {}
         self._unsent: dict[NodeLink, None] = {}
         self._restarts = 0
-        self._start_agents = partial(AgentProcess, folder, venue)
+        # Later changes to the environment go with the calls that are submitted after them.
+        self._start_agents = partial(AgentProcess, folder, venue, dict(os.environ))
         self._replacements = Replacements(self._start_agents, node_timeout_s)
         self._first_step_ended = False
         allocation = pickle.dumps(venue.allocation) if venue.allocation else None

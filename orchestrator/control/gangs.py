@@ -43,6 +43,7 @@ class GangRecord:
     has_doomed: bool = False
     blocked_on: int | None = None
     holdings: dict[int, int] = field(default_factory=dict)  # checkpoint bytes, by rank
+    cached_uses: dict[object, bytes] = field(default_factory=dict)  # see Lookup
     # Set as it ends:
     ending: bool = False
     cause: Cause = None

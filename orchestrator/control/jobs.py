@@ -1,12 +1,15 @@
 """A job is one call of a task, through all of its attempts."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ..resume.inputs import Inputs
+from ..randomness.reach import Reach
+from ..resume.additions import Additions
+from ..resume.keys import FormerKeys
 from ..resume.records import Recipe
 from ..scheduling.events import Demand
 
@@ -14,6 +17,10 @@ if TYPE_CHECKING:
     from ..ensemble import Ensemble
     from ..flaws import Flaw
     from ..futures import TaskFuture
+    from ..resume.fingerprint import Fingerprint
+    from ..resume.inputs import Inputs
+    from ..resume.training_mode import TrainingMode
+    from ..resume.uses.log import CallUses
     from .gangs import GangRecord
     from .servants import Servant
     from .supply import Member, StreamState
@@ -30,9 +37,17 @@ class Blob:
 @dataclass(eq=False)
 class Definition:
     recipe: Recipe
-    inputs: Inputs
+    additions: Additions
+    inputs: "Inputs"
     blobs: tuple[Blob, Blob]  # the function, and the user's modules
     sees_keyword_order: bool
+    libraries: frozenset[str]  # the top-level names of those that its code names
+    scopes: frozenset[str]  # the user's functions that it reaches, and modules that it imports
+    environment: Mapping[str, str]  # the workflow's, as its calls get it
+    reach: Reach
+    finds_code: bool  # at run time, as by import_module
+    code: "tuple[Fingerprint, ...]" = ()  # that of it which uses the user's modules
+    recorded: bool = False  # in the journal
 
 
 class Plan(Struct, eq=False):
@@ -50,12 +65,14 @@ class Plan(Struct, eq=False):
     writes: "tuple[StreamState, ...]"
     servant: "Servant | None" = None  # for Ranktide's own jobs
     batch: int = 0  # the most items in one job, if the task takes lists of them
+    training_mode: "TrainingMode | None" = None  # for such a task, in a run folder of format 1
 
 
 class Stage(Enum):
     IDLE = 0
     QUEUED = 1
     DISPATCHED = 2
+    HELD = 3  # its attempt has failed, and whether that counts is not yet known
 
 
 class Job(Struct, eq=False, gc=False):
@@ -74,6 +91,10 @@ class Job(Struct, eq=False, gc=False):
     needs: "tuple[TaskFuture[Any], ...]"
     stillborn: "Flaw | None" = None  # for an item that could not be pickled
     parameters: bytes = b""  # what a dataset says of it
+    former: FormerKeys | None = None
+    seeding: bytes = b""  # see Call
+    reach: Reach | None = None  # kept if it has `needs`, whose results may hold generators
+    uses: "CallUses | None" = None
     count: int = 1  # of its items
     unmet: int = 0
     keyed: bool = False

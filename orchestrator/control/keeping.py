@@ -21,6 +21,7 @@ from ...streams.datasets.settings import Keep
 from ...streams.identities import first_of, name_of
 from ...workers import stream_messages as sm
 from ..flaws import Flaw
+from .held_back import holds_back
 from .jobs import Stage
 from .servants import Post, Servant
 from .supply import Copy, Member, Phase, StreamState
@@ -85,8 +86,10 @@ class Keeping(Servant):
 
     def start(self) -> None:
         self._secret = secrets.token_bytes(32)
-        shelf = self.shelf
-        self._start(self._stream.name, shelf.directory, shelf.settings, self._secret, FIRST_SEAL_S)
+        shelf, stream = self.shelf, self._stream
+        self._start(
+            stream.name, shelf.directory, shelf.settings, stream.finite, self._secret, FIRST_SEAL_S
+        )
 
     # About members.
 
@@ -108,7 +111,7 @@ class Keeping(Servant):
             if not self._reopened:
                 self._reopened = self._orders.reopen = True
             self._make_way(number, number + job.count)
-            self._book.streams.touch(self._stream)
+        self._book.streams.touch(self._stream)  # it may be the last that the keeper waits for
 
     def destination(self, member: Member) -> sm.Destination | None:
         if not (self.active and self.listening and member.copy is Copy.WANTED):
@@ -121,7 +124,7 @@ class Keeping(Servant):
     def attempt_interrupted(self, member: Member) -> None:
         demand = member.job.plan.demand
         # Programs' samples are compared only in part, and other numbers of ranks not at all.
-        comparable = not (demand.shape.command or demand.most or self._stream.atomic)
+        comparable = not (demand.shape.command or demand.most or holds_back(member))
         if not (member.job.checkpointed_on and comparable):
             self.end_delivery(member, succeeded=False)
 

@@ -45,9 +45,8 @@ class Loader(Servant):
                 sm.Destination(stream.reader_addresses, stream.secret, n, attempt + self._jobs)
                 for n, attempt in map(stream.begin_loading, self._share)
             ]
-            self._start(
-                stream.name, self._source_of(self._share), stream.member_period, destinations
-            )
+            source = self._source_of(self._share)
+            self._start(stream.name, source, stream.member_period, stream.finite, destinations)
             self._book.streams.touch(stream)  # its roster has grown
 
     def recall(self) -> None:

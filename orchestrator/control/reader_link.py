@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Callable
 
 from ...workers import stream_messages as sm
+from .held_back import holds_back
 from .jobs import Job
 from .supply import Phase, StreamState
 
@@ -15,7 +16,7 @@ def bind(job: Job, bindings: sm.Bindings) -> list[StreamState]:
     for stream in job.plan.reads:
         stream.secret = secrets.token_bytes(32)
         bindings.readers[stream.name] = sm.ReaderBinding(
-            pickle.dumps(stream.buffer), stream.secret, stream.member_period
+            pickle.dumps(stream.buffer), stream.secret, stream.member_period, stream.most_bytes
         )
     for member in job.members:
         stream, label, destinations = member.stream, member.label, []
@@ -29,7 +30,7 @@ def bind(job: Job, bindings: sm.Bindings) -> list[StreamState]:
         if stream.keep and (keeper := stream.keep.destination(member)):
             destinations.append(keeper)
         bindings.writers[stream.name] = sm.WriterBinding(
-            label, destinations, stream.atomic, stream.finite, bool(job.plan.batch)
+            label, destinations, holds_back(member), stream.finite, bool(job.plan.batch)
         )
     return changed
 

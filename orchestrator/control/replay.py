@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from msgspec.msgpack import encode
-from xxhash import xxh3_128_digest
-
 from ..flaws import Flaw
-from ..resume.records import FailureRecord, Fate, Kind, Ledger, Stored
+from ..resume.keys import checkpoint_key, ledgers_key, lineage
+from ..resume.records import FailureRecord, Fate, Kind, Stored
 from .jobs import Job
 from .supply import Member, Phase, StreamState
 
@@ -14,6 +12,7 @@ if TYPE_CHECKING:
     from .book import Book
 
 Recorded = tuple[bytes, Stored] | FailureRecord
+CHANGED = "is new or has changed"
 
 
 class Replay:
@@ -25,19 +24,19 @@ class Replay:
     def seal(self, reader: Job) -> None:
         """Record the reader's members. Its outcome goes under a key that includes them."""
         ledgers = {stream.name: stream.ledger() for stream in reader.plan.reads}
-        self._book.journal.add(Kind.LEDGERS, _ledgers_key(reader), ledgers)
-        reader.lineage = _lineage(reader, ledgers)
-        self._book.history.ledger_counts[_ledgers_key(reader)] += 1
+        self._book.journal.add(Kind.LEDGERS, ledgers_key(reader.key), ledgers)
+        reader.lineage = lineage(reader.key, ledgers)
+        self._book.history.ledger_counts[ledgers_key(reader.key)] += 1
         self._name_checkpoints(reader)
 
     def begin(self, reader: Job) -> bool:
         """Tell whether there is a record to compare with."""
         history = self._book.history
         self._name_checkpoints(reader)
-        if ledgers := history.take_ledgers(_ledgers_key(reader)):
-            lineage = _lineage(reader, ledgers)
-            if recorded := history.take(lineage):
-                self._readers[reader] = (lineage, recorded)
+        if ledgers := history.ledgers(ledgers_key(reader.key)):
+            key = lineage(reader.key, ledgers)
+            if recorded := history.take(key):
+                self._readers[reader] = (key, recorded)
                 for stream in reader.plan.reads:
                     stream.expect(ledgers[stream.name])
                 return True
@@ -52,8 +51,8 @@ class Replay:
         elif recorded:
             self._failures[job] = recorded
 
-    def compare(self, member: Member) -> bool:
-        """False if the member differs. One that the recorded reader did without is resolved."""
+    def compare(self, member: Member) -> str | None:
+        """How the member differs, if it does. One that the reader did without is resolved."""
         job, stream = member.job, member.stream
         known = member.fate or (job.resolved if job.plan.reads else job.keyed)
         if (
@@ -62,14 +61,20 @@ class Replay:
             or member.number is None
             or not known
         ):
-            return True
-        member.compared = True
+            return None
         fate = stream.recorded_fate(member)
+        # A kept stream tries a failed member again, and the record stands only if it fails again.
+        tried_again = fate is Fate.FAILED and stream.keep is not None and member.fate is None
+        if tried_again and not member.kept:
+            return None
+        member.compared = True
+        if tried_again:
+            return "had failed, and has now succeeded"
         if fate is None or (member.fate and fate not in (member.fate, Fate.UNKNOWN)):
-            return False
+            return CHANGED
         if not job.resolved:
             if fate is Fate.SUPPLIED:
-                return False  # its own record is gone
+                return CHANGED  # its own record is gone
             if all(
                 (other.compared or other.stream.phase is Phase.DONE) and not other.owed_to_keeper
                 for other in job.members
@@ -77,7 +82,7 @@ class Replay:
                 self._book.refuse(job, self._flaw_for(job, fate, stream))
         if fate is not Fate.UNKNOWN:
             stream.unmatched -= job.count
-        return True
+        return None
 
     def verdict(self, reader: Job) -> bool | None:
         answers = [stream.agrees_with_record() for stream in reader.plan.reads]
@@ -91,9 +96,8 @@ class Replay:
         self._readers.pop(reader, None)
 
     def _name_checkpoints(self, reader: Job) -> None:
-        """A reader that has finished, and runs again for other members, starts from nothing."""
-        finishes = self._book.history.ledger_counts[_ledgers_key(reader)]
-        reader.checkpoint_key = xxh3_128_digest(reader.key, finishes)
+        finishes = self._book.history.ledger_counts[ledgers_key(reader.key)]
+        reader.checkpoint_key = checkpoint_key(reader.key, finishes)
 
     def _flaw_for(self, job: Job, fate: Fate, stream: StreamState) -> Flaw:
         if fate is Fate.FAILED and (record := self._failures.pop(job, None)):
@@ -101,11 +105,3 @@ class Replay:
             flaw.tolerated = True
             return flaw
         return Flaw.cancellation(f"The reader of {stream.name!r} finished without this member.")
-
-
-def _ledgers_key(reader: Job) -> bytes:
-    return xxh3_128_digest(b"ledgers" + reader.key)
-
-
-def _lineage(reader: Job, ledgers: dict[str, Ledger]) -> bytes:
-    return xxh3_128_digest(reader.key + encode(ledgers))

@@ -2,13 +2,16 @@
 
 import secrets
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
+from functools import reduce
+from operator import xor
 from typing import TYPE_CHECKING
 
 import msgspec
 from xxhash import xxh3_128_intdigest
 
 from ..resume.records import Fate
+from .former_keys import possible_keys
 
 if TYPE_CHECKING:
     from .supply import Member, StreamState
@@ -43,13 +46,18 @@ class Roster:
             stop = number + member.job.count
             low, high = bisect_left(bounds, number), bisect_right(bounds, stop)
             bounds[low:high] = [number] * (1 - low % 2) + [stop] * (1 - high % 2)
-            self._digest ^= self._digest_of(member)
+            self._digest ^= self._digest_of(member, member.job.key)
 
-    def inquire(self, stream: "StreamState", tokens: list[bytes]) -> Iterator[str | None]:
-        """Yields None while members are yet to be known. It ends by yielding "", or a reason."""
+    def inquire(
+        self, stream: "StreamState", tokens: list[bytes], claimed: Container[bytes]
+    ) -> Iterator[str | None]:
+        """Yields None while members are yet to be known. It ends by yielding "", or a reason.
+
+        `claimed` has the keys of journal format 1 that some call has taken.
+        """
         members = []
         for token in (msgspec.msgpack.decode(data, type=Token) for data in set(tokens)):
-            digest = 0
+            covered = []
             for number, stop in zip(token.bounds[::2], token.bounds[1::2], strict=True):
                 while number < stop:
                     while not _is_known(member := stream.member(number)) and stream.may_get(number):
@@ -57,20 +65,24 @@ class Roster:
                     if member is None or member.fate is Fate.DROPPED:
                         yield f"member {number} of the stream {stream.name!r} has been dropped"
                         return
-                    digest ^= self._digest_of(member)
-                    members.append(member)
+                    covered.append(member)
                     number += member.job.count
-            if digest.to_bytes(16) != token.digest:
+            choices = possible_keys([member.job for member in covered], claimed)
+            if token.digest not in (self._digest_of_all(covered, keys) for keys in choices):
                 yield f"members of the stream {stream.name!r} have changed"
                 return
+            members += covered
         for member in members:
             self.add(member)
         yield ""
 
-    def _digest_of(self, member: "Member") -> int:
+    def _digest_of_all(self, members: Sequence["Member"], keys: Sequence[bytes]) -> bytes:
+        return reduce(xor, map(self._digest_of, members, keys), 0).to_bytes(16)
+
+    def _digest_of(self, member: "Member", key: bytes) -> int:
         # What a member makes of another stream depends on more than its own key.
         upstream = self._this_start if member.job.plan.reads else b""
-        return xxh3_128_intdigest(member.job.key + upstream, member.number or 0)
+        return xxh3_128_intdigest(key + upstream, member.number or 0)
 
 
 class FixedRoster(Roster):
@@ -80,7 +92,9 @@ class FixedRoster(Roster):
         super().__init__()
         self._token.bounds = [0, stop]
 
-    def inquire(self, stream: "StreamState", tokens: list[bytes]) -> Iterator[str | None]:
+    def inquire(
+        self, stream: "StreamState", tokens: list[bytes], claimed: Container[bytes]
+    ) -> Iterator[str | None]:
         yield ""
 
 

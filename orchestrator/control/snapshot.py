@@ -108,7 +108,7 @@ class Snapshots:
             fills, ranks = stream.fills.values(), len(stream.addresses)
             status.buffer = BufferStatus(
                 sum(fill.held for fill in fills),
-                stream.buffer.capacity * ranks,
+                stream.capacity * ranks,
                 stream.threshold * ranks,
                 self._flows[stream.name, "in"].read(now, sum(f.received for f in fills))[1],
                 self._flows[stream.name, "out"].read(now, sum(f.drawn for f in fills))[1],

@@ -1,10 +1,12 @@
 """Breaks the standstill in which every running task waits on a stream, and others need slots."""
 
+import time
 from collections import Counter
 
 from .book import Book
 from .dispatcher import Dispatcher
 from .gangs import GangRecord
+from .held_back import Deadlock, deadlock_flaw
 from .jobs import Job
 from .keeping import Keeping
 from .supply import StreamState
@@ -20,6 +22,8 @@ class Stalls:
     def __init__(self, book: Book, dispatcher: Dispatcher) -> None:
         self._book, self._dispatcher = book, dispatcher
         self._ticks = 0
+        self._moved_at = time.monotonic()
+        self._deadlock = Deadlock()
         self._inquiry_ticks = 0
         self._unfed_ticks: dict[StreamState, int] = {}
         self._evictions: Counter[tuple[int, int]] = Counter()
@@ -32,7 +36,7 @@ class Stalls:
         for keep in behind:
             keep.hurry()
         # Only a real stop reaches the ranks, and its grace bounds this wait.
-        saving = self._dispatcher.excusing and any(
+        saving = self._dispatcher.verdicts.excusing and any(
             (stream := _awaited(gang)) and stream.saves_at_stop and stream.reader is gang.head
             for gang in self._dispatcher.gangs.values()
         )
@@ -56,12 +60,17 @@ class Stalls:
                 streams.pause(stream, False)
         self._remind(starved)
         self._end_inquiries()
-        stalled = (
-            bool(starved or congested)
-            and bool(dispatcher.queued)
-            and not starved.keys() & congested.keys()
-            and self._stands_still()
-        )
+        still = not starved.keys() & congested.keys() and self._stands_still()
+        if not still or dispatcher.queued or self._book.feeding:
+            self._moved_at = time.monotonic()
+        streams.idle_s = time.monotonic() - self._moved_at
+        blocked = [gang.head for gang in dispatcher.gangs.values() if still and gang.head]
+        if held := self._deadlock.suspect(starved, congested, blocked, dispatcher.queued.values()):
+            if self._deadlock.is_certain:
+                flaw = deadlock_flaw(held, next(iter(congested)))
+                streams.endings.abort_reader(held, flaw)
+            return
+        stalled = still and bool(starved or congested) and bool(dispatcher.queued)
         self._ticks = self._ticks + 1 if stalled else 0
         if self._ticks < PATIENCE_TICKS:
             return

@@ -16,7 +16,7 @@ from . import reader_link
 from .endings import Endings
 from .jobs import Job, Plan, Stage
 from .parking import Parking
-from .replay import Replay
+from .replay import CHANGED, Replay
 from .supply import Copy, Member, Phase, Source, StreamState
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ class Streaming:
         self.states: list[StreamState] = []
         self.held: set[Job] = set()
         """Readers that must not start just now."""
+        self.idle_s = 0.0
+        """How long every task has waited on a stream that nothing flows through."""
         self.parking = Parking()
         self._book = book
         self.endings = Endings(book, self)
@@ -172,7 +174,8 @@ class Streaming:
             case sm.SavesAtStop():
                 stream.saves_at_stop = True
             case sm.Inquiry():
-                stream.inquiry = stream.roster.inquire(stream, message.tokens)
+                claimed = self._book.history.claims
+                stream.inquiry = stream.roster.inquire(stream, message.tokens, claimed)
                 self._changed[stream] = None
 
     # From the controller.
@@ -240,19 +243,24 @@ class Streaming:
 
     def _note_failures(self, reader: Job, stream: StreamState, count: int) -> None:
         if count:
+            remedy = (
+                "It is made again in the first start in which one of them succeeds."
+                if stream.keep
+                else f"To try them again, use --rerun {reader.plan.name}."
+            )
             self._book.notice(
                 f"The result of {reader.plan.name} was made with {count:,} failed member(s) in "
-                f"the stream {stream.name!r}. To try them again, use --rerun {reader.plan.name}."
+                f"the stream {stream.name!r}. {remedy}"
             )
 
     def _advance(self, job: Job) -> None:
         for member in job.members:
-            if not self._replay.compare(member):
-                self._want(member.stream, f"member {member.number} is new or has changed")
-            if member.stream.phase is Phase.CHECKING or member.stream.inquiry:
-                self._changed[member.stream] = None
             if keep := member.stream.keep:
                 self._look_on_disk(keep, member)
+            if difference := self._replay.compare(member):
+                self._want(member.stream, f"member {member.number} {difference}")
+            if member.stream.phase is Phase.CHECKING or member.stream.inquiry:
+                self._changed[member.stream] = None
         if job.stage is Stage.IDLE and job.keyed and self._must_run(job) and self._may_start(job):
             if self._book.prepare_to_run(job):
                 self._queue(job)
@@ -285,7 +293,7 @@ class Streaming:
             return False
         for member in members:
             if member.stream.phase is Phase.CHECKING and reads:
-                self._want(member.stream, f"member {member.number} is new or has changed")
+                self._want(member.stream, f"member {member.number} {CHANGED}")
         return True
 
     def _may_start(self, job: Job) -> bool:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...streams.buffers import Buffer, Fifo
 from ...streams.identities import first_of, label_for
+from ...streams.options import Finite
 from ...workers.stream_messages import Filled
 from ..resume.records import NO_KEY, Fate, Ledger
 from ..scheduling.resources import Shape
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from .keeping import Keeping
     from .loading import Loader
 
+DEFAULT_BUFFER = Fifo(1024)
+DEFAULT_BUFFER_BYTES = 256 << 20
 _ENTRY = 1 + len(NO_KEY)
 
 
@@ -103,12 +106,14 @@ class StreamState:
     def __init__(
         self,
         name: str,
-        buffer: Buffer,
+        buffer: Buffer | None,
         max_failures: int,
         atomic: bool = False,
-        finite: bool = False,
+        finite: Finite = True,
     ) -> None:
-        self.name, self.buffer, self.max_failures = name, buffer, max_failures
+        self.name, self.max_failures = name, max_failures
+        self.buffer = buffer or DEFAULT_BUFFER
+        self.most_bytes = None if buffer else DEFAULT_BUFFER_BYTES
         self.atomic, self.finite = atomic, finite
         self.keep: Keeping | None = None
         self.loader: Loader | None = None
@@ -171,6 +176,11 @@ class StreamState:
     def threshold(self) -> int:
         """For each reader rank."""
         return 0 if isinstance(self.buffer, Fifo) else self.buffer.threshold
+
+    @property
+    def capacity(self) -> int:
+        """For each reader rank. That of the default buffer depends on the size of a sample."""
+        return min((fill.capacity for fill in self.fills.values()), default=self.buffer.capacity)
 
     @property
     def total(self) -> int | None:

@@ -11,6 +11,7 @@ from .book import Book
 from .dispatcher import Dispatcher
 from .fleet import Fleet
 from .gangs import GangRecord
+from .held_back import streams_held_back
 from .jobs import Job
 from .supply import Phase, StreamState
 
@@ -49,6 +50,8 @@ def _of_the_run(book: Book, fleet: Fleet) -> Iterator[Obstacle]:
 def _for_results(book: Book) -> Iterator[_Finding]:
     for task, count in (+book.dependants.calls).items():
         yield task, count, ("dependency", f"for results of {listed(+book.dependants.needs[task])}")
+    for task, count in book.lookup.waiting.items():
+        yield task, count, ("checking", "to learn whether the files that it used have changed")
 
 
 def _parked(book: Book) -> Iterator[_Finding]:
@@ -127,12 +130,13 @@ def _unread(book: Book) -> Iterator[_Finding]:
 
 
 def _started(dispatcher: Dispatcher) -> Iterator[_Finding]:
+    held = streams_held_back(gang.head for gang in dispatcher.gangs.values() if gang.head)
     for gang in dispatcher.gangs.values():
-        if (job := gang.head) and gang.shape.cpus and (obstacle := _in_gang(gang, job)):
+        if (job := gang.head) and gang.shape.cpus and (obstacle := _in_gang(gang, job, held)):
             yield job.plan.name, job.count, obstacle
 
 
-def _in_gang(gang: GangRecord, job: Job) -> Obstacle | None:
+def _in_gang(gang: GangRecord, job: Job, held: set[StreamState]) -> Obstacle | None:
     if gang.ending:
         return "ending", "for the processes of an attempt to end"
     if not gang.ready:
@@ -140,10 +144,11 @@ def _in_gang(gang: GangRecord, job: Job) -> Obstacle | None:
     if gang.blocked_on is None or job.plan.servant:
         return None
     stream = (*job.plan.reads, *job.plan.writes)[gang.blocked_on]
-    return _starved(stream) if gang.blocked_on < len(job.plan.reads) else _blocked(stream)
+    is_reader = gang.blocked_on < len(job.plan.reads)
+    return _starved(stream, stream in held) if is_reader else _blocked(stream)
 
 
-def _starved(stream: StreamState) -> Obstacle:
+def _starved(stream: StreamState, is_held_back: bool) -> Obstacle:
     name = repr(stream.name)
     if stream.inquiry:
         return _comparing(stream)
@@ -151,6 +156,11 @@ def _starved(stream: StreamState) -> Obstacle:
         return "samples", f"for its other ranks to reach the end of {name}"
     if left_open := _left_open(stream):
         return left_open
+    if is_held_back:
+        return "held back", (
+            f"for members of {name} to finish: their samples are held back until they succeed "
+            "(atomic)"
+        )
     least = min((fill.held for fill in stream.fills.values()), default=0)
     if least < (threshold := stream.threshold):
         return (

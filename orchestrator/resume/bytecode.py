@@ -1,11 +1,11 @@
 """What a function's compiled code does and refers to. Comments and line numbers do not count."""
 
 import dis
-from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from .adapters.inner_functions import nested as nested
 from .canonical import Walker
 
 
@@ -13,13 +13,6 @@ class Analysis(NamedTuple):
     digest: bytes
     lookups: tuple[tuple[str, ...], ...]  # a global's name, and the attributes taken from it
     imports: tuple[tuple[str, tuple[str, ...], int], ...]  # module, names and level
-
-
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
 
 
 @lru_cache(maxsize=4096)

@@ -9,8 +9,12 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
+from ...checkpoints.stored.names import stored_code, stored_name
+from ..randomness.reach import Reach
+from .adapters import generated
+from .additions import Addition, Additions, merge_additions
 from .bytecode import analyse
-from .canonical import Walker
+from .canonical import Walker, qualname_of
 from .origins import file_digest, imported_names, imports_in, is_users, module_file
 from .settings import settings_in
 
@@ -19,16 +23,20 @@ _IMPORTERS = {"import_module", "__import__", "spec_from_file_location", "run_pat
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__"),
     *("__static_attributes__", "__annotations__", "__annotate_func__", "__annotations_cache__"),
-    "_abc_impl",
+    *("_abc_impl", "__msgspec_cache__"),
 }
 
 
 class Fingerprint:
-    def __init__(self, root: Any, own_package: str = "") -> None:
-        """`own_package` counts as the user's even though it is installed like a library."""
+    def __init__(self, root: Any, own_package: str = "", as_format_1: bool = False) -> None:
+        """`own_package` counts as the user's even though it is installed like a library.
+
+        `as_format_1` is the `Walker`'s.
+        """
         self.root = root
         self.parts: dict[str, bytes] = {}
         """By a name that a person would know, to say what changed."""
+        self.additions: Additions = {}
         self.functions: list[FunctionType] = []
         self.module_globals: dict[tuple[str, str], Any] = {}
         """Data that the code reads from modules other than the script."""
@@ -36,35 +44,59 @@ class Fingerprint:
         """Names and files of modules that count as a whole."""
         self.imports_by_name = False
         """Whether it may load code that cannot be found by reading it."""
+        self.reach = Reach()
         self._own_package = own_package
+        self._as_format_1 = as_format_1
         self._code: list[Any] = []
+        self._followed = 0
+        # What keys of format 1 left out. It is walked last, since code is numbered as it is met.
+        self._later: list[tuple[str, Callable[[], None]]] = []
         self._positions: dict[int, int] = {}
         self._bindings: list[tuple[Callable[[], Any], Any]] = []
-        self._mutables: list[tuple[Any, bytes, list[int]]] = []
+        self._mutables: list[tuple[Any, object]] = []
         self._digests: list[bytes] = []
+        if own_package and (fixed := stored_code(root)):
+            self.digest = self.parts["its code"] = fixed
+            return
         self._add_value("its code", root)
-        for code in self._code:  # it grows as we go
-            if isinstance(code, FunctionType):
-                self._add_function(code)
-            elif isinstance(code, type):
-                self._add_class(code)
-            else:
-                self._add_module(code.__name__)
+        self.digest = self._follow_code()
+        for label, add in self._later:  # it grows as we go
+            add()
+            addition = Addition(self._follow_code(), alters_results=False)
+            self.additions = merge_additions(self.additions, {label: addition})
         self.module_globals = {
             key: value for key, value in self.module_globals.items() if key[0] != "__main__"
         }
-        self.digest = xxh3_128_digest(b"".join(self._digests))
+        self.reach.add_modules(self.whole_modules)
 
     def holds(self) -> bool:
         """Whether nothing that went into it has been rebound or changed since."""
         for look_up, value in self._bindings:
             if look_up() is not value:
                 return False
-        for value, digest, code in self._mutables:
-            walker = Walker(lenient=True)
-            if walker.digest(value) != digest or list(map(id, walker.code)) != code:
+        for value, findings in self._mutables:
+            walker = Walker(True, self._as_format_1)
+            if _findings(walker, walker.digest(value)) != findings:
                 return False
         return True
+
+    def as_additions(self) -> Additions:
+        """For code that keys of format 1 did not reach."""
+        return {f"the code of {qualname_of(self.root)}": Addition(self.digest, False)}
+
+    def _follow_code(self) -> bytes:
+        """Look into the code that is yet to be, and digest all that was added since last time."""
+        while self._followed < len(self._code):
+            code = self._code[self._followed]
+            self._followed += 1
+            if isinstance(code, FunctionType):
+                self._add_function(code)
+            elif isinstance(code, type):
+                self._add_class(code)
+            else:
+                self._add_module(code.__name__)
+        digests, self._digests = self._digests, []
+        return xxh3_128_digest(b"".join(digests))
 
     def _counts(self, module: str | None) -> bool:
         own = self._own_package
@@ -74,8 +106,8 @@ class Fingerprint:
         self._digests.append(digest)
         self.parts[label] = xxh3_128_digest(self.parts.get(label, b"") + digest)
 
-    def _add_value(self, label: str, value: Any) -> None:
-        walker = Walker(lenient=True)
+    def _add_value(self, label: str, value: Any, may_change: bool = True) -> None:
+        walker = Walker(True, self._as_format_1)
         digest = walker.digest(value)
         if walker.placeholders:
             raise TypeError(
@@ -84,10 +116,18 @@ class Fingerprint:
             )
         if type(value) is dict and not value:  # as most functions' attributes are
             self._bindings.append((partial(bool, value), False))
-        elif walker.mutable:
-            self._mutables.append((value, digest, list(map(id, walker.code))))
+        elif walker.mutable and may_change:
+            self._mutables.append((value, _findings(walker, digest)))
         self._add(label, digest)
-        for code in walker.code:
+        self.reach.add(label, value, walker.objects())
+        if walker.additions:
+            self.additions = merge_additions(self.additions, walker.additions)
+        self._meet(walker.code)
+        if code := walker.code_in_options:
+            self._later.append((f"code in the options of {label}", partial(self._meet, code)))
+
+    def _meet(self, found: list[Any]) -> None:
+        for code in found:
             if id(code) not in self._positions:
                 self._positions[id(code)] = len(self._code)
                 self._code.append(code)
@@ -106,18 +146,25 @@ class Fingerprint:
         code = function.__code__
         module = function.__globals__.get("__name__")
         label = f"the function {function.__qualname__}"
+        if stored := stored_name(function):
+            self._add(label, f"{stored.module}:{stored.module}".encode())
+            return
         # Code from exec or a notebook has no importable home, and travels by value.
         users = self._counts(module) or module not in sys.modules
         if not users:
             self._add(label, f"{module}:{function.__module__}".encode())
             home = function.__module__
-            if not self._counts(home) and "<locals>" not in function.__qualname__:
+            followed = self._counts(home) or "<locals>" in function.__qualname__
+            if maker := generated.transformation_of(function):
+                self._later.append((label, partial(self._add, label, maker.encode())))
+                if not followed:  # it wraps a library's function, with the user's options
+                    self._later.append((label, partial(self._add_closure, label, function)))
+            if generated.is_from_text(function):
+                self._later.append((label, partial(self._add_written_code, label, function)))
+            if not followed:
                 return
             # A library's wrapper around something of the user's, which its closure holds.
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add_binding(f"the variable {name}", partial(_contents, cell))
-        for attribute in ("__defaults__", "__kwdefaults__", "__dict__"):
-            self._add_binding(label, partial(getattr, function, attribute))
+        self._add_closure(label, function)
         if not users:
             return
         self.functions.append(function)
@@ -134,6 +181,24 @@ class Fingerprint:
         for statement in analysis.imports:
             for name in imported_names(*statement, package):
                 self._add_module(name)
+
+    def _add_written_code(self, label: str, function: FunctionType) -> None:
+        analysis = analyse(function.__code__)
+        self._add(label, analysis.digest)
+        for name, *_ in analysis.lookups:
+            self._add_binding(label, partial(function.__globals__.get, name, _UNSET))
+
+    def _add_closure(self, label: str, function: FunctionType) -> None:
+        replaced = generated.replaced_parts(function, self._as_format_1)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        parts = [(f"the variable {name}", name, partial(_contents, cell)) for name, cell in cells]
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            parts.append((label, name, partial(getattr, function, name)))
+        for part_label, name, look_up in parts:
+            if name in replaced:
+                self._add_value(part_label, replaced[name], may_change=False)
+            else:
+                self._add_binding(part_label, look_up)
 
     def _add_global(self, namespace: Mapping[str, Any], chain: tuple[str, ...]) -> None:
         name, *attributes = chain
@@ -156,20 +221,32 @@ class Fingerprint:
 
     def _add_class(self, kind: type) -> None:
         label = f"the class {kind.__qualname__}"
+        if stored := stored_name(kind):
+            self._add(label, stored.module.encode())
+            return
         if not self._counts(kind.__module__):
             self._add(label, str(kind.__module__).encode())
-            return
-        if (module_file(kind.__module__) or ".py").endswith((".so", ".pyd")):
+            if generated.is_made_for_user(kind):
+                self._later.append((label, partial(self._add_attributes, label, kind)))
+        elif (module_file(kind.__module__) or ".py").endswith((".so", ".pyd")):
             self._add_module(kind.__module__)
-            return
+        else:
+            self._add_attributes(label, kind)
+
+    def _add_attributes(self, label: str, kind: type) -> None:
         self._add_value(label, (type(kind), kind.__bases__))
-        attributes = vars(kind)
-        for name in sorted(attributes.keys() - _CLASS_BOOKKEEPING):
+        replaced, attributes = generated.replaced_attributes(kind, self._as_format_1), vars(kind)
+        self._bindings.append((partial(_has_names, kind, _names_of(kind)), True))
+        if hidden := generated.hidden_attributes(kind):
+            self._later.append((label, partial(self._add_value, label, hidden, False)))
+        for name in sorted(_names_of(kind)):
             self._add(label, name.encode())
-            if self._add_binding(label, partial(attributes.get, name, _UNSET)):
-                self.module_globals[kind.__module__, f"{kind.__qualname__}.{name}"] = attributes[
-                    name
-                ]
+            look_up = partial(attributes.get, name, _UNSET)
+            if name in replaced:
+                self._bindings.append((look_up, look_up()))
+                self._add_value(label, replaced[name], may_change=False)
+            elif self._add_binding(label, look_up) and self._counts(kind.__module__):
+                self.module_globals[kind.__module__, f"{kind.__qualname__}.{name}"] = look_up()
 
     def _add_module(self, name: str) -> None:
         """A module that is imported in a function, or passed around, may be used in any way."""
@@ -184,6 +261,18 @@ class Fingerprint:
                     self._add_global(vars(sys.modules[name]), (setting.partition(".")[0],))
             for imported in imports_in(name, path):
                 self._add_module(imported)
+
+
+def _findings(walker: Walker, digest: bytes) -> object:
+    return digest, walker.additions, list(map(id, walker.code + walker.code_in_options))
+
+
+def _names_of(kind: type) -> set[str]:
+    return vars(kind).keys() - _CLASS_BOOKKEEPING
+
+
+def _has_names(kind: type, names: set[str]) -> bool:
+    return _names_of(kind) == names
 
 
 def _contents(cell: CellType) -> Any:

@@ -1,6 +1,7 @@
 """Appends this controller's segment of the journal."""
 
 import os
+from collections import deque
 
 from msgspec.msgpack import encode
 from xxhash import xxh3_64_intdigest
@@ -21,6 +22,7 @@ class Journal:
         self._path = folder.segment
         self._file = folder.segment.open("xb", buffering=0)
         self._pending = bytearray(r.SEGMENT_HEADER.pack(r.MAGIC, r.FORMAT_VERSION))
+        self._later: deque[tuple[r.Kind, bytes, object]] = deque()
         self._written = self._synced = 0
 
     def add_result(self, key: bytes, value: bytes) -> None:
@@ -41,7 +43,13 @@ class Journal:
     def add(self, kind: r.Kind, key: bytes, record: object) -> None:
         self._append(bytes([kind]) + key + encode(record))
 
+    def add_later(self, kind: r.Kind, key: bytes, record: object) -> None:
+        """Any thread may call it. The record goes out with the next `flush`."""
+        self._later.append((kind, key, record))
+
     def flush(self) -> None:
+        while self._later:
+            self.add(*self._later.popleft())
         try:
             while self._pending:
                 count = self._file.write(self._pending)

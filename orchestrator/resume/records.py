@@ -8,15 +8,17 @@ from typing import NamedTuple
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
+from ...workers.uses.files import Stamp
 from ..errors import RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SEGMENT_HEADER = struct.Struct("<16sI")
 MAGIC = b"ranktide journal"
 RECORD_HEADER = struct.Struct("<IQ")
 """The length and the checksum of what follows: a kind, a 16-byte key, and a body."""
 BODY_OFFSET = 17
 NO_KEY = bytes(16)
+LEDGER_ENTRY = 1 + len(NO_KEY)
 
 
 class Kind(IntEnum):
@@ -26,6 +28,17 @@ class Kind(IntEnum):
     LEDGERS = 4
     RECIPE = 5
     RERUN = 6
+    START = 7
+    CALL = 8
+    USE = 9
+    USE_GROUP = 10
+    ACCEPTED = 11  # the body is the digest that a use may also have
+    CONFIRMED = 12  # the body lists the ids of uses, and keys of inputs, that were found unchanged
+    FILE_DIGEST = 13
+    INPUT = 14
+    CLAIM = 15  # the key is one of format 1, and the body that of the call which goes on with it
+    OUTPUT = 16  # the key stands for the name of a file that a call has written
+    OVERWRITTEN = 17  # the key is a use's id, and the body that of its OUTPUT, or nil to undo it
 
 
 class ResultFile(Struct):
@@ -48,6 +61,15 @@ class Ledger(Struct):
     total: int | None  # None if the reader returned before the stream was closed
     members: bytes  # for each, a byte of Fate and its 16-byte key
 
+    @property
+    def fates(self) -> bytes:
+        return self.members[::LEDGER_ENTRY]
+
+    @property
+    def keys(self) -> list[bytes]:
+        starts = range(0, len(self.members), LEDGER_ENTRY)
+        return [self.members[start + 1 : start + LEDGER_ENTRY] for start in starts]
+
 
 class Fate(IntEnum):
     UNKNOWN = 0  # the reader returned before this member had a key
@@ -63,10 +85,51 @@ class Recipe(Struct):
     task: str
     digest: bytes
     parts: dict[str, bytes]
+    additions: dict[str, bytes] | None = None  # unknown in format 1
 
 
 class Rerun(Struct):
     task: str
+
+
+class Start(Struct):
+    requeued: bool
+    accepts_changes: bool
+
+
+class CallRecord(Struct):
+    """It lies under the key that a call's code and arguments give."""
+
+    key: bytes  # that of the call's outcome and checkpoints
+    uses: list[bytes]  # ids of uses and of groups
+    holds_work: bool  # a result or a checkpoint, and not only a failure
+
+
+class UseRecord(Struct, omit_defaults=True):
+    kind: str
+    name: bytes
+    digest: bytes
+    stamp: Stamp | None = None
+    found_as: tuple[bytes, ...] = ()
+    staged: bool = False
+    from_run_folder: bytes = b""  # the path, for when the run folder has moved with its project
+
+
+class UseGroup(Struct):
+    earlier: bytes  # another group, or NO_KEY
+    uses: list[bytes]
+
+
+class FileDigest(Struct):
+    stamp: Stamp
+    digest: bytes
+
+
+class InputRecord(Struct):
+    """Two digests each: of an input's own files, and of those behind its linked folders."""
+
+    found: tuple[bytes, bytes]
+    in_key: tuple[bytes, bytes]
 
 
 class Stored(NamedTuple):

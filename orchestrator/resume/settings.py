@@ -1,7 +1,7 @@
 """Finds the globals of a module that are settings: the same in every process that imports it.
 
-The workflow may assign to a setting, and workers then get its value. Any other global, such as an
-MPI rank or a device, may be meant to differ between processes.
+Keys of format 1 hold their values, and its workers got them. Any other global, such as an MPI rank
+or a device, may be meant to differ between processes.
 """
 
 import ast

@@ -3,20 +3,15 @@
 import os
 import pickle
 import sys
-from collections.abc import Iterator
-from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from ...workers.values import dump_for_workers
 from .bytecode import analyse, nested
-from .canonical import digest_of, has_digest
 from .fingerprint import Fingerprint
 from .origins import is_users, module_file
-from .settings import settings_in
 
 
 class Sources:
@@ -48,18 +43,6 @@ class Sources:
             self._copy(name)
         for function in fingerprint.functions:
             self._check_unedited(function)
-
-    def module_globals(self, fingerprint: Fingerprint) -> Iterator[tuple[str, str, bool, bytes]]:
-        """What workers should set in the modules that they import, or else check."""
-        for (module, name), value in fingerprint.module_globals.items():
-            if module not in self._copies:
-                continue
-            if name in settings_in(self._copies[module][1]):
-                with suppress(Exception):  # it cannot be pickled
-                    yield module, name, True, dump_for_workers(value)
-                    continue
-            if "." not in name:
-                yield module, name, False, pickle.dumps(partial(has_digest, digest_of(value)))
 
     def _copy(self, name: str) -> None:
         path = module_file(name)

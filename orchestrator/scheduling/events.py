@@ -21,6 +21,7 @@ class Demand(NamedTuple):
     resuming: bool = False  # it goes before the others of its priority, whose turn it had won
     behind: int = 0  # its jobs count as no older than this one
     displaces: frozenset[str] = frozenset()  # kinds that are evicted if it could not start else
+    new_gang: bool = False  # each job is the first of a gang, which others may use after it
 
 
 class NodeUp(Struct):

@@ -48,7 +48,7 @@ class Lane:
         self.cpus = demand.shape.ranks * demand.shape.cpus
         self.priority = demand.priority
         self.resident = demand.partners is not None
-        self.placed_anew = self.resident or bool(demand.most or demand.prefer)
+        self.placed_anew = self.resident or bool(demand.most or demand.prefer or demand.new_gang)
         """Whether a gang of its shape that has just come free might be the wrong one."""
         self.avoid = demand.avoid
         self.claim = (demand.shape.pool, demand.shape.gpus > 0)

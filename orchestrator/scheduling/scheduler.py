@@ -288,7 +288,7 @@ class Scheduler:
         cluster, shape = self.cluster, lane.shape
         if lane.demand.most:
             shape = placing.widest(cluster, lane, self._reserved_from(lane))
-        for gang in reversed(cluster.idle.get(shape, {})):
+        for gang in () if lane.demand.new_gang else reversed(cluster.idle.get(shape, {})):
             if self._may_serve(gang, lane) and placing.leaves_room(cluster, lane, gang.placement):
                 cluster.wake(gang)
                 self._dispatch(gang, lane)

@@ -172,13 +172,22 @@ static void show_progress(ranktide_stream *stream) {
     }
 }
 
+static bool check_finite(ranktide_stream *stream) {
+    Failure *failure = &stream->session.failure;
+    const Terms *terms = &stream->outbox.terms;
+    if (terms->finite == FINITE_LISTED)
+        return named_fields_are_finite(&stream->sample, &terms->finite_names, stream->index,
+                                       failure);
+    return terms->finite == FINITE_NONE ||
+           sample_is_finite(&stream->sample, stream->index, failure);
+}
+
 static bool send_sample(ranktide_stream *stream) {
     Failure *failure = &stream->session.failure;
     Layout *layout = &stream->layout;
     Outbox *outbox = &stream->outbox;
     struct iovec parts[MOST_FIELDS];
-    if (!layout_admit(layout, &stream->sample, parts, failure) ||
-        (outbox->terms.finite && !sample_is_finite(&stream->sample, stream->index, failure)))
+    if (!layout_admit(layout, &stream->sample, parts, failure) || !check_finite(stream))
         return false;
     stream->index++;
     stream->sample.fields.size = stream->sample.copies.size = 0;

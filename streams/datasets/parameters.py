@@ -62,6 +62,12 @@ def _text(value: Any) -> str:
     return str(value).encode(errors="backslashreplace").decode()
 
 
+def _has_unit(value: Any) -> bool:
+    """Its bare numbers would make 2 km and 2 m look alike."""
+    is_numeric = hasattr(value, "__array_ufunc__")
+    return is_numeric and any(getattr(value, n, None) is not None for n in ("unit", "units"))
+
+
 def _plain(value: Any, depth: int) -> Any:
     kind = type(value)
     if kind is float or kind is bool or value is None:
@@ -77,6 +83,9 @@ def _plain(value: Any, depth: int) -> Any:
         elif isinstance(value, list | tuple | range):
             if len(value) <= MOST_ELEMENTS:
                 return [_plain(part, depth + 1) for part in value]
+        elif _has_unit(value):
+            if math.prod(getattr(value, "shape", ())) <= 1:
+                return _text(value)
         elif hasattr(value, "tolist") and hasattr(value, "shape"):
             if math.prod(value.shape) <= MOST_ELEMENTS:
                 return _plain(value.tolist(), depth + 1)

@@ -1,3 +1,4 @@
+import pytest
 from chaos_run import Storm, audit_nodes, audit_results, study_flags
 from chaos_scene import CLUSTER, Scene
 from chaos_schedule import schedule
@@ -5,6 +6,7 @@ from chaos_schedule import schedule
 KINDS = ["trainer", "cut", "solver", "node", "controller", "keeper", "statistics", "agent"]
 
 
+@pytest.mark.slow(seconds=180)
 def test_a_study_under_faults_ends_as_a_calm_one_does(new_testbed, tmp_path):
     cluster = new_testbed(**CLUSTER)
     plan = schedule(seed=1, kinds=KINDS)

@@ -1,9 +1,11 @@
 """Runs scenarios on MPI ranks: `checkpoint_scenarios.py NAME... DIRECTORY`."""
 
+import os
 import sys
 from pathlib import Path
 
 import checkpoint_agreement
+import checkpoint_first_saves
 import checkpoint_formats
 import checkpoint_holders
 import checkpoint_losses
@@ -15,6 +17,7 @@ from ranktide.checkpoints import stripes, team
 
 MODULES = [
     checkpoint_agreement,
+    checkpoint_first_saves,
     checkpoint_formats,
     checkpoint_holders,
     checkpoint_losses,
@@ -34,5 +37,6 @@ if __name__ == "__main__":
         [scenario] = [getattr(module, name) for module in MODULES if hasattr(module, name)]
         scenario(nodes, Path(top, name))
         nodes.barrier()
+        nodes.lose(os.listdir(nodes.base))  # the next scenario finds empty memory
         if MPI.COMM_WORLD.rank == 0:
             print(name, "passed", flush=True)

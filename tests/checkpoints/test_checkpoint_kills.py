@@ -1,7 +1,6 @@
 """Ranks that die of SIGKILL, and training that goes on after it."""
 
 import json
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,18 +9,16 @@ from checkpoint_kills import FAULTS
 
 from support import mpi_run
 
+pytestmark = pytest.mark.slow
+
 KILLS = Path(__file__).with_name("checkpoint_kills.py")
 TRAINING = Path(__file__).with_name("checkpoint_training.py")
-slow = pytest.mark.skipif(
-    os.environ.get("RANKTIDE_TESTBED") != "1", reason="slow: it runs with RANKTIDE_TESTBED=1"
-)
-QUICK = ["copy", "seal", "rename folder", "protect again"]
-REST = pytest.param([name for name in FAULTS if name not in QUICK], marks=slow)
 
 
+@pytest.mark.slow(seconds=40)
 @pytest.mark.timeout(400)
-@pytest.mark.parametrize("faults", [QUICK, REST], ids=["one of each phase", "the rest"])
-def test_a_whole_generation_comes_back_after_a_kill_at_each_step(tmp_path, faults):
+def test_a_whole_generation_comes_back_after_a_kill_at_each_step(tmp_path):
+    faults = list(FAULTS)
     with ThreadPoolExecutor(2) as pool:
         runs = list(pool.map(lambda fault: mpi_run(3, KILLS, "kill", tmp_path, fault), faults))
     for fault, done in zip(faults, runs, strict=True):
@@ -34,7 +31,6 @@ def test_a_whole_generation_comes_back_after_a_kill_at_each_step(tmp_path, fault
         assert steps[fault][0] == steps[fault][1] and steps[fault][0] in FAULTS[fault][-1], fault
 
 
-@slow
 def test_killed_training_ends_bit_identical(tmp_path):
     """The second run has also lost the killed rank's node, and there is no disk level."""
     killed = mpi_run(2, TRAINING, "killed_training", tmp_path / "run")
@@ -45,7 +41,6 @@ def test_killed_training_ends_bit_identical(tmp_path):
     assert "from parity" in resumed.stderr
 
 
-@slow
 def test_fsdp2_restores_on_other_rank_counts(tmp_path):
     done = mpi_run(3, TRAINING, "resharded_training", tmp_path / "run")
     assert len(done.stdout.splitlines()) == 4, done.stderr

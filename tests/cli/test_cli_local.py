@@ -37,6 +37,7 @@ def start(desk):
         process.wait()
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_to_its_end_and_its_logs_are_filtered(desk, start):
     process = start()
     follower = in_background(desk.ranktide, "logs", desk.run, "--follow")
@@ -68,6 +69,7 @@ def test_a_run_is_followed_to_its_end_and_its_logs_are_filtered(desk, start):
     assert desk.status()["state"] == "ended" and "format 99" in desk.status()["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sigint", "code", "state"),
     [(signal.SIG_DFL, 130, "cancelled"), (signal.SIG_IGN, 75, "stopped")],
@@ -81,6 +83,7 @@ def test_cancel_ends_a_local_run(desk, start, sigint, code, state):
     assert process.wait(30) == code
 
 
+@pytest.mark.slow
 def test_a_crashed_run_is_called_so_and_cleaned_and_its_pid_is_left_alone(desk, start):
     process = start()
     wait_until(lambda: desk.status()["tasks"].get("member", {}).get("running"), "a count")

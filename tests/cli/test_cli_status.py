@@ -50,6 +50,7 @@ def read_terminal(fd, shown):
     os.close(fd)
 
 
+@pytest.mark.slow
 def test_a_run_is_watched_to_its_end_and_users_text_stays_text(tmp_path):
     desk, study = Desk(tmp_path), Study(tmp_path, EVENTFUL)
     processes = [study.start("--cpus=2")]
@@ -111,6 +112,7 @@ FLOWING = """
 """
 
 
+@pytest.mark.slow
 def test_a_dead_controllers_last_figures_are_not_told_as_the_present(tmp_path):
     desk, process = Desk(tmp_path), Study(tmp_path, FLOWING).start("--cpus=2")
     try:

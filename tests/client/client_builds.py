@@ -22,6 +22,8 @@ def tool(name):
     if path is None:
         assert os.environ.get("RANKTIDE_TESTBED") != "1", f"the full check needs {name}"
         pytest.skip(f"needs {name}")
+    if name.startswith("mpif90"):
+        tool("gfortran")  # which Debian installs this wrapper without
     return path
 
 

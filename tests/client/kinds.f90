@@ -1,6 +1,7 @@
 ! Puts one sample with every kind, and with sections of a(i, j, k) = 10000 i + 100 j + k.
 program kinds
   use, intrinsic :: iso_fortran_env
+  use, intrinsic :: ieee_arithmetic
   use ranktide
   implicit none
   type :: cell
@@ -39,6 +40,7 @@ program kinds
   call ranktide_add(out, "complex64", (1.0, -2.0))
   call ranktide_add(out, "complex128", cmplx(a(0:1, 0:2, 0), 1, real64))
   call ranktide_add(out, padded, 0.25_real64)
+  if (mode == "land") call ranktide_add(out, "land", ieee_value(1.0, ieee_quiet_nan))
   call ranktide_put(out)
   call ranktide_flush(out)
   print "(a, l1)", "active ", ranktide_active(out)

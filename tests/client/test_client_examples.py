@@ -27,6 +27,7 @@ def solvers(tmp_path_factory):
     ]
 
 
+@pytest.mark.slow
 def test_c_fortran_and_python_give_the_same_samples(solvers, tmp_path):
     with Run(tmp_path / "run", cpus=5, quiet=True) as run:
         compare_writers(run, solvers, (1, 2, 3))
@@ -48,11 +49,9 @@ def installed(tmp_path_factory):
         ".*", "*.egg-info", "*.so", "build", "runs", "tests", "native"
     )
     shutil.copytree(ROOT, source, ignore=unwanted)
-    (
-        source / "setup.py"
-    ).unlink()  # it adds only the collectives' extension, which is slow to build
     backend = "from setuptools import build_meta; build_meta.build_wheel('..')"
-    subprocess.run([sys.executable, "-c", backend], cwd=source, check=True, capture_output=True)
+    no_extension = os.environ | {"CC": "false"}  # it is slow to build
+    subprocess.run([sys.executable, "-c", backend], cwd=source, env=no_extension, check=True)
     [wheel] = folder.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(site)
     env = os.environ | {"PYTHONPATH": str(site), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
@@ -61,6 +60,7 @@ def installed(tmp_path_factory):
     return env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("example", "tools"), [("heat_c", ["mpicc"]), ("heat_fortran", ["cmake", "mpif90.openmpi"])]
 )
@@ -78,6 +78,7 @@ def test_an_example_builds_from_a_wheel_as_it_says_and_runs(installed, tmp_path,
     assert peaks == pytest.approx([list(plates(n, 5))[-1].max() for n in (1, 2)], abs=1e-6)
 
 
+@pytest.mark.slow
 def test_cpp_can_compile_the_client_or_link_it_by_cmake(tmp_path):
     (tmp_path / "main.cpp").write_text(
         "#include <ranktide.h>\nint main() { return ranktide_close(ranktide_open(nullptr, 0, 1)); }"

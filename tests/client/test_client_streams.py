@@ -38,6 +38,7 @@ def name(request):
 
 def stream_of(run, name, writer, *args, readers=1, capacity=64, **settings):
     """One member's outcome, and the samples that arrived."""
+    settings = {"atomic": False} | settings
     with run.stream(name, Fifo(capacity), max_failures=1, **settings) as stream:
         samples = run.submit(gather.options(ranks=readers), stream.reader)
         member = run.submit(writer, *args, stream.writer)
@@ -50,8 +51,8 @@ def assert_counting(samples, count, width=6):
         assert np.array_equal(sample["u"], np.arange(width, dtype=np.float32) + index)
 
 
-def collect(*argv, **options):
-    out = Writer.collect()
+def collect(*argv, finite=True, **options):
+    out = Writer.collect(finite=finite)
     solve(argv, out, **options)
     return out.samples
 
@@ -62,6 +63,7 @@ def test_outside_ranktide_nothing_happens(probe, tmp_path):
     assert (done.stdout, done.stderr, os.listdir(tmp_path)) == ("active 0\n", "", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "readers", "count", "width"),
     [(1, 1, 20_000, 6), (1, 2, 5000, 1024), (1, 2, 40, LARGE), (3, 2, 40, 7), (2, 1, 20, LARGE)],
@@ -105,6 +107,7 @@ def test_strides_and_types(probe):
         assert field.tobytes() == bytes([1, 0, 1, 0, 1]).ljust(32, b"\0")[: 2 * field.itemsize]
 
 
+@pytest.mark.slow
 def test_fortran_arrays_arrive_the_right_way_round(tmp_path):
     kinds = build("gfortran", HERE / "kinds.f90", tmp_path, "-fcheck=bounds", "-fsanitize=address")
     assert subprocess.check_output([kinds], text=True).split() == ["active", "F", "status", "0"]
@@ -135,6 +138,11 @@ def test_fortran_arrays_arrive_the_right_way_round(tmp_path):
         np.testing.assert_array_equal(sample[field], values, err_msg=field, strict=True)
     with pytest.raises(StreamError, match="'a' has 3 axes, so a block of it needs"):
         collect(kinds, "offset")
+    [sample] = collect(kinds, "land", finite=["a", "padded"])
+    assert np.isnan(sample["land"])
+    for finite in True, ["a", "land"]:
+        with pytest.raises(StreamError, match="'land' of sample 0 is not finite"):
+            collect(kinds, "land", finite=finite)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +270,20 @@ def test_a_diverging_member_of_an_atomic_stream_leaves_nothing(run, name, probe,
     assert_counting(samples.result(), 3, width=7)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "finite", "complaint"),
+    [
+        (2, ["t"], None),
+        (1, ["t", "u"], "'u' of sample 0 is not finite"),
+        (1, ["t", "v"], "finite lists the field 'v'"),
+    ],
+)
+def test_only_the_listed_fields_are_checked(run, name, probe, ranks, finite, complaint):
+    argv, writer = [probe, "open", "add=nan", "put=2", "close"], solve.options(ranks=ranks)
+    error, samples = stream_of(run, name, writer, argv, finite=finite)
+    assert (complaint in str(error) and not samples) if complaint else len(samples) == 2
+
+
 @command(retries=1)
 def crashing_once(probe, second, out):
     steps = ["put=5", "0:crash", "await=never"] if context().attempt == 1 else second
@@ -282,7 +304,21 @@ def differing_and_crashing(probe, out):
     context().execute([probe, "open", *scripts[context().attempt - 1].split()])
 
 
-def test_a_rerun_that_differs_and_a_lost_ticket_are_noticed(probe, tmp_path, capfd):
+def without_execute(argv, out):
+    subprocess.run(argv, check=False)
+
+
+def test_a_member_whose_program_never_opens_the_stream_fails(run, probe):
+    argv = ["env", "-i", probe, "open", "put=1", "close"]
+    error, _ = stream_of(run, "lost", solve, argv)
+    assert isinstance(error, StreamError) and "'lost' ran a program, but nothing" in str(error)
+    error, _ = stream_of(run, "own", without_execute, argv[2:])
+    assert isinstance(error, StreamError) and "start it with context().execute" in str(error)
+    assert stream_of(run, "empty", solve, [probe, "open", "close"]) == (None, [])
+
+
+@pytest.mark.slow
+def test_a_rerun_that_differs_is_noticed(probe, tmp_path, capfd):
     with Run(tmp_path / "run", cpus=3) as run:
         stream_of(run, "same", crashing_once, probe, ["put=9", "close"])
         stream_of(run, "other", crashing_once, probe, ["t=1", "put=9", "close"])
@@ -290,10 +326,7 @@ def test_a_rerun_that_differs_and_a_lost_ticket_are_noticed(probe, tmp_path, cap
             run, "split", crashing_once.options(ranks=2), probe, ["1:add=1", "put=9", "close"]
         )
         stream_of(run, "unsaid", differing_and_crashing, probe)
-        stream_of(run, "lost", solve, ["env", "-i", probe, "open", "put=1", "close"])
-        stream_of(run, "empty", solve, [probe, "open", "close"])
     notices = " ".join("".join(capfd.readouterr()).split())
-    assert re.findall(r"'(\w+)' ran a program, but nothing opened", notices) == ["lost"]
     assert re.findall(r"'(\w+)' \(attempt 2\) differs from an", notices) == ["other", "split"]
     assert "'unsaid' (attempt 3) differs from an" in notices
     assert re.search(r"differs from an earlier attempt within samples 0 to [0-4]\b", notices)
@@ -325,6 +358,7 @@ def in_three_turns(probe, odd, out):
     assert again
 
 
+@pytest.mark.slow
 def test_a_difference_in_any_turn_is_noticed(probe, tmp_path, capfd):
     cases = {"same": ("", 2), "python": ("python", 1), "c": ("add=1", 1), "block": ("1:add=1", 2)}
     with Run(tmp_path / "run", cpus=3) as run:

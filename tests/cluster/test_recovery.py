@@ -88,6 +88,7 @@ def awaited(study, file, lines=1):
     return [json.loads(line) for line in study.marks(file)]
 
 
+@pytest.mark.slow(seconds=60)
 @pytest.mark.parametrize(
     ("ranks", "before", "after"), [(2, 2, 2), ((2, 3), 3, 2)], ids=["spare", "shrunk"]
 )

@@ -63,7 +63,6 @@ def test_half_gpu_tasks_share_a_device_and_whole_ones_never_do(testbed, tmp_path
     assert all(labels == ["half", "half"] for labels in sharing if len(labels) > 1)
 
 
-@pytest.mark.every_mpi
 def test_memory_and_ranks_per_node_shape_the_placement(testbed, tmp_path):
     study = Study(
         tmp_path,

@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from ranktide.slurm.mpi import find_library, local_launch, rank_environment
 
 HERE = Path(__file__).parent
@@ -20,10 +18,6 @@ with gaps_filled():
     from mpi4py import MPI, run
 run.main()
 """
-
-long_test = pytest.mark.skipif(
-    os.environ.get("RANKTIDE_TESTBED") != "1", reason="a long test: set RANKTIDE_TESTBED=1"
-)
 
 
 def launch(ranks, script, *args, env=None, timeout_s=HUNG_AFTER_S):

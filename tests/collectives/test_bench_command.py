@@ -3,7 +3,7 @@ import os
 import subprocess
 
 import pytest
-from collective_rig import launch, long_test
+from collective_rig import launch
 
 from ranktide.collectives import measure, selection
 from ranktide.collectives.selection import COLLECTIVES, Selection
@@ -18,7 +18,7 @@ def ranktide(*words, **env):
     )
 
 
-@long_test
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_bench_saves_a_table_that_later_communicators_follow(tmp_path):
     table = tmp_path / "new folder" / "table.json"

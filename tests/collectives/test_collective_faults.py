@@ -3,58 +3,67 @@ from functools import partial
 
 import collective_rig
 import pytest
-from collective_rig import launch, long_test, passes_on_nodes
+from collective_rig import launch, passes_on_nodes
 
 SCRIPT = "fault_scenarios.py"
 passes = partial(collective_rig.passes, SCRIPT)
 
 
 @pytest.mark.every_mpi
-@pytest.mark.parametrize("layout", ["aaa", pytest.param("abcab", marks=long_test)])
+@pytest.mark.parametrize("layout", ["aaa", pytest.param("abcab", marks=pytest.mark.slow)])
 def test_disagreement_is_reported_on_every_rank_and_changes_nothing(layout):
     passes("mismatches", layout)
 
 
-@pytest.mark.parametrize("layout", ["aa", pytest.param("abcdd", marks=long_test)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["aa", "abcdd"])
 def test_a_late_rank_is_named_by_all(layout):
     passes("late_rank", layout)
 
 
+@pytest.mark.slow
 def test_creation_times_out():
     done = launch(2, SCRIPT, "late_to_create")
     assert "gave up" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 @pytest.mark.parametrize("layout", ["aa", "abcb"])
 def test_a_rank_that_closed_ends_the_wait_and_one_that_works_on_is_no_fault(layout):
     passes("early_close,working_long_after_the_last_collective", layout)
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 @pytest.mark.parametrize("finalize", ["", "yes"])
 def test_a_rank_whose_program_ended_ends_the_wait(finalize):
     passes("early_end", "ab", env={"FINALIZE": finalize})
 
 
+@pytest.mark.slow
 def test_a_waiting_rank_hears_every_interrupt():
     passes("no_interrupt_is_swallowed", "aa")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "native"), [("aa", "1"), ("aa", "0"), ("ab", "1")])
 def test_interruptions_and_the_callers_own_messages(layout, native):
     scenarios = "interrupted,error_with_work_in_flight,pending_message"
     passes(scenarios, layout, env={"RANKTIDE_NATIVE": native})
 
 
+@pytest.mark.slow
 def test_a_node_without_room_for_its_segment_takes_the_slower_path():
     passes("no_room", "abab")
 
 
+@pytest.mark.slow
 def test_a_shared_array_without_room_is_an_ordinary_one():
     passes("no_room_for_an_array", "aa")
 
 
+@pytest.mark.slow
 def test_no_segment_outlives_killed_ranks():
     done = launch(2, SCRIPT, "killed")
     inodes = set(map(int, done.stdout.split()[:2]))

@@ -5,66 +5,71 @@ from functools import partial
 
 import collective_rig
 import pytest
-from collective_rig import long_test, passes_on_nodes
+from collective_rig import passes_on_nodes
 
 passes = partial(collective_rig.passes, "value_scenarios.py")
 NUMPY = {"RANKTIDE_NATIVE": "0"}
 
 
-@pytest.mark.every_mpi
-@pytest.mark.parametrize("layout", ["a", "aa", "aaa", pytest.param("abacb", marks=long_test)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "a",
+        pytest.param("aa", marks=pytest.mark.every_mpi),
+        pytest.param("aaa", marks=pytest.mark.slow),
+        pytest.param("abacb", marks=[pytest.mark.slow, pytest.mark.every_mpi]),
+    ],
+)
 def test_results_match_numpy_and_mpi_and_are_identical_on_all_ranks(layout):
     output = passes("values,shared_arrays,in_flight" if len(layout) > 1 else "values", layout)
     assert output.split()[2:] == list(layout)
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 @pytest.mark.parametrize("layout", ["aa", "ab"])
 def test_awkward_sequences_and_large_calls_that_go_to_the_library(layout):
     passes("awkward_sequences,built_in_library_routes", layout)
 
 
+@pytest.mark.slow
 def test_results_are_identical_between_runs_and_without_the_c_extension():
     native, numpy = (passes("values", "aba", env=env).split() for env in ({}, NUMPY))
     assert (native[1], numpy[1]) == ("native", "numpy")
     assert native[0] == numpy[0]
 
 
-@long_test
+@pytest.mark.slow
 def test_one_node_works_without_the_c_extension():
     passes("values,shared_arrays,in_flight", "aaa", env=NUMPY)
 
 
-@pytest.mark.parametrize("scenario", ["numa_level", pytest.param("values", marks=long_test)])
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["numa_level", "values"])
 def test_numa_domains_are_a_level(scenario):
     passes(scenario, "a0a1a0a1")
 
 
-@long_test
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_subcommunicators_and_the_librarys_own_collectives():
     passes("subcommunicators,through_the_library", "aaba")
 
 
-@pytest.mark.parametrize(
-    ("layout", "env"), [("abac", {}), pytest.param("ab", NUMPY, marks=long_test)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "env"), [("abac", {}), ("ab", NUMPY)])
 def test_compression_is_close_keeps_nan_and_infinity_and_feeds_errors_back(layout, env):
     passes("compression", layout, env=env)
 
 
-@long_test
-def test_mixed_small_operations_with_random_delays():
-    passes("many_small_operations", "aaa", env={"STEPS": "10000"})
-
-
-@long_test
+@pytest.mark.slow(seconds=50)
+@pytest.mark.timeout(900)  # each operation waits for a time slice where other tests run
 @pytest.mark.parametrize(("layout", "steps"), [("aa", 10**6), ("aaa", 10**5), ("aba", 10**4)])
 def test_a_million_mixed_small_operations(layout, steps):
-    passes("many_small_operations", layout, env={"STEPS": str(steps)})
+    passes("many_small_operations", layout, env={"STEPS": str(steps)}, timeout_s=850)
 
 
-@long_test
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["aa", "ab"])
 def test_messages_above_2_gib(layout):
     if os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 12 * 2**30:

@@ -9,7 +9,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-from collective_rig import long_test, passes
+from collective_rig import passes
 
 from ranktide.collectives.acceleration import native, why_absent
 from ranktide.collectives.compression import Codec
@@ -91,7 +91,7 @@ def built_wheel(folder, **env):
     return folder / "site"
 
 
-@long_test
+@pytest.mark.slow(seconds=100)
 def test_the_extension_is_clean_under_address_sanitizer(tmp_path):
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all"
     site = built_wheel(tmp_path, CFLAGS=flags, LDFLAGS=flags)
@@ -117,7 +117,7 @@ def test_the_extension_is_clean_under_address_sanitizer(tmp_path):
     passes("fault_scenarios.py", "mismatches,interrupted", "aa", env=env)
 
 
-@long_test
+@pytest.mark.slow
 def test_without_a_compiler_the_install_works_and_doctor_says_so(tmp_path):
     site = built_wheel(tmp_path, CC="/no/such/compiler")
     assert not list(site.rglob("*.so"))

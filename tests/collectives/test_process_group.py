@@ -1,12 +1,14 @@
 from functools import partial
 
 import collective_rig
-from collective_rig import long_test, passes_on_nodes
+import pytest
+from collective_rig import passes_on_nodes
 
 SCRIPT = "torch_scenarios.py"
 passes = partial(collective_rig.passes, SCRIPT)
 
 
+@pytest.mark.slow
 def test_on_one_node_tensors_and_operations_work_and_ddp_and_fsdp2_match_gloo(tmp_path):
     passes(
         "tensors,operations,device_path,like_gloo,wrong_launcher",
@@ -15,20 +17,22 @@ def test_on_one_node_tensors_and_operations_work_and_ddp_and_fsdp2_match_gloo(tm
     )
 
 
+@pytest.mark.slow
 def test_across_nodes_hooks_work_and_refusals_end_at_once():
     passes("hooks_and_refusals", "ab", timeout_s=90)
 
 
-@long_test
+@pytest.mark.slow
 def test_across_nodes_int8_trains_as_well_and_unequal_steps_end_at_once():
     assert len(passes("operations,unequal_steps,int8_training", "ab").splitlines()) == 3
 
 
-@long_test
+@pytest.mark.slow
 def test_a_mesh_shards_within_nodes_and_matches_gloo(tmp_path):
     passes("like_gloo", "abab", env={"FOLDER": str(tmp_path)})
 
 
+@pytest.mark.slow(seconds=60)
 def test_on_real_uneven_nodes(testbed, tmp_path, monkeypatch):
     monkeypatch.setenv("FOLDER", str(tmp_path))
     scenarios = "like_gloo,int8_training,unequal_steps"

@@ -48,6 +48,7 @@ def check_sweep(folder, ranks):
     assert [re.search(r"on (\d+) procs", log)[1] for log in logs] == [str(ranks)] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_energies_match_mpirun(tmp_path):
     subprocess.run([sys.executable, *SWEEP], cwd=tmp_path, check=True, timeout=120)

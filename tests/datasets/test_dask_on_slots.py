@@ -35,6 +35,7 @@ def whole_machine(run):
     return run.submit(task(os.getpid, cpus_per_rank=2))
 
 
+@pytest.mark.slow
 def test_dask_computes_on_slots_outlives_a_worker_and_gives_them_back(run, tmp_path):
     dataset = open_dataset(make(tmp_path / "data", ramps(range(20))))
     with pytest.raises(ZeroDivisionError), run.dask() as client:
@@ -61,6 +62,7 @@ def test_dask_computes_on_slots_outlives_a_worker_and_gives_them_back(run, tmp_p
     assert not list(run.directory.glob("scratch/*/dask-*"))
 
 
+@pytest.mark.slow
 def test_only_tls_on_loopback_listens_and_a_stranger_is_refused(run):
     before = {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
     limits = {
@@ -102,6 +104,7 @@ def test_busy_slots_give_a_clear_error_in_bounded_time(run, tmp_path):
         pass
 
 
+@pytest.mark.slow
 def test_dask_gives_way_to_a_task_that_the_block_waits_for(run, monkeypatch):
     monkeypatch.setattr(loan, "PATIENCE_S", 0)
     with run.dask(cpus=1) as client:
@@ -109,12 +112,14 @@ def test_dask_gives_way_to_a_task_that_the_block_waits_for(run, monkeypatch):
         assert client.submit(abs, -1).result(timeout=120) == 1
 
 
+@pytest.mark.slow
 def test_a_computation_ends_when_no_worker_is_left(run, monkeypatch):
     monkeypatch.setattr(loan, "RESTARTS", 0)
     with pytest.raises(RunError, match="workers keep dying"), run.dask(cpus=1):
         dask.delayed(os._exit)(1).compute()
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_free_memory_does_not_pause_for_ever(run, monkeypatch):
     monkeypatch.setattr(loan, "RESTARTS", 0)
     monkeypatch.setattr(borrowing, "LONGEST_PAUSE_S", 0.1)
@@ -127,6 +132,7 @@ def test_a_worker_that_cannot_free_memory_does_not_pause_for_ever(run, monkeypat
             client.submit(time.sleep, 0.01, pure=False).result()
 
 
+@pytest.mark.slow
 def test_workers_spill_to_the_runs_scratch(run):
     with dask.config.set({"distributed.worker.memory.target": 1e-9}), run.dask(cpus=1):
         held = dask.array.ones(10**6, chunks=10**5).cumsum(axis=0).persist()
@@ -134,6 +140,7 @@ def test_workers_spill_to_the_runs_scratch(run):
         assert list(run.directory.glob("scratch/*/dask-*/**/storage/*"))
 
 
+@pytest.mark.slow
 def test_a_computation_ends_with_its_run(tmp_path):
     run = Run(tmp_path / "run", cpus=1, quiet=True)
     with pytest.raises(RunError, match="the end"), run, run.dask() as client:
@@ -142,6 +149,7 @@ def test_a_computation_ends_with_its_run(tmp_path):
         pending.result()
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_uses_its_own_modules_and_only_loopback(tmp_path):
     (tmp_path / "physics.py").write_text("def double(x):\n    return 2 * x\n")
     study = Study(tmp_path, "")

@@ -62,7 +62,7 @@ def study(run):
 
     with run.stream("plain", keep=True, max_failures=1) as stream:
         run.map(solve, ITEMS, out=stream.writer)
-    with run.stream("batched", keep=Keep(error=BOUNDS), max_failures=4) as stream:
+    with run.stream("batched", keep=Keep(error=BOUNDS), max_failures=4, finite=False) as stream:
         run.map(predict, range(10), out=stream.writer)
     with run.stream("empty", keep=True) as stream:
         run.map(solve, [{"length": 0} | ODD_NAMES], out=stream.writer)

@@ -48,6 +48,7 @@ def test_the_analytic_solution_starts_and_ends_as_it_must():
     assert analytic(PARAMS, 10, points=33)[16, 16] == pytest.approx(260)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_share_the_rows_and_get_the_serial_result(ranks, tmp_path):
     done = mpi_run(ranks, __file__, tmp_path, env={"PYTHONPATH": str(ROOT / "tests")})

@@ -45,6 +45,7 @@ def doctor(*words, before="true", **env):
     return subprocess.run(argv, env=env, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_a_login_node_passes_and_its_profile_loads(home, tmp_path):
     old = tmp_path / "old.toml"
@@ -66,6 +67,7 @@ def test_a_login_node_passes_and_its_profile_loads(home, tmp_path):
     assert words == b"load gcc/13 it's\"/5\n"
 
 
+@pytest.mark.slow
 def test_a_broken_installation(home, tmp_path):
     ruin_native_code(site := tmp_path / "site")
     ruin_erasure_code(site)
@@ -76,6 +78,7 @@ def test_a_broken_installation(home, tmp_path):
     found.says("mpi_library", "cannot load an MPI library", "unset MPI4PY_LIBMPI")
 
 
+@pytest.mark.slow
 def test_a_broken_machine(home, tmp_path):
     (public := tmp_path / f"ranktide-checkpoints-{os.getuid()}").mkdir()
     public.chmod(0o777)
@@ -88,6 +91,7 @@ def test_a_broken_machine(home, tmp_path):
     found.says("shared_memory", "is not private", "chmod 700")
 
 
+@pytest.mark.slow
 def test_broken_settings(home, tmp_path):
     (profile := tmp_path / "bad.toml").write_text('acount = "x"')
     scontrol = script(tmp_path / "bin" / "scontrol", "echo Invalid job id specified >&2; exit 1")
@@ -105,6 +109,7 @@ def test_broken_settings(home, tmp_path):
     assert done.stdout.splitlines()[-1].startswith("3 failed")
 
 
+@pytest.mark.slow
 def test_an_interrupted_doctor_leaves_nothing(home, tmp_path):
     started = tmp_path / "started"
     stuck = script(
@@ -139,6 +144,7 @@ def test_a_crowded_machine_gets_longer_but_not_for_ever(monkeypatch, load, timeo
     assert default_timeout_s() == timeout_s
 
 
+@pytest.mark.slow
 def test_a_driver_that_hangs_before_any_probe(home, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     stuck = script(tmp_path / "bin" / "nvidia-smi", "sleep 600")

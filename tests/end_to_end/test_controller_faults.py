@@ -3,7 +3,6 @@ import os
 import pickle
 import signal
 import socket
-import time
 from contextlib import suppress
 
 import msgspec
@@ -67,19 +66,23 @@ def assert_all_end(processes):
     wait_until(lambda: not any(is_alive(p.pid) for p in processes), "their end", timeout_s=5)
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_a_killed_controller_leaves_nothing_alive_and_resumes_at_once(live):
     study, process, descendants = live
     process.kill()
     assert_all_end(descendants)
     study.touch("gate")
-    began = time.time()
+    # Counted from after its imports, which take long on a busy machine.
+    study.edit("    study.main()", "    mark(time.time(), 'imported'), study.main()")
     again = study.run("--cpus", "4")
+    began = float(study.marks("imported")[0])
     assert (again.stdout, again.ran) == (ANSWER, STREAMED)
     assert json.loads((study.run_folder / "status.json").read_text())["began"] - began < 5
     assert study.run().ran == []
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_ctrl_c_ends_cleanly(live):
     study, process, descendants = live
@@ -92,6 +95,7 @@ def test_ctrl_c_ends_cleanly(live):
     assert study.run().ran == STREAMED
 
 
+@pytest.mark.slow
 def test_a_second_controller_is_refused(live):
     study, process, _ = live
     for flags in ([], ["--fresh"]):
@@ -113,6 +117,7 @@ def listeners(processes):
     return set(found)
 
 
+@pytest.mark.slow
 def test_a_client_without_the_secret_gets_nothing_and_the_run_goes_on(live):
     study, process, descendants = live
     [secret] = study.run_folder.glob("scratch/*/secret")

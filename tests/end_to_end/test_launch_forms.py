@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import suppress
@@ -57,6 +58,10 @@ def is_a_trainer(process):
 
 def check_demo(output, folder):
     assert float(re.search(r"Held-out error: ([\d.]+)%", output)[1]) <= 3, output
+    check_outputs(output, folder)
+
+
+def check_outputs(output, folder):
     assert output.count("Held-out error") == 1
     assert (folder / "model.pt").stat().st_size > 500_000
     assert (folder / "prediction.png").read_bytes().startswith(b"\x89PNG")
@@ -75,6 +80,7 @@ def output_of(*argv, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_demo_by_python_goes_on_from_its_checkpoint_when_a_trainer_rank_is_killed(tmp_path):
     folder = tmp_path / "runs" / "demo"
 
@@ -95,6 +101,7 @@ def test_the_demo_by_python_goes_on_from_its_checkpoint_when_a_trainer_rank_is_k
     assert steps(2)[0] % 500 == 50 and steps(2)[0] > 500
 
 
+@pytest.mark.slow
 def test_the_demo_by_mpirun(tmp_path):
     check_demo(output_of(*mpirun(4), sys.executable, DEMO, "--run-dir", tmp_path), tmp_path)
 
@@ -110,21 +117,19 @@ def test_the_demo_by_sbatch(testbed, tmp_path):
     assert len(re.search(r"Members ran on: (.*)", log)[1].split(", ")) > 1
 
 
-@pytest.mark.parametrize("form", ["wheel", "git"])
-def test_the_demo_runs_installed_outside_the_checkout(tmp_path, form):
-    """The new environment borrows this one's dependencies, but not its link to the checkout."""
+@pytest.mark.slow
+def test_the_demo_runs_installed_outside_the_checkout(tmp_path):
+    """pip builds a wheel from a git repository, and installs that.
+
+    The new environment borrows this one's dependencies, but not its link to the checkout.
+    """
     source, venv = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "runs", "*.egg-info")
     )
-    if form == "wheel":
-        output_of(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)
-        [target] = source.glob("dist/*.whl")
-    else:
-        author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
-        for command in (["init"], ["add", "."], [*author, "commit", "-m", "source"]):
-            output_of("git", *command, cwd=source)
-        target = f"git+file://{source}"
+    author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "source"]):
+        output_of("git", *command, cwd=source)
     output_of(sys.executable, "-m", "venv", "--without-pip", venv)
     [packages] = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(str(BIN.parent / packages.relative_to(venv)))
@@ -132,20 +137,19 @@ def test_the_demo_runs_installed_outside_the_checkout(tmp_path, form):
         (venv / path.relative_to(BIN.parent)).symlink_to(path)
     python = venv / "bin" / "python"
     flags = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
-    output_of(python, "-m", "pip", "install", *flags, target)
+    output_of(python, "-m", "pip", "install", *flags, f"git+file://{source}")
     assert len(list(packages.glob("ranktide/*/py.typed"))) == 6
     assert shipped_files(packages / "ranktide") == shipped_files(source)
     assert list(packages.glob("ranktide/collectives/_native.*.so"))
     shutil.rmtree(source)
     probe = "import ranktide.workers as w; print(w.__file__)"
     assert output_of(python, "-c", probe, cwd=tmp_path).startswith(str(packages))
-    demo = (venv / "bin" / "ranktide", "demo", "--run-dir", "out")
-    if form == "wheel":
-        check_demo(output_of(*demo, cwd=tmp_path), tmp_path / "out")
-    else:  # the same files, so a short run is enough
-        assert "Held-out error" in output_of(*demo, "--members", "2", cwd=tmp_path)
+    # The tests above score these same files, so a short run is enough.
+    demo = (venv / "bin" / "ranktide", "demo", "--run-dir", "out", "--members", "2")
+    check_outputs(output_of(*demo, cwd=tmp_path), tmp_path / "out")
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 @pytest.mark.parametrize("first_line", ["", "from mpi4py import MPI"])
 def test_under_mpirun_one_controller_gets_as_many_slots_and_every_core(tmp_path, first_line):
@@ -156,21 +160,29 @@ def test_under_mpirun_one_controller_gets_as_many_slots_and_every_core(tmp_path,
     assert int(study.marks("cores")[0]) >= (os.cpu_count() // 6 or os.cpu_count())
 
 
+def test_a_rank_that_steps_aside_tells_mpichs_launcher_which_would_else_spin(tmp_path):
+    launcher, rank = socket.socketpair()
+    world = {"PMI_RANK": "1", "PMI_SIZE": "2", "PMI_FD": str(rank.fileno()), "HYDI_CONTROL_FD": "9"}
+    with launcher, rank:
+        launcher.sendall(b"cmd=finalize_ack\n")
+        assert survey(tmp_path, slots=2).run(env=world, pass_fds=[rank.fileno()]).ran == []
+        assert launcher.recv(99, socket.MSG_DONTWAIT) == b"cmd=finalize\n"
+
+
 def test_mpirun_across_hosts_without_slurm_is_refused(tmp_path):
     world = {"PMI_RANK": "0", "PMI_SIZE": "4", "MPI_LOCALNRANKS": "2"}
     done = survey(tmp_path, slots=4).run(env=world, check=False)
     assert done.returncode == 1 and "several hosts" in done.stderr
 
 
-@pytest.mark.every_mpi
 @pytest.mark.parametrize(
     ("line", "slots", "nodes"),
     [
         ("python study.py", 12, "node1 node2 node3"),
-        ("srun python study.py", 12, "node1 node2 node3"),
-        ("srun -N1 -n1 python study.py", 4, "node1"),
+        pytest.param("srun python study.py", 12, "node1 node2 node3", marks=pytest.mark.every_mpi),
+        pytest.param("srun -N1 -n1 python study.py", 4, "node1", marks=pytest.mark.every_mpi),
         ("srun -N2 -n4 python study.py", 4, "node1 node2"),
-        ("{mpirun} python study.py", 6, "node1 node2"),
+        pytest.param("{mpirun} python study.py", 6, "node1 node2", marks=pytest.mark.every_mpi),
     ],
 )
 def test_a_batch_script_uses_its_nodes(testbed, tmp_path, line, slots, nodes):

@@ -1,7 +1,6 @@
 import ast
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
@@ -35,8 +34,9 @@ def test_imports_point_one_way(package):
 
 
 def test_the_wheel_lists_every_package():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    folders = [path.parent for top in MAY_IMPORT for path in (ROOT / top).rglob("__init__.py")]
+    show = "import setuptools; setuptools.setup = lambda packages, **_: print(*packages)"
+    listed = python(f"{show}; import setup", cwd=ROOT).stdout.split()
+    folders = [path.parent for top in MAY_IMPORT for path in (ROOT / top).rglob("*.py")]
     assert set(listed) == {".".join(["ranktide", *f.relative_to(ROOT).parts]) for f in folders}
 
 

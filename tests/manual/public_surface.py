@@ -111,25 +111,35 @@ def _shown(function):
     return str(signature(function)).replace("=Ellipsis", "=...")
 
 
-def _python_lines():
+def public_members(cls):
+    found = members(cls).items()
+    return {name: m for name, m in found if not INTERNAL.fullmatch(f"{cls.__name__}.{name}")}
+
+
+def public_classes():
+    """Those that are exported, and those that users are handed."""
     classes = []
+    for _, value in exports().values():
+        classes += [value] if inspect.isclass(value) else classes_given_by(value)
+    for number, cls in enumerate(classes):  # it grows, with the classes that these hand out
+        if cls not in classes[:number]:
+            yield cls
+            for member in public_members(cls).values():
+                classes += classes_given_by(member)
+
+
+def _python_lines():
     for name, (module, value) in exports().items():
         line = f"{module}.{name}"
         if not inspect.isclass(value):
             yield line + _shown(value)
-            classes += classes_given_by(value)
-            continue
-        classes.append(value)
-        if issubclass(value, BaseException):
+        elif issubclass(value, BaseException):
             yield f"{line} is a {', '.join(base.__name__ for base in value.__bases__)}"
         else:
             yield line if name in MADE_BY_RANKTIDE else line + _shown(value)
-    for number, cls in enumerate(classes):  # it grows, with the classes that these hand out
-        if cls not in classes[:number]:
-            for name, member in members(cls).items():
-                if not INTERNAL.fullmatch(line := f"{cls.__name__}.{name}"):
-                    yield line + (_shown(member) if callable(member) else "")
-                    classes += classes_given_by(member)
+    for cls in public_classes():
+        for name, member in public_members(cls).items():
+            yield f"{cls.__name__}.{name}" + (_shown(member) if callable(member) else "")
 
 
 def flags_of(command):

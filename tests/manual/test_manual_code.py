@@ -22,7 +22,7 @@ LOCAL_MPI = 'mpiexec() { UCX_TLS=self,sm mpiexec.gforker "$@"; }'
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
 
 
 def session(text):
@@ -53,7 +53,11 @@ def problems_of_command(line, in_text=False):
     return []
 
 
-@each([page for page in PAGES if blocks(page, "console")])
+@each(
+    pytest.param(page, marks=() if page.name == "README.md" else pytest.mark.slow)
+    for page in PAGES
+    if blocks(page, "console")
+)
 def test_a_pages_programs_print_what_it_shows(page, tmp_path):
     env = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "OMP_NUM_THREADS": "1"}
     for language, text in blocks(page, "python", "console"):

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from manual_pages import PAGES, spans, tokens
 
 from support import ROOT
@@ -17,6 +18,7 @@ SOURCES = [
 ]
 
 
+@pytest.mark.slow
 def test_the_site_builds_with_the_readmes_links_and_loads_nothing_from_the_network(tmp_path):
     """In strict mode, MkDocs refuses a broken link or anchor, and a page that no menu lists."""
     argv = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]

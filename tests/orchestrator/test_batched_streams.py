@@ -61,6 +61,7 @@ def kept(dataset):
     return triples(Batch.of({"value": dataset["value"][:]}, dataset.member, dataset.index))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("read", [by_sample, by_batch])
 def test_batched_and_plain_writers_share_a_stream_its_dataset_and_a_replay(run, read):
     with run.stream(read.__name__, Firo(16, threshold=4), keep=True) as stream:
@@ -169,6 +170,7 @@ def test_other_row_counts_and_put_are_refused(run, put, message):
     assert seen.result() == []
 
 
+@pytest.mark.slow
 def test_a_command_runs_programs_and_puts_their_output(run):
     @command(batch=2)
     def square(numbers, out):
@@ -191,6 +193,7 @@ def test_max_failures_counts_items(run):
     assert len(members.failures()) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [False, True])
 def test_each_sample_comes_once_though_a_writer_and_the_reader_die(run, tmp_path, keep):
     def read(samples, log):
@@ -215,6 +218,7 @@ def test_each_sample_comes_once_though_a_writer_and_the_reader_die(run, tmp_path
     assert not keep or kept(stream.dataset()) == expected(range(45))
 
 
+@pytest.mark.slow
 def test_a_kept_stream_resumes_grows_shrinks_and_takes_another_batch_size(tmp_path):
     log = tmp_path / "log"
 

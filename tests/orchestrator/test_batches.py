@@ -6,7 +6,6 @@ import resource
 
 import numpy as np
 import pytest
-from scipy import stats
 from studies import mark, marks
 
 from ranktide.orchestrator import Run, Space, task
@@ -56,6 +55,8 @@ def test_items_of_any_kind_arrive_as_they_were(run):
 
 @pytest.mark.parametrize("width", [1, 7, 1024, 1500, 5000])
 def test_a_design_is_cut_into_the_same_points_as_its_list(width):
+    from scipy import stats  # here, since each worker imports this file
+
     space = Space(a=(0.1, 5.3), b=stats.norm(), c=["x", "y", 3], d=[0.5, 1.5])
     sampled = space.sobol(2100, skip=900), space.random(2100), space.latin(50)
     for design in (*sampled, sampled[0].ordered(), space.grid(9), space.grid(5).ordered()):
@@ -82,6 +83,7 @@ def test_a_batch_reuses_the_memory_that_the_last_one_freed(run):
     assert run.submit(new_pages, [0]).result()[0] < 8
 
 
+@pytest.mark.slow
 def test_a_failed_batch_fails_its_items_and_status_counts_them(tmp_path):
     with Run(tmp_path, cpus=1, quiet=True) as run:
         doubled = run.map(double, range(10), fails=[5])
@@ -205,6 +207,7 @@ class Model:
         mark(self.log, os.getpid())
 
 
+@pytest.mark.slow
 def test_shared_arguments_are_loaded_once_per_worker_and_again_after_a_failure(tmp_path):
     @task(batch=2, retries=1)
     def predict(numbers, model, outs):

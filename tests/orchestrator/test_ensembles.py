@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import CancelledError
 
 import numpy as np
-import pandas as pd
 import pytest
 from studies import await_file, mark, marks
 
@@ -107,6 +106,8 @@ def test_items_may_be_futures_ensembles_designs_or_rows(run):
     assert list(run.map(invert, run.map(invert, [2, 4]))) == [2, 4]
     design = Space(x=(0, 1)).sobol(4)
     assert run.map(identity, design).successes() == list(zip(design, design, strict=True))
+    import pandas as pd  # here, since each worker imports this file
+
     table = pd.DataFrame({"n": [1, 2], "x": [0.5, 1.5], "name": ["a", "b"]}, index=[9, 3])
     rows = [{"n": 1, "x": 0.5, "name": "a"}, {"n": 2, "x": 1.5, "name": "b"}]
     assert repr(run.map(identity, table).successes()) == repr([(row, row) for row in rows])
@@ -147,6 +148,7 @@ def test_an_abandoned_ensemble_does_not_pass_for_a_finished_one(tmp_path):
         members.successes()
 
 
+@pytest.mark.slow
 def test_items_are_what_they_were_when_map_was_called(run):
     table, array, maps = [{"nu": 0} for _ in range(5000)], np.zeros((5000, 1)), {}
     for nu in (1, 2):

@@ -2,6 +2,7 @@ import os
 import signal
 
 import numpy as np
+import pytest
 
 from ranktide.orchestrator import Run, task
 from ranktide.streams import Block, open_dataset
@@ -29,6 +30,7 @@ def read(samples, folder):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_blocks_that_come_back_from_disk_whole_are_not_said_to_differ(tmp_path, capfd):
     with Run(tmp_path, cpus=4) as run:
         with run.stream("samples", keep=True) as samples:

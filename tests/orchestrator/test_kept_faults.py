@@ -78,6 +78,7 @@ def keepers(run):
                     yield process
 
 
+@pytest.mark.slow
 def test_attempts_that_differ_are_never_spliced(run):
     def erratic(n, out):
         attempt = context().attempt
@@ -94,6 +95,7 @@ def test_attempts_that_differ_are_never_spliced(run):
     assert_whole(stream.directory, range(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "repeatable"), [(1, False), (2, True), (2, False)])
 def test_a_solver_goes_on_from_its_checkpoint_only_if_its_attempts_agree(run, ranks, repeatable):
     @task(ranks=ranks)
@@ -119,6 +121,7 @@ def test_a_solver_goes_on_from_its_checkpoint_only_if_its_attempts_agree(run, ra
     assert not repeatable or first.result() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saves_again", [False, True])
 def test_a_difference_is_found_again_if_word_of_it_is_lost(run, tmp_path, saves_again):
     def solve(out):
@@ -142,6 +145,7 @@ def test_a_difference_is_found_again_if_word_of_it_is_lost(run, tmp_path, saves_
     assert marks(tmp_path / "unheard") == ["4"]
 
 
+@pytest.mark.slow
 def test_a_reader_that_dies_is_supplied_from_disk(run, tmp_path):
     def solve(n, out):
         mark(tmp_path / "log", n)
@@ -163,6 +167,7 @@ def test_a_reader_that_dies_is_supplied_from_disk(run, tmp_path):
     assert_whole(stream.directory, range(10))
 
 
+@pytest.mark.slow
 def test_a_replay_goes_on_from_its_readers_checkpoint(run):
     def solve(n, out):
         out.put_many(value=n * 1000 + np.arange(SAMPLES))
@@ -188,6 +193,7 @@ def test_a_replay_goes_on_from_its_readers_checkpoint(run):
     assert counts == {value: 3 for _, _, value in expected(range(5))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sealed", [True, False])
 def test_only_members_that_a_dead_keeper_had_not_sealed_run_again(tmp_path, monkeypatch, sealed):
     monkeypatch.setattr(keeping, "FIRST_SEAL_S", 0 if sealed else 600)
@@ -214,6 +220,7 @@ def test_only_members_that_a_dead_keeper_had_not_sealed_run_again(tmp_path, monk
     assert_whole(stream.directory, range(3))
 
 
+@pytest.mark.slow
 def test_a_killed_controller_loses_no_kept_member(tmp_path):
     study, folder = study_in(tmp_path)
     with study.start() as process:
@@ -227,6 +234,7 @@ def test_a_killed_controller_loses_no_kept_member(tmp_path):
     assert_whole(folder, range(8))
 
 
+@pytest.mark.slow
 def test_members_that_end_after_a_warning_are_kept(tmp_path):
     study, folder = study_in(tmp_path, first_seal_s=600)
     with study.start("--members", "9", "--cpus", "4") as process:
@@ -241,6 +249,7 @@ def test_members_that_end_after_a_warning_are_kept(tmp_path):
     assert_whole(folder, [*range(4), *sorted(map(int, study.marks("halfway")))], partial=True)
 
 
+@pytest.mark.slow
 def test_a_disk_that_refuses_a_shard_gives_a_clear_error_and_a_resume_completes(tmp_path):
     study, folder = study_in(tmp_path, first_seal_s=600, width=4096)
     study.touch("gate")

@@ -59,6 +59,7 @@ def test_equal_values_agree_however_they_lie_in_memory():
     assert digest(grid[:, ::2]) == digest(np.asfortranarray(grid[:, ::2]))
 
 
+@pytest.mark.slow
 def test_digests_are_the_same_in_every_process(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -28,6 +28,7 @@ def test_a_bad_range_is_refused(ranks, words):
         task(ranks=ranks)
 
 
+@pytest.mark.slow
 def test_a_range_takes_what_there_is_and_is_no_part_of_the_key(tmp_path):
     with Run(tmp_path, cpus=3, quiet=True) as run:
         assert run.submit(task(size, ranks=(2, 64))).result() == 3
@@ -36,6 +37,7 @@ def test_a_range_takes_what_there_is_and_is_no_part_of_the_key(tmp_path):
         assert run.submit(task(size, ranks=(1, 2))).result() == 3
 
 
+@pytest.mark.slow
 def test_a_reader_shrinks_uncharged_for_a_wider_writer_that_comes_late(tmp_path):
     def write(first, out):
         if context().rank == 0:

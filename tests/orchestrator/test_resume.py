@@ -71,6 +71,7 @@ def test_a_finished_study_runs_nothing_and_a_larger_one_only_what_is_new(study):
     assert (larger.ran, larger.stdout) == (["solve 2", "total"], "30\n")
 
 
+@pytest.mark.slow
 def test_an_edit_runs_the_task_and_its_dependants_again_and_says_why(study):
     edits = [
         ("10 * n", "20 * n", "helpers.py", "the function scale changed"),
@@ -88,6 +89,7 @@ def test_an_edit_runs_the_task_and_its_dependants_again_and_says_why(study):
     assert len(set(study.marks("seeds"))) == 2
 
 
+@pytest.mark.slow
 def test_rerun_takes_dependants_along_and_fresh_deletes_nothing(study):
     assert study.run("--rerun", "solve").ran == [*SOLVES, "total"]
     assert study.run().ran == []
@@ -170,13 +172,15 @@ def kinds_in(segment):
         offset += records.RECORD_HEADER.size + records.RECORD_HEADER.unpack_from(data, offset)[0]
 
 
-def test_the_stored_run_folder_has_all_that_a_journal_can_hold(stored):
+def test_the_stored_run_folders_have_all_that_a_journal_can_hold(stored):
     segments = list(stored.glob("journal/*.log"))
-    assert {kind for segment in segments for kind in kinds_in(segment)} == set(records.Kind)
+    shutil.unpack_archive(FIXTURES / "project-2.tar.gz", later := stored.parent / "later")
+    both = [*segments, *later.glob("stored/journal/*.log")]
+    assert {kind for segment in both for kind in kinds_in(segment)} == set(records.Kind)
     for function in (values.workflow_attribute, values.rebuild_exception, classes.set_state):
         assert any(function.__name__.encode() in segment.read_bytes() for segment in segments)
     history = History(stored)
-    ledgers = [one for key in history.ledger_counts for one in history.take_ledgers(key).values()]
+    ledgers = [one for key in history.ledger_counts for one in history.ledgers(key).values()]
     assert {fate for ledger in ledgers for fate in ledger.members[::17]} == set(records.Fate)
 
 
@@ -212,11 +216,12 @@ def test_a_journal_from_a_later_release_is_refused_and_left_as_it_was(stored, re
     header = records.SEGMENT_HEADER.pack(records.MAGIC, records.FORMAT_VERSION + 1)
     (stored / "journal" / "000003.log").write_bytes(header + rest)
     before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
-    with pytest.raises(RunError, match=r"000003\.log has journal format 2, .* Upgrade Ranktide"):
+    with pytest.raises(RunError, match=r"000003\.log has journal format 3, .* Upgrade Ranktide"):
         Run(stored)
     assert {path: path.read_bytes() for path in before} == before
 
 
+@pytest.mark.slow
 def test_the_scripts_precision_and_a_tasks_own_classes_arrive(tmp_path):
     study = Study(
         tmp_path,

@@ -79,6 +79,7 @@ def test_each_sample_reaches_the_last_attempt_once_though_writers_and_the_reader
     assert order.index("writer 0") < order.index("reader")
 
 
+@pytest.mark.slow
 def test_members_are_numbered_in_the_order_of_submission(run):
     with run.stream("order") as stream:
         run.map(write, (n for n in (5, 6, 7)), out=stream.writer)
@@ -123,6 +124,7 @@ def test_an_exception_in_the_block_aborts_the_reader(run):
         result.result()
 
 
+@pytest.mark.slow
 def test_a_reader_that_returns_early_cancels_the_rest_also_on_resume(tmp_path):
     def taste(samples):
         mark(tmp_path / "log", "reader")
@@ -199,6 +201,7 @@ def test_waiting_on_a_stream_counts_toward_no_timeout(run, tmp_path):
     assert (result.result(), member.result()) == (expected([0]), 0)
 
 
+@pytest.mark.slow
 def test_writers_give_way_when_the_reader_wants_its_other_stream_first(tmp_path):
     def both(training, validation):
         return read(validation), read(training)
@@ -211,6 +214,7 @@ def test_writers_give_way_when_the_reader_wants_its_other_stream_first(tmp_path)
         assert result.result(timeout=60) == (expected([3]), expected([1, 2]))
 
 
+@pytest.mark.slow
 def test_a_starved_reader_gives_way_to_a_task_that_a_writer_needs(tmp_path):
     with Run(tmp_path, cpus=2, quiet=True) as run:
         with run.stream("samples") as stream:
@@ -220,6 +224,7 @@ def test_a_starved_reader_gives_way_to_a_task_that_a_writer_needs(tmp_path):
         assert result.result(timeout=60) == expected([0, 1])
 
 
+@pytest.mark.slow
 def test_a_reader_is_reused_only_for_the_same_members(tmp_path):
     log = tmp_path / "log"
 
@@ -242,6 +247,7 @@ def test_a_reader_is_reused_only_for_the_same_members(tmp_path):
     assert start([0, "bad", 5]) == ["0", "5", "bad", "reader"]
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_supplied_from_its_source_when_only_its_end_changes(tmp_path):
     log = tmp_path / "log"
 
@@ -279,6 +285,7 @@ def test_readers_that_would_wait_for_each_other_through_their_writers_are_refuse
     assert isinstance(scale.exception(), StreamError)
 
 
+@pytest.mark.slow
 def test_a_member_that_fails_only_when_it_is_run_again_is_reported(tmp_path, capsys):
     def once(n, out):
         (tmp_path / f"case{n}").mkdir()

@@ -92,6 +92,7 @@ def test_a_failed_batch_leaves_no_later_stage_complete(run):
         fine.dataset(timeout=100)
 
 
+@pytest.mark.slow
 def test_live_stages_are_reused_on_resume_and_follow_a_larger_design(tmp_path):
     def start(members):
         with Run(tmp_path, cpus=2, quiet=True) as run:
@@ -114,6 +115,7 @@ def keeper_of(run):
                     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sealed", [True, False])
 def test_only_batches_that_a_dead_keeper_had_not_sealed_run_again(tmp_path, monkeypatch, sealed):
     monkeypatch.setattr(keeping, "FIRST_SEAL_S", 0 if sealed else 600)

@@ -69,6 +69,7 @@ def start(folder, items, fault=None):
     return result.exception() or result.result(), list(map(int, marks(log)))
 
 
+@pytest.mark.slow
 def test_a_restarted_reader_is_supplied_only_with_what_its_ledger_lacks(tmp_path, memory):
     outcome, ran = start(tmp_path, range(6), fault="die")
     assert outcome == (1, values(range(6)))
@@ -76,6 +77,7 @@ def test_a_restarted_reader_is_supplied_only_with_what_its_ledger_lacks(tmp_path
     assert not memory()
 
 
+@pytest.mark.slow
 def test_a_resumed_reader_goes_on_unless_a_member_has_changed(tmp_path, capsys):
     with pytest.raises(RuntimeError, match="interrupted"):
         start(tmp_path, range(6), fault="raise")
@@ -93,6 +95,7 @@ def test_a_resumed_reader_goes_on_unless_a_member_has_changed(tmp_path, capsys):
         assert why in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_state", [True, False])
 def test_a_restarted_writer_keeps_its_index(tmp_path, in_state):
     def solve(out):
@@ -120,6 +123,7 @@ def test_a_restarted_writer_keeps_its_index(tmp_path, in_state):
     assert marks(tmp_path / "read") == [f"{n} {3 * n}" for n in range(20)]
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_each_call_has_its_own_checkpoints_across_retries(tmp_path, memory):
     @task(ranks=2, retries=1)
@@ -180,6 +184,7 @@ HOLDER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["resume", "fresh", "clean", "another run", "ctrl-c"])
 def test_memory_outlives_a_killed_controller_for_its_own_run_only(tmp_path, memory, then):
     study = Study(tmp_path, HOLDER)
@@ -208,6 +213,7 @@ def test_a_task_that_checkpoints_can_be_called_directly():
     assert count() == (3, {"n": 3})
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_would_leave_a_stream_behind_is_refused(tmp_path):
     def stage(samples, out):
         checkpoints = context().checkpoints
@@ -223,6 +229,7 @@ def test_a_checkpoint_that_would_leave_a_stream_behind_is_refused(tmp_path):
     assert outcome.result() == "refused"
 
 
+@pytest.mark.slow
 def test_an_unreadable_disk_checkpoint_is_not_taken_for_none(tmp_path):
     def fragile():
         checkpoints = context().checkpoints
@@ -238,6 +245,7 @@ def test_an_unreadable_disk_checkpoint_is_not_taken_for_none(tmp_path):
             file.write_bytes(b"")
 
 
+@pytest.mark.slow
 def test_a_forked_rank_that_dies_before_its_restore_is_followed_by_a_cold_one(tmp_path):
     @task(restarts=8)
     def fragile():

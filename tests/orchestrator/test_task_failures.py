@@ -26,8 +26,6 @@ from ranktide.workers import context
 
 from support import wait_until
 
-pytestmark = pytest.mark.every_mpi
-
 
 def blow_up():
     raise ValueError("the solver diverged")
@@ -63,6 +61,7 @@ class Diverged(Exception):
         self.step = step
 
 
+@pytest.mark.every_mpi
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_ranks_fault_reaches_result_promptly_and_the_next_task_runs(run, tmp_path, fault):
     error = run.submit(fail_behind_a_barrier, fault, tmp_path / "fired").exception()
@@ -188,6 +187,7 @@ def test_a_killed_agent_takes_its_ranks_along_and_is_replaced(run, tmp_path):
     assert not is_alive(rank.pid)
 
 
+@pytest.mark.every_mpi
 def test_a_launcher_that_gives_each_rank_its_own_world_is_named(tmp_path, monkeypatch):
     launcher = tmp_path / "mpiexec"
     launcher.write_text(
@@ -215,6 +215,7 @@ def test_a_run_folder_that_vanishes_stops_the_run(tmp_path):
         run.close()
 
 
+@pytest.mark.every_mpi
 def test_a_killed_gang_leaves_no_shared_memory_of_its_mpi_library(run):
     @task(ranks=2)
     def mapped_and_fail():

@@ -77,6 +77,7 @@ def test_a_long_chain_of_dependencies_passes_on_a_failure(run):
     assert caught.value.__cause__ is head.exception()
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_a_gang_is_one_world_and_persists(run):
     first, second = run.submit(survey).result(), run.submit(survey).result()
@@ -91,6 +92,7 @@ def test_a_one_rank_task_can_use_mpi(run):
     assert run.submit(lambda: context().comm.allreduce(7)).result() == 7
 
 
+@pytest.mark.slow
 def test_a_message_that_one_task_left_does_not_reach_the_next(run):
     @task(ranks=2)
     def talk(word, listen):
@@ -110,6 +112,7 @@ def test_fresh_process_is_never_reused(run):
     wait_until(lambda: not any(map(is_alive, pids)), "their exits")
 
 
+@pytest.mark.slow
 def test_large_values_travel_both_ways(run):
     field = np.random.default_rng(0).random(3_000_000)
     assert np.array_equal(run.submit(np.negative, run.submit(add, field, 1)).result(), -field - 1)
@@ -177,6 +180,7 @@ def test_cancel_stops_a_running_task_and_fails_its_dependants(run, tmp_path):
     assert not dependant.cancel()
 
 
+@pytest.mark.slow
 def test_priorities_order_waiting_tasks_and_a_cancelled_one_never_runs(run, tmp_path):
     run.submit(task(hold, cpus_per_rank=4), tmp_path / "started", tmp_path / "gate")
     wait_until(lambda: marks(tmp_path / "started"), "the start")
@@ -240,6 +244,7 @@ def test_what_cannot_be_pickled_is_named(run):
         run.submit(lambda: threading.Lock()).result()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 def test_threads_and_affinity_follow_the_cpu_share(tmp_path):
     @task(ranks=2)
@@ -254,6 +259,7 @@ def test_threads_and_affinity_follow_the_cpu_share(tmp_path):
     assert one[1] | other[1] == both[1]
 
 
+@pytest.mark.slow
 def test_gpus_are_handed_out_or_waived(tmp_path, monkeypatch):
     @task(ranks=2, gpus_per_rank=1)
     def pair():

@@ -1,3 +1,4 @@
+import pytest
 from studies import Study
 
 STUDY = """
@@ -43,6 +44,7 @@ STUDY = """
 """
 
 
+@pytest.mark.slow
 def test_members_that_one_reader_has_finished_with_still_run_for_the_other(tmp_path):
     study = Study(tmp_path, STUDY)
     study.run("--cpus=6", check=False)

@@ -63,6 +63,7 @@ def steps_of(*members):
     return [(member, step) for member in members for step in range(STEPS)]
 
 
+@pytest.mark.slow
 def test_each_sample_enters_once_though_a_rank_is_killed(shared_run):
     with shared_run.stream("plain", Fifo(2)) as samples:
         seen = shared_run.submit(collect, samples.reader)
@@ -74,8 +75,9 @@ def test_each_sample_enters_once_though_a_rank_is_killed(shared_run):
     assert seen.result(120) == steps_of(0, 1, 2)
 
 
-def test_a_rank_that_puts_too_many_fails_its_member(shared_run):
-    with shared_run.stream("uneven", Fifo(2), max_failures=1) as samples:
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_rank_that_puts_too_many_fails_its_member(shared_run, atomic):
+    with shared_run.stream(f"uneven {atomic}", Fifo(2), max_failures=1, atomic=atomic) as samples:
         seen = shared_run.submit(collect, samples.reader)
         member = shared_run.submit(solve, 0, samples.writer, "extra")
     with pytest.raises(StreamError, match="Rank 1 put more blocks of 'u' than rank 0"):

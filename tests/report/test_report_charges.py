@@ -25,6 +25,7 @@ def solve(gate):
     await_file(gate)
 
 
+@pytest.mark.slow
 def test_a_trainer_with_every_gpu_pays_for_the_node_and_shares_it_with_solvers(
     tmp_path, monkeypatch
 ):
@@ -80,6 +81,7 @@ CUT_SHORT = """
 """
 
 
+@pytest.mark.slow
 def test_a_timeout_a_hang_and_a_stop_leave_nothing_used(browser, tmp_path):
     study = Study(tmp_path, CUT_SHORT)
     process = study.start("--cpus", "3")

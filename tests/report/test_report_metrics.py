@@ -60,6 +60,7 @@ def test_odd_names_and_values_survive_and_the_file_is_strict_json(logged):
         json.loads(line, parse_constant=pytest.fail)
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_the_events_back_once_after_two_exports(logged, tmp_path):
     from tensorboard.backend.event_processing.event_multiplexer import EventMultiplexer
 

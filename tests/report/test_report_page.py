@@ -56,6 +56,7 @@ def test_a_folder_of_format_1_gives_the_same_figures(browser, tmp_path):
     assert frame["time"][0].isoformat() == "2026-09-21T14:14:20.250000+00:00"
 
 
+@pytest.mark.slow
 def test_a_message_of_several_lines_keeps_them(browser, tmp_path):
     root = stored_run(tmp_path)
     timeline = root / "timeline" / "000001.jsonl"
@@ -110,6 +111,7 @@ def test_a_wrong_output_loses_nothing(tmp_path):
         write_report(root, tmp_path / "absent" / "report.html", None)
 
 
+@pytest.mark.slow
 def test_a_page_of_noise_on_many_nodes_stays_under_5_mb(tmp_path):
     """Every part is past its limit, and no picture compresses."""
     root, rng, nodes = stored_run(tmp_path), np.random.default_rng(0), 400

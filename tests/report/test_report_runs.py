@@ -95,6 +95,7 @@ def uneven(tmp_path_factory):
     return {slow: study.run_folder for slow, study in studies.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slow", "streams"), [("solvers", 2), ("trainer", 3)])
 def test_the_slow_end_of_each_kind_of_buffer_is_named(uneven, slow, streams, capsys):
     balances = weigh_streams(starts_of(uneven[slow]))
@@ -103,6 +104,7 @@ def test_the_slow_end_of_each_kind_of_buffer_is_named(uneven, slow, streams, cap
     assert capsys.readouterr().out.startswith(f"The {slow} w")
 
 
+@pytest.mark.slow
 def test_node_hours_add_up_and_waits_are_not_called_useful(uneven):
     [start] = starts = starts_of(uneven["solvers"])
     accounts = add_up(starts)
@@ -144,6 +146,7 @@ def eventful(tmp_path_factory):
     return study, pages | {"finished": root / "report.html"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("state", "endings"),
     [("running", ["running"]), ("crashed", ["killed"]), ("finished", ["killed", "finished"])],
@@ -168,6 +171,7 @@ def test_a_running_a_killed_and_a_resumed_run_have_a_page(browser, eventful, sta
             assert page.inner_text("#verdict").startswith("The solvers were the bottleneck")
 
 
+@pytest.mark.slow
 def test_users_text_stays_text(browser, eventful):
     with opened(browser, eventful[1]["finished"]) as page:
         assert page.locator("script, b:not(.legend b, .fault)").count() == 0
@@ -178,6 +182,7 @@ def test_users_text_stays_text(browser, eventful):
         assert not any("alert" in svg_of(image) for image in page.locator("img").all())
 
 
+@pytest.mark.slow
 def test_the_command_on_the_page_is_the_one_that_ran(browser, eventful):
     study, pages = eventful
     with opened(browser, pages["finished"]) as page:
@@ -191,6 +196,7 @@ def test_the_command_on_the_page_is_the_one_that_ran(browser, eventful):
     assert (flag, note) == ("--note", f"{HOSTILE}\n\udcff")
 
 
+@pytest.mark.slow
 def test_work_that_a_kill_cuts_off_is_lost_and_logs_go_on_after_a_torn_line(eventful):
     root = eventful[0].run_folder
     first, second = starts_of(root)
@@ -223,6 +229,7 @@ def save_and_fail(samples, solved):
         raise ValueError("after the checkpoint")
 
 
+@pytest.mark.slow
 def test_work_before_a_checkpoint_is_not_lost_and_a_second_supply_is_repeated(tmp_path):
     with Run(tmp_path / "run", cpus=2, quiet=True) as run:
         with run.stream("samples") as stream:

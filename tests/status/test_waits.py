@@ -169,6 +169,7 @@ def test_a_writer_waits_for_its_reader_to_begin_and_to_make_room(run, gate, tmp_
     ended.result()
 
 
+@pytest.mark.slow
 def test_a_slow_start_a_slow_end_and_a_resume_are_named(tmp_path, monkeypatch, gate):
     (tmp_path / "sitecustomize.py").write_text(SLOW_START)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

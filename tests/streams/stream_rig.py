@@ -3,13 +3,13 @@
 import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 
 from ranktide.streams.blocks import Block
-from ranktide.streams.endpoints import Crew, Route, Supply, reading, writing, writing_to
+from ranktide.streams.endpoints import Crew, Holder, Route, Supply, reading, writing, writing_to
 from ranktide.streams.wire import Address
 
 SECRET = bytes(range(32))
@@ -121,7 +121,7 @@ def put_blocks(out, member, indices, rank, size, width=SMALL):
         out.put(u=Block(field(member, index, width)[low:high], low, width), t=index)
 
 
-def run_ranks(size, routes, work, host=None, cut_short=False, **options):
+def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None, **options):
     """Call `work(out, rank)` on a thread for each rank, and give the error of each, or None."""
     values, barrier = [None] * size, threading.Barrier(size)
 
@@ -134,8 +134,10 @@ def run_ranks(size, routes, work, host=None, cut_short=False, **options):
             return everyone
 
         crew = Crew(rank, size, gather, lambda: cut_short)
+        holder = spool_folder and Holder(crew, spool_folder, spool_folder / "saved")
+        end = writing_to("The member", routes, crew, host or Host(), holder=holder, **options)
         try:
-            with writing_to("The member", routes, crew, host or Host(), **options) as (out, _):
+            with holder or nullcontext(), end as (out, _):
                 work(out, rank)
         except BaseException:
             barrier.abort()  # as a gang ends with its first failure
@@ -200,7 +202,7 @@ class Rig:
 
 
 @contextmanager
-def stream(buffer, tcp=False, comm=None):
+def stream(buffer, tcp=False, comm=None, most_bytes=None):
     rig = Rig()
     try:
         with reading(
@@ -211,6 +213,7 @@ def stream(buffer, tcp=False, comm=None):
             comm=comm,
             supply=lambda: rig.supply,
             host=rig.host,
+            most_bytes=most_bytes,
         ) as (rig.reader, address):
             address = over_tcp(address) if tcp else address
             rig.addresses = comm.allgather(address) if comm else [address]

@@ -66,6 +66,7 @@ def parts_after(buffer, counts, samples, width=SMALL):
         return seen, [rig.reader.checkpoint_part()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [(2, 3, 1), (3, 1, 2)])
 def test_killed_readers_go_on_with_other_numbers_of_ranks(ranks, tmp_path):
     lives = []

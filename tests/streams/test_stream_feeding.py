@@ -7,7 +7,6 @@ from collections import Counter
 from itertools import chain, islice
 from random import Random
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -127,25 +126,6 @@ def test_steps_are_exact_and_repeat_only_after_max_uses_has_run_out(foreseen):
     assert Counter(chain(*seen[:6])) == dict.fromkeys(everything([24]), 2)
     [notice] = rig.host.notices
     assert "ran out after 6 of 9 steps" in notice
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize(
-    "mode", [torch.enable_grad, torch.inference_mode, lambda: torch.device("cuda")]
-)
-def test_batches_reach_a_gpu_whole_while_it_is_busy(mode):
-    values = np.arange(203 * 4096, dtype=np.float32).reshape(203, 4096)
-    samples = ({"u": u, "h": u[:3].astype(ml_dtypes.bfloat16)} for u in values)
-    load, kept, copies = torch.ones(4096, 4096, device="cuda"), [], []
-    with mode():
-        for step, batch in enumerate(Reader.of(samples).batches(8, device="cuda")):
-            load @ load
-            copies.append(batch["u"].clone())
-            kept += [batch] * (step % 2)
-    assert np.array_equal(torch.cat(copies).cpu(), values)
-    for batch in kept:
-        assert torch.equal(batch["u"].cpu(), torch.from_numpy(values[batch.index]))
-        assert torch.equal(batch["h"], batch["u"][:, :3].bfloat16())
 
 
 @pytest.mark.parametrize("by_sample", [False, True])

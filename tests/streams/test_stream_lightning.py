@@ -102,6 +102,7 @@ def test_a_trainer_may_change_the_precision_of_batches():
     assert dtypes == [torch.bfloat16] * 2
 
 
+@pytest.mark.slow(seconds=30)
 def test_the_example_learns_on_two_ranks_and_goes_on_after_a_kill(tmp_path):
     shutil.copytree(ROOT / "examples/lightning", tmp_path, dirs_exist_ok=True)
     script = tmp_path / "oscillator.py"

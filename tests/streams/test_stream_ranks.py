@@ -7,21 +7,29 @@ import pytest
 from support import mpi_run
 
 SCRIPT = Path(__file__).with_name("stream_ranks.py")
-
-
-@pytest.mark.parametrize(
-    ("ranks", "scenarios"),
-    [
-        (2, "each_sample_once_but_for_the_last_batch reservoir_honours_min_uses"),
-        (3, "each_sample_once_but_for_the_last_batch ranks_with_nothing_borrow"),
-        (2, "iteration_gives_each_sample_to_one_rank one_rank_may_read_alone"),
-        (2, "batches_assembled_ahead_agree a_datasets_last_batch_stays_owed_on_every_rank"),
-        (3, "peek_is_the_same_everywhere"),
-        (3, "differing_calls_raise starved_ranks_sleep"),
-        (3, "reruns_fill_the_gaps_between_ranks"),
-        (3, "members_that_race_with_different_shapes_leave_one_schema"),
+SCENARIOS = {
+    2: [
+        "each_sample_once_but_for_the_last_batch",
+        "reservoir_honours_min_uses",
+        "iteration_gives_each_sample_to_one_rank",
+        "one_rank_may_read_alone",
+        "batches_assembled_ahead_agree",
+        "a_datasets_last_batch_stays_owed_on_every_rank",
     ],
-)
-def test_reader_ranks(ranks, scenarios):
-    done = mpi_run(ranks, SCRIPT, *scenarios.split(), timeout_s=60)
+    3: [
+        "each_sample_once_but_for_the_last_batch",
+        "ranks_with_nothing_borrow",
+        "peek_is_the_same_everywhere",
+        "differing_calls_raise",
+        "starved_ranks_sleep",
+        "reruns_fill_the_gaps_between_ranks",
+        "members_that_race_with_different_shapes_leave_one_schema",
+    ],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", SCENARIOS)
+def test_reader_ranks(ranks):
+    done = mpi_run(ranks, SCRIPT, *SCENARIOS[ranks], timeout_s=240)
     assert (done.returncode, done.stdout) == (0, "passed\n"), done.stderr

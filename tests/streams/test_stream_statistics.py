@@ -61,6 +61,7 @@ def test_statistics_match_numpy(run, ranks, buffer):
     check(found.result())
 
 
+@pytest.mark.slow
 def test_statistics_match_the_kept_data(run):
     with run.stream("kept", keep=True) as stream:
         found = run.submit(statistics, stream.reader)
@@ -95,6 +96,7 @@ def killed_statistics(samples, save_every, log):
     return statistics(samples, save_every=save_every), ctx.checkpoints.step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "save_every"), [(1, 4), (2, 4), (1, "1h")])
 def test_a_killed_reader_counts_every_sample_once(run, tmp_path, ranks, save_every):
     log = tmp_path / "log"
@@ -133,6 +135,7 @@ STARVED = """
 """
 
 
+@pytest.mark.slow
 def test_a_starved_reader_saves_when_the_run_is_stopped_and_resumes_on_other_ranks(tmp_path):
     study = Study(tmp_path, STARVED)
     process = study.start("--ranks=2", "--cpus=4")

@@ -56,7 +56,7 @@ def test_an_atomic_member_sends_all_or_nothing(ending, width, tmp_path):
     def work(out, rank):
         put_range(out, 0, range(5), width)
         out.put_many(t=np.arange(5, 9), u=[field(0, n, width) for n in range(5, 9)])
-        assert out.checkpoint_part()["index"] == 9
+        assert out._activity() == 9
         assert not rig.reader._store.ledger.entries
         if ending == "raise":
             raise ZeroDivisionError
@@ -67,15 +67,6 @@ def test_an_atomic_member_sends_all_or_nothing(ending, width, tmp_path):
         assert read_all(rig) == member_0(9 if ending == "return" else 0)
         assert isinstance(fed.result()[0], ZeroDivisionError if ending == "raise" else type(None))
     assert not list(tmp_path.iterdir())
-
-
-def test_an_atomic_member_cannot_go_on_from_a_checkpoint(tmp_path):
-    def work(out, rank):
-        out.restore_parts([{"format": "stream writer 1", "index": 3}])
-
-    with stream(Fifo(1)) as rig:
-        [error] = run_ranks(1, [route(rig)], work, spool_folder=tmp_path)
-    assert "the stream is atomic, so the 3 samples" in str(error)
 
 
 def test_a_member_that_is_cut_short_is_not_taken_for_complete():

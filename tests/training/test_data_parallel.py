@@ -38,12 +38,14 @@ def fit(seed):
     return [gradient for gradient, _ in results], os.getpid(), "mpi4py.MPI" in sys.modules
 
 
+@pytest.mark.slow
 def test_successive_tasks_of_one_gang_average_their_gradients(run):
     first, second = (run.submit(task(ranks=2)(fit), seed).result(200) for seed in (1, 2))
     assert first[0] == second[0] == [1.5, 1.5]
     assert first[1] == second[1], "the gang was not reused"
 
 
+@pytest.mark.slow
 def test_a_gloo_group_does_not_meet_the_store_of_an_earlier_call(run):
     @task(ranks=2)
     def meet(n):
@@ -62,6 +64,7 @@ def test_a_gloo_group_does_not_meet_the_store_of_an_earlier_call(run):
     assert first == second == (2, 1, first[2])
 
 
+@pytest.mark.slow
 def test_a_gang_trains_again_after_its_ranks_took_unequal_steps(run):
     from ranktide.collectives import CollectiveMismatch
 
@@ -78,6 +81,7 @@ def test_a_gang_trains_again_after_its_ranks_took_unequal_steps(run):
     assert run.submit(task(ranks=2)(fit), 3).result(200)[0] == [1.5, 1.5]
 
 
+@pytest.mark.slow
 def test_successive_tasks_shard_a_module_over_the_mesh(run):
     @task(ranks=2)
     def shard(scale):
@@ -92,11 +96,13 @@ def test_successive_tasks_shard_a_module_over_the_mesh(run):
         assert run.submit(shard, scale).result(200) == (2, [1.5 * scale] * 4)
 
 
+@pytest.mark.slow
 def test_one_rank_trains_without_mpi(run):
     gradients, _, used_mpi = run.submit(fit, 1).result(200)
     assert (gradients, used_mpi) == ([1, 1], False)
 
 
+@pytest.mark.slow
 def test_the_store_meant_for_nccl_joins_the_ranks(run):
     @task(ranks=2)
     def meet():

@@ -150,6 +150,7 @@ def on(run, ranks, function, *arguments, **options):
     return run.submit(task(ranks=ranks)(function), *arguments, **options).result(200)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [0, 2, EVERY])
 @pytest.mark.parametrize("steps", [0, 3, 12, 13, 15])
 def test_three_ranks_follow_the_reference_wherever_the_loop_ends(run, steps, overlap):
@@ -159,6 +160,7 @@ def test_three_ranks_follow_the_reference_wherever_the_loop_ends(run, steps, ove
     assert torch.equal(weights["constant"], Net(0).constant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [0, 3])
 @pytest.mark.parametrize("save_at", [2, 8, 9, 11])
 def test_a_checkpoint_at_any_step_changes_no_bit(run, tmp_path, save_at, overlap):
@@ -169,6 +171,7 @@ def test_a_checkpoint_at_any_step_changes_no_bit(run, tmp_path, save_at, overlap
     torch.testing.assert_close([saving, resumed], [calm, calm], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [0, 3])
 @pytest.mark.parametrize(("before", "after"), [(3, 2), (2, 3), (3, 1)])
 def test_other_ranks_go_on_from_the_mean_of_the_saved_ones(run, tmp_path, before, after, overlap):
@@ -178,6 +181,7 @@ def test_other_ranks_go_on_from_the_mean_of_the_saved_ones(run, tmp_path, before
     torch.testing.assert_close(weights, reference([before] * 10 + [after] * 8, overlap))
 
 
+@pytest.mark.slow
 def test_weights_that_are_loaded_late_count_as_the_start_and_a_return_synchronizes(run):
     def load_late():
         net, optimizer = new_trainer(seed=7)
@@ -190,6 +194,7 @@ def test_weights_that_are_loaded_late_count_as_the_start_and_a_return_synchroniz
     torch.testing.assert_close(on(run, 2, load_late).state_dict(), reference([2] * 9, 2))
 
 
+@pytest.mark.slow
 def test_ranks_start_with_the_same_buffers_even_those_that_are_not_saved(run):
     def features():
         net, optimizer = new_trainer(seed=context().rank)
@@ -200,6 +205,7 @@ def test_ranks_start_with_the_same_buffers_even_those_that_are_not_saved(run):
     assert on(run, 2, features) == [[1, 1, 1]] * 2
 
 
+@pytest.mark.slow
 def test_manual_steps_keep_ranks_together_when_one_skips_its_optimizer(run):
     def skip():
         net = torch.nn.Linear(1, 1, bias=False)
@@ -233,6 +239,7 @@ def test_the_rounding_of_half_precision_weights_gathers_no_momentum():
     assert drift() == 1 - 4 * 2**-7
 
 
+@pytest.mark.slow
 def test_a_killed_rank_costs_no_bit_with_an_exchange_in_flight(run):
     _, calm = on(run, 2, fit, 14, 3)
     done, weights = on(run, 2, fit, 14, 3, save_at=9, die_at=12)
@@ -240,6 +247,7 @@ def test_a_killed_rank_costs_no_bit_with_an_exchange_in_flight(run):
     torch.testing.assert_close(weights, calm, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_it_trains_from_a_stream(run):
     def write(member, out):
         x = np.random.default_rng(member).standard_normal((64, 3), "f4")
@@ -266,6 +274,7 @@ def test_it_trains_from_a_stream(run):
     assert net.result(200).weight[0].tolist() == pytest.approx([1, -2, 3], abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_state_that_takes_local_weights_for_shared_ones_is_refused_at_once(run):
     def wrong_states():
         net, optimizer = new_trainer(0)

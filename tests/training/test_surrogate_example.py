@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from ranktide.orchestrator import Space
 from ranktide.streams import open_dataset
@@ -23,6 +24,7 @@ def test_the_fin_solver_matches_the_formula_when_it_barely_radiates():
     assert np.allclose(excess, 0.1 * np.cosh(rate * to_tip) / np.cosh(rate * length), rtol=1e-3)
 
 
+@pytest.mark.slow(seconds=30)
 def test_the_study_trains_predicts_analyses_and_checks(tmp_path):
     flags = "--solved=512", "--members=10000", "--checked=16", "--no-gpus", "--cpus=2"
     argv = [sys.executable, EXAMPLE / "study.py", *flags]

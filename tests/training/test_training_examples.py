@@ -1,6 +1,5 @@
 import importlib
 import json
-import os
 import re
 import runpy
 import signal
@@ -18,10 +17,6 @@ from ranktide.orchestrator import Space
 from support import ROOT
 
 EXAMPLES = ROOT / "examples"
-# Each process of a study spends seconds on importing torch.
-long_test = pytest.mark.skipif(
-    os.environ.get("RANKTIDE_TESTBED") != "1", reason="a long test: set RANKTIDE_TESTBED=1"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -63,6 +58,7 @@ def test_darcy_pressure_converges_on_a_known_solution(flow):
     assert error(32) < error(16) / 3.5 < 0.01
 
 
+@pytest.mark.slow
 def test_ordering_and_recycling_each_save_products_at_the_same_residual(flow):
     solve_batch = runpy.run_path(str(ROOT / "benchmarks/darcy.py"))["solve_batch"]
     design = Space(**dict.fromkeys(flow.MODES, (-1, 1))).sobol(4096)
@@ -74,7 +70,7 @@ def test_ordering_and_recycling_each_save_products_at_the_same_residual(flow):
     assert max(cold[2], recycled[2], ordered[2]) <= 1e-5
 
 
-@long_test
+@pytest.mark.slow
 def test_the_darcy_study_trains_an_operator_from_the_stream(tmp_path):
     flags = "--members=150", "--cells=16", "--uses=12", "--no-gpus"
     done = python(tmp_path, EXAMPLES / "darcy/study.py", *flags)
@@ -91,6 +87,7 @@ def loss_under_torchrun(tmp_path_factory):
     return json.loads((folder / "out").read_text())["loss"]
 
 
+@pytest.mark.slow
 def test_a_script_for_torchrun_gives_what_it_gives_there(tmp_path, loss_under_torchrun):
     done = python(tmp_path, EXAMPLES / "torchrun/sweep.py", "--members=1", "--no-gpus")
     assert number_after("on 2 ranks: loss", done) == pytest.approx(loss_under_torchrun, abs=1e-8)
@@ -121,7 +118,7 @@ FAULTS = f"""\
 """
 
 
-@long_test
+@pytest.mark.slow(seconds=50)
 def test_fsdp_goes_on_after_a_kill_and_then_on_three_ranks(tmp_path, monkeypatch):
     source, save = EXAMPLES / "fsdp/sharded.py", "            ctx.checkpoints.save(step, state)\n"
     assert source.read_text().count(save) == 1

@@ -15,6 +15,8 @@ from ranktide.workers import context
 
 from support import wait_until
 
+pytestmark = pytest.mark.slow
+
 # Tasks that must not be found hung go without progress for milliseconds at a time.
 AMPLE_S = 4
 
@@ -251,6 +253,7 @@ TRAINING = """
 """
 
 
+@pytest.mark.slow(seconds=60)
 def test_a_stopped_rank_and_one_that_skips_a_collective_are_named_across_nodes(testbed, tmp_path):
     study = Study(tmp_path, TRAINING)
     job = study.sbatch(testbed, "-N3", "--exclusive")

@@ -104,6 +104,7 @@ def start(study):
         process.communicate()
 
 
+@pytest.mark.slow
 @pytest.mark.every_mpi
 def test_restarted_ranks_are_warm_and_otherwise_like_cold_ones(study, start):
     controller = start()
@@ -118,8 +119,9 @@ def test_restarted_ranks_are_warm_and_otherwise_like_cold_ones(study, start):
     again = attempt(study, 3)
     assert all(fact["warm"] for fact in again)
     wait_until(lambda: not any(is_alive(fact["pid"]) for fact in warm), "the old ranks' end")
-    draws = [draw for fact in warm + again for draw in fact["draws"]]
-    assert len(set(draws)) == len(draws)
+    draws = [[draw for fact in facts for draw in fact["draws"]] for facts in (cold, warm, again)]
+    assert draws == [draws[0]] * 3
+    assert len(set(draws[0])) == 6
     logs = study.run_folder.glob("logs/train/*attempt2.rank1.log")
     assert [log.read_text().splitlines()[0] for log in logs] == ["attempt 2"]
 
@@ -131,6 +133,7 @@ def test_restarted_ranks_are_warm_and_otherwise_like_cold_ones(study, start):
     wait_until(lambda: not processes(study), "the end of every process")
 
 
+@pytest.mark.slow
 def test_a_warm_rank_reports_its_exit_and_ends_with_its_agent(tmp_path, study, start):
     study.edit("restarts=4", "restarts=1")
     study.edit(
@@ -154,6 +157,7 @@ def test_a_warm_rank_reports_its_exit_and_ends_with_its_agent(tmp_path, study, s
     wait_until(lambda: not processes(study, "ranktide.workers"), "the end of its processes")
 
 
+@pytest.mark.slow
 def test_a_task_that_sets_variables_before_its_imports_starts_cold(study, start):
     start("--ranks", "1", "--setting", "2")
     [first] = attempt(study, 1, ranks=1)

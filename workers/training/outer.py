@@ -1,15 +1,17 @@
 """DiLoCo's outer loop, around an optimizer that knows nothing of it."""
 
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from ...checkpoints import CheckpointMismatch, Replicated
+from ...checkpoints import CheckpointMismatch, Replicated, optimizers
+from ...checkpoints.inventory import Inventory, leaves
 from ...collectives import Communicator
 from ...collectives.background import Handle
 from ...collectives.communicator import Compression
+from .loss_scaling import SkippedSteps
 from .weights import FlatWeights, equalise
 
 
@@ -66,9 +68,13 @@ class DiLoCo:
         self._shared = self._weights.read()
         self._begun = False
         """Whether a step was taken since the start, or since `synchronize`."""
-        self._hooks = [optimizer.register_step_pre_hook(self._before_step)]
+        self._hooks: list[RemovableHandle | SkippedSteps] = [
+            optimizer.register_step_pre_hook(self._before_step)
+        ]
         if not settings.manual:
             self._hooks.append(optimizer.register_step_post_hook(lambda *_: self.step()))
+            # A scaler skips steps on some ranks only, and the others would wait for them.
+            self._hooks.append(SkippedSteps(optimizer, self.step))
 
     def step(self) -> None:
         """Count a local step, and begin or end an outer step if one is due."""
@@ -109,6 +115,7 @@ class DiLoCo:
             "shared": Replicated(shared),
             "module": self._module,
             "optimizer": self._optimizer,
+            "paths": Inventory(self._module).paths(self._optimizer),
             "guess": exchange.guess if exchange else None,
             "residual": self._residual if self._compression() else None,
         }
@@ -127,14 +134,20 @@ class DiLoCo:
                 f"diloco was saved with {len(shared['weights']):,} trained weights, but here has "
                 f"{len(self._shared):,}. Make the module match, or use a new directory."
             )
+        own = parts[0]
+        optimizer_state = self._optimizer_state(own)
+        vectors = [shared["weights"], shared["velocity"], shared["change"], own["residual"]]
+        self._weights.rearrange(
+            [v for v in (*vectors, *(part["guess"] for part in parts)) if v is not None],
+            self._saved_positions(own["module"]),
+        )
         if self._exchange:
             self._exchange.mean_change()  # It writes to the residual until it is done.
-        own = parts[0]
         self._shared.copy_(shared["weights"])
         self._velocity.copy_(shared["velocity"])
         self._local_steps, self._begun = shared["local_steps"], shared["begun"]
         self._exchange = None if own["guess"] is None else _Exchange(shared["change"], own["guess"])
-        self._optimizer.load_state_dict(own["optimizer"])
+        self._optimizer.load_state_dict(optimizer_state)
         self._residual.zero_()
         if saved_ranks == self._size:
             self._module.load_state_dict(own["module"])
@@ -156,13 +169,36 @@ class DiLoCo:
         if self._exchange:
             self._exchange.guess = self._weights.rounded(means[1])
 
+    def _optimizer_state(self, part: dict[str, Any]) -> Any:
+        saved, present = part["optimizer"]["param_groups"], self._optimizer.param_groups
+        paths = Inventory(self._module).paths(self._optimizer)
+        named = optimizers.has_own_names(saved) and optimizers.has_own_names(present)
+        try:
+            if "paths" not in part and not named:
+                declared = [name for name, _ in self._module.named_parameters()]
+                optimizers.check_declared_alike(declared, part["module"])
+            order = optimizers.pair_parameters(saved, part.get("paths", []), present, paths)
+            return optimizers.rearranged(part["optimizer"], order, present, self._optimizer)
+        except optimizers.Misfit as misfit:
+            raise CheckpointMismatch(f"diloco's optimizer: {misfit}.") from None
+
+    def _saved_positions(self, module_state: dict[str, Any]) -> list[int]:
+        """Where the saved module declared each trained parameter, which orders its vectors."""
+        position = {optimizers.unwrapped(key): n for n, key in enumerate(module_state)}
+        names = Inventory(self._module).parameter_paths
+        return [
+            min(position.get(optimizers.unwrapped(name), -1) for name in names[id(parameter)])
+            for parameter in self._module.parameters()
+            if id(parameter) in self._trained
+        ]
+
     def _check_state(self, state: Any) -> None:
         """Refuse a state that would restore as a blend of different ranks' weights."""
-        leaves = {id(leaf): leaf for leaf in _leaves(state)}
-        modules = [leaf for leaf in leaves.values() if isinstance(leaf, torch.nn.Module)]
+        found = {id(leaf): leaf for _, leaf in leaves(state)}
+        modules = [leaf for leaf in found.values() if isinstance(leaf, torch.nn.Module)]
         # A part of the module, or a wrapper round it, would be loaded over the rank's weights.
         shared = any(id(p) in self._trained for module in modules for p in module.parameters())
-        if id(self) not in leaves or id(self._optimizer) in leaves or shared:
+        if id(self) not in found or id(self._optimizer) in found or shared:
             raise ValueError(
                 "Under diloco, the module and the optimizer differ between ranks. Leave both out "
                 "of the state, and put in what diloco() returned, which saves them: "
@@ -257,13 +293,3 @@ def _trained_parameters(
     if not trained:
         raise ValueError("None of the optimizer's parameters requires a gradient.")
     return trained
-
-
-def _leaves(state: Any) -> Iterator[Any]:
-    if isinstance(state, Replicated):
-        yield from _leaves(state.value)
-    elif isinstance(state, Mapping | list | tuple):
-        for item in state.values() if isinstance(state, Mapping) else state:
-            yield from _leaves(item)
-    else:
-        yield state

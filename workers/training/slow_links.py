@@ -32,7 +32,8 @@ def diloco(
     Every rank must call this, and then starts from rank 0's weights, on its own device. The outer
     step takes effect `overlap` local steps after it began, which hide its exchange. When the task
     returns, all ranks have the same weights. Checkpoint the result in place of the module and the
-    optimizer. With `manual`, steps are counted by the result's `step()`, not the optimizer's.
+    optimizer. A step that a `GradScaler` skips is counted. With `manual`, steps are counted by the
+    result's `step()`, not the optimizer's.
     """
     require("torch", extra="torch")
     import torch

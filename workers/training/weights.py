@@ -38,6 +38,19 @@ class FlatWeights:
             piece.copy_(piece.to(weights.dtype))
         return result
 
+    def rearrange(self, vectors: list[torch.Tensor], positions: list[int]) -> None:
+        """Put vectors that have the parameters in order of `positions` into the present order.
+
+        A position of -1 is unknown, and then they are taken to be in order already.
+        """
+        saved = sorted(range(len(positions)), key=positions.__getitem__)
+        if -1 in positions or saved == sorted(saved):
+            return
+        for vector in {id(vector): vector for vector in vectors}.values():
+            cut = torch.split(vector, [self._sizes[n] for n in saved])
+            pieces = dict(zip(saved, cut, strict=True))
+            vector.copy_(torch.cat([pieces[n] for n in sorted(pieces)]))
+
     def _beside(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         pieces = torch.split(vector, self._sizes)
         for parameter, piece in zip(self._parameters, pieces, strict=True):

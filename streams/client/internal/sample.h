@@ -142,14 +142,38 @@ static inline bool sample_add(Sample *sample, const ranktide_field *given, bool 
     return true;
 }
 
+static inline bool field_is_finite(const Sample *sample, const Field *field, uint64_t index,
+                                   Failure *failure) {
+    return all_finite(type_of(field->type), field_data(sample, field), field->bytes) ||
+           fail(failure, RANKTIDE_NOT_FINITE,
+                "Field '%s' of sample %" PRIu64 " is not finite: it holds a NaN or an infinity, "
+                "which this stream refuses. The solver may have diverged. If such values are "
+                "meant, as in a land mask, give run.stream finite=False, or a list of the fields "
+                "to check.",
+                field->name, index);
+}
+
 static inline bool sample_is_finite(const Sample *sample, uint64_t index, Failure *failure) {
-    for (size_t i = 0; i < field_count(&sample->fields); i++) {
-        const Field *field = field_at(&sample->fields, i);
-        if (!all_finite(type_of(field->type), field_data(sample, field), field->bytes))
-            return fail(failure, RANKTIDE_NOT_FINITE,
-                        "Field '%s' of sample %" PRIu64 " is not finite: it holds a NaN or an "
-                        "infinity, which this stream refuses. The solver may have diverged.",
-                        field->name, index);
+    for (size_t i = 0; i < field_count(&sample->fields); i++)
+        if (!field_is_finite(sample, field_at(&sample->fields, i), index, failure)) return false;
+    return true;
+}
+
+/* Each of the `names` follows its own length. */
+static inline bool named_fields_are_finite(const Sample *sample, const Buffer *names,
+                                           uint64_t index, Failure *failure) {
+    Cursor rest = {names->data, names->size, false};
+    while (rest.left) {
+        char name[MOST_NAME_BYTES + 1];
+        if (!cursor_text(&rest, name, sizeof name))
+            return fail(failure, RANKTIDE_INVALID,
+                        "finite lists a name that no field can have. Correct the name.");
+        const Field *field = field_named(&sample->fields, name, 0);
+        if (!field && !sample->blocks_only)
+            return fail(failure, RANKTIDE_INVALID,
+                        "finite lists the field '%s', which the sample lacks. Correct the name.",
+                        name);
+        if (field && !field_is_finite(sample, field, index, failure)) return false;
     }
     return true;
 }

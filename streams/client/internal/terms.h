@@ -8,11 +8,13 @@
 #define TICKET_VARIABLE "RANKTIDE_STREAMS"
 
 enum { MOST_TICKET_BYTES = 512, MOST_ROUTES = 8 };
+enum { FINITE_NONE, FINITE_ALL, FINITE_LISTED };
 
 typedef struct {
     uint64_t turn, first_index;
     uint64_t seed; /* the hash of the member's samples before this turn */
-    bool finite;
+    uint64_t finite;
+    Buffer finite_names; /* if FINITE_LISTED: each follows its own length */
     Route routes[MOST_ROUTES];
     size_t route_count; /* with none, samples are checked, counted and dropped */
 } Terms;
@@ -74,7 +76,13 @@ static inline bool terms_parse(Terms *terms, Session *session, Cursor cursor) {
     terms->turn = cursor_number(&cursor);
     terms->first_index = cursor_number(&cursor);
     terms->seed = cursor_number(&cursor);
-    terms->finite = cursor_number(&cursor) != 0;
+    terms->finite = cursor_number(&cursor);
+    if (terms->finite == FINITE_LISTED) {
+        Cursor names = cursor_counted(&cursor);
+        if (names.overrun) return false;
+        buffer_append(&terms->finite_names, names.at, names.left);
+        if (terms->finite_names.exhausted) return fail_for_memory(&session->failure);
+    }
     while (!cursor.overrun && cursor.left && terms->route_count < MOST_ROUTES) {
         Route *route = terms->routes + terms->route_count++;
         route->session = session;
@@ -86,6 +94,7 @@ static inline bool terms_parse(Terms *terms, Session *session, Cursor cursor) {
 
 static inline void terms_free(Terms *terms) {
     for (size_t i = 0; i < terms->route_count; i++) route_free(terms->routes + i);
+    buffer_free(&terms->finite_names);
 }
 
 /* Wait for the task's answer, which must be of this kind. */

@@ -1,0 +1,33 @@
+"""Tells from a rank's metrics when its last checkpoint must outlast the later ones."""
+
+import math
+from collections.abc import Mapping
+from enum import IntEnum
+
+
+class Onset(IntEnum):
+    """What the metrics have done since the last save. Of several ranks, the highest counts."""
+
+    NONE = 0
+    FROM_THE_START = 1
+    """One was never finite, as after a restore of a state that had already diverged."""
+    NEW = 2
+
+
+class MetricWatch:
+    """Each metric counts once, so an early overflow of a gradient's norm hides no later loss."""
+
+    def __init__(self) -> None:
+        self._finite: set[str] = set()
+        self._counted: set[tuple[str, Onset]] = set()
+        self.onset = Onset.NONE
+
+    def note(self, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            if math.isfinite(value):
+                self._finite.add(name)
+            else:
+                onset = Onset.NEW if name in self._finite else Onset.FROM_THE_START
+                if (name, onset) not in self._counted:
+                    self._counted.add((name, onset))
+                    self.onset = max(self.onset, onset)

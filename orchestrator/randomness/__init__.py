@@ -1,0 +1,1 @@
+"""What a call may draw from: the seeds that the workflow gave, and generators that it shares."""

@@ -1,0 +1,131 @@
+"""Recognises generators among a call's values, and says where they are held."""
+
+import gc
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache, partial
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+from ...workers.loaded_types import is_a
+from .twister import comes_from_seed
+from .workflow_seed import twister_block
+
+_CLASSES = {
+    ("random", "Random"),
+    *(("numpy", name) for name in ("Generator", "RandomState", "BitGenerator", "SeedSequence")),
+    ("torch", "Generator"),
+}
+
+
+@lru_cache(maxsize=1024)
+def is_generator_class(kind: type) -> bool:
+    names = {(str(base.__module__).partition(".")[0], base.__name__) for base in kind.__mro__}
+    return bool(names & _CLASSES) and ("random", "SystemRandom") not in names
+
+
+def bits_of(generator: Any) -> Any:
+    """What holds its state. Several of numpy's generators may draw from one bit generator."""
+    return getattr(generator, "_bit_generator", generator)
+
+
+class CallArguments(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    def by_name(self) -> Mapping[str, Any]:
+        try:
+            return (
+                inspect.signature(self.function).bind_partial(*self.args, **self.kwargs).arguments
+            )
+        except (TypeError, ValueError):  # it has no signature, or the call will fail
+            return {str(place): value for place, value in enumerate(self.args, 1)} | {**self.kwargs}
+
+
+class Place(NamedTuple):
+    path: str
+    """From the value that was searched, such as `.noise['rng']`."""
+    holder: Any
+
+
+class Found:
+    """A generator that is not a global one, somewhere in the value that `label` names."""
+
+    def __init__(self, label: str, value: Any, generator: Any) -> None:
+        self.label, self._value, self._generator = label, value, generator
+        self.identity: Any = bits_of(generator)
+
+    @property
+    def name(self) -> str:
+        return (self.label + self._place.path).rstrip()
+
+    @property
+    def kind(self) -> str:
+        kind = type(self._generator)
+        return f"a {kind.__module__.partition('.')[0]} {kind.__name__}"
+
+    def under(self, label: str) -> "Found":
+        return Found(label, self._value, self._generator)
+
+    def is_remade_by_holder(self) -> bool:
+        """As a scikit-learn estimator makes its generator from an integer at every `fit`."""
+        holder = self._place.holder
+        seed = getattr(holder, "__dict__", {}).get("random_state")
+        return isinstance(seed, int) and hasattr(holder, "get_params")
+
+    def fresh_seed(self) -> int | None:
+        """Tells apart the seeds of one object that the workflow seeds again for each call."""
+        generator = self._generator
+        if hasattr(generator, "initial_seed"):
+            return int(generator.initial_seed())
+        if type(generator).__name__ in ("Random", "RandomState"):
+            block = twister_block(generator)
+            return hash(block) if block and comes_from_seed(block) else None
+        return None
+
+    @cached_property
+    def _place(self) -> Place:
+        queue = deque([(self._value, Place("", None))])
+        seen = {id(self._value): self._value}
+        while queue:
+            value, place = queue.popleft()
+            if value is self._generator:
+                return place
+            for step, part in _parts(value):
+                if id(part) not in seen:
+                    seen[id(part)] = part
+                    queue.append((part, Place(place.path + step, value)))
+        return Place("", None)  # only its holder's pickle shows it
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, FunctionType | type | ModuleType):
+        return
+    if isinstance(value, MethodType | BuiltinFunctionType):
+        yield ".__self__", value.__self__
+        return
+    if isinstance(value, CallArguments):
+        yield from value.by_name().items()
+    elif isinstance(value, partial):
+        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(value, Mapping):
+        yield from ((f"[{key!r}]", part) for key, part in value.items())
+    elif isinstance(value, list | tuple | deque):
+        yield from ((f"[{index}]", part) for index, part in enumerate(value))
+    elif is_a(value, "numpy", "ndarray") and value.dtype == object:
+        yield from ((f".flat[{index}]", part) for index, part in enumerate(value.flat))
+    for name, part in getattr(value, "__dict__", {}).items():
+        yield f".{name}", part
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if isinstance(slot, MemberDescriptorType):
+                yield f".{name}", getattr(value, name, None)
+    yield from (("", part) for part in gc.get_referents(value))  # as in a set or an iterator

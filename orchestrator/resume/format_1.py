@@ -1,0 +1,81 @@
+"""Finds what a call stored in journal format 1, under a key that lacked today's additions."""
+
+import os
+from functools import cache, cached_property
+
+from ...checkpoints.stored import pickles
+from ...workers.folders import RunFolder
+from ..wording import joined
+from .answers import Answers, question
+from .history import History
+from .journal import Journal
+from .keys import FormerKeys, checkpoint_key, ledgers_key, lineage, next_key
+from .records import NO_KEY, Fate, Kind
+
+_HEAD_BYTES = 1024
+
+
+class Format1:
+    """An old key serves only the first call that claims it, so a later setting is not ignored."""
+
+    def __init__(
+        self, folder: RunFolder, history: History, journal: Journal, answers: Answers
+    ) -> None:
+        self._folder, self._history = folder, history
+        self._journal, self._answers = journal, answers
+        self._checkpoints_of = cache(self._list_checkpoints)
+
+    def key_for(self, task: str, key: bytes, former: FormerKeys, reads_atomically: bool) -> bytes:
+        claims = self._history.claims
+        for old, unchanged in zip(former.keys, former.present, strict=True):
+            # A claim under a new default stands once the user has gone back toward the old one.
+            claimant = claims.get(old)
+            if claimant == key or (claimant in former.present and claimant != unchanged):
+                return old
+        for old in former.keys:
+            if old not in claims and self._has_work(task, old):
+                doubts = [label for label, part in former.additions.items() if part.alters_results]
+                if reads_atomically and old != former.keys[0] and self._read_failed_members(old):
+                    doubts.append("atomic, which keeps out the samples of failed members")
+                if doubts and not self._answers.accepts_changes:
+                    raise question(task, f"an older Ranktide made it without {joined(doubts)}")
+                return self._claim(old, key)
+        if key in claims:
+            return next_key(key)
+        return self._claim(key, key) if key in former.keys else key
+
+    def _claim(self, old: bytes, key: bytes) -> bytes:
+        self._history.claims[old] = key
+        self._journal.add(Kind.CLAIM, old, key)
+        return old
+
+    def _has_work(self, task: str, key: bytes) -> bool:
+        if self._history.has(key) or self._history.has(ledgers_key(key)):
+            return True
+        if key in self._members:  # a reader may have had some of its samples
+            return True
+        return not self._checkpoints_of(task).isdisjoint([key.hex(), checkpoint_key(key, 0).hex()])
+
+    @cached_property
+    def _members(self) -> set[bytes]:
+        readers = (self._history.ledgers(key) or {} for key in list(self._history.ledger_counts))
+        return {key for ledgers in readers for one in ledgers.values() for key in one.keys}
+
+    def _read_failed_members(self, key: bytes) -> bool:
+        """Whether it may have. Only the result of `statistics` shows that they gave nothing."""
+        ledgers = self._history.ledgers(ledgers_key(key)) or {}
+        fates = b"".join(ledger.fates for ledger in ledgers.values())
+        if Fate.FAILED not in fates:
+            return False
+        outcome = self._history.peek(lineage(key, ledgers))
+        if not isinstance(outcome, tuple) or b"Summary" not in outcome[0][:_HEAD_BYTES]:
+            return True
+        try:
+            counts = [field.count.max() for field in pickles.loads(outcome[0]).values()]
+        except Exception:  # it is something else of that name
+            return True
+        return bool(max(counts) > fates.count(Fate.SUPPLIED))
+
+    def _list_checkpoints(self, task: str) -> frozenset[str]:
+        folder = self._folder.task_checkpoints(task, NO_KEY).parent
+        return frozenset(os.listdir(folder) if folder.is_dir() else ())

@@ -1,0 +1,78 @@
+"""Whether a batch task of journal format 1 predicted in training mode, and so gave other results.
+
+No key can say so, since the model is often the result of a task that has not yet run.
+"""
+
+import sys
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from ...checkpoints.stored import pickles
+from ...workers.modes import wholly_in_training
+from .additions import Addition, Additions
+from .bytecode import nested
+from .fingerprint import Fingerprint
+
+if TYPE_CHECKING:
+    from ..futures import TaskFuture
+
+_SETTERS = frozenset({"eval", "train"})
+
+
+class TrainingMode:
+    """For one `submit` or `map`."""
+
+    def __init__(
+        self, code: Iterable[Fingerprint], shared: Any, needs: "Sequence[TaskFuture[Any]]"
+    ) -> None:
+        """`code` describes the task's function, and those among its arguments."""
+        sets_mode = any(
+            _SETTERS & _names_in(function)
+            for fingerprint in code
+            for function in fingerprint.functions
+            if function.__name__ not in _SETTERS
+        )
+        self._needs = () if sets_mode else needs
+        self._in_arguments = not sets_mode and _predicts_otherwise(shared)
+
+    @cached_property
+    def additions(self) -> Additions:
+        """Ask once the futures among the shared arguments have their results."""
+        if self._in_arguments or any(_holds_such_a_model(need._value) for need in self._needs):
+            return {"eval mode for its model": Addition(b"eval", alters_results=True)}
+        return {}
+
+
+def _holds_such_a_model(result: bytes | None) -> bool:
+    try:
+        # Loaded anew, since the workflow may have changed the mode of its own copy.
+        return bool(result and b"training" in result and _predicts_otherwise(pickles.loads(result)))
+    except Exception:  # a model on a GPU, say, which this node lacks
+        return True
+
+
+def _predicts_otherwise(value: Any) -> bool:
+    return any(_feels_mode(part) for root in wholly_in_training(value) for part in root.modules())
+
+
+def _feels_mode(module: Any) -> bool:
+    nn = sys.modules["torch.nn"]
+    if isinstance(module, nn.modules.dropout._DropoutNd):
+        return bool(module.p)
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        return bool(module.dropout)
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        return bool(module.track_running_stats)
+    own = [kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.nn.")]
+    methods = [one for kind in own for one in vars(kind).values() if type(one) is FunctionType]
+    return (
+        isinstance(module, nn.RReLU)
+        or type(module).__name__ == "_SpectralNorm"
+        or any(one.__name__ == "train" or "training" in _names_in(one) for one in methods)
+    )
+
+
+def _names_in(function: FunctionType) -> set[str]:
+    return {name for code in nested(function.__code__) for name in code.co_names}

@@ -1,0 +1,1 @@
+"""Records what each call used, and finds out in a later start whether that has changed."""

@@ -1,0 +1,128 @@
+"""Compares a call's recorded uses with the present, and says what a difference means."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import NamedTuple
+
+from ....workers.uses.messages import ABSENT
+from ...wording import encodable, plain
+from ..answers import Answers
+from ..history import History
+from ..journal import Journal
+from ..records import NO_KEY, Kind, UseRecord
+from .overwrites import Overwrites
+from .present import Environment, Present
+
+
+class Finding(IntEnum):
+    """The greatest one decides for a call."""
+
+    CHANGED = 0
+    CHANGED_AT_REQUEUE = 1
+    VANISHED = 2
+    OTHER_VERSION = 3
+
+
+class Change(NamedTuple):
+    finding: Finding
+    use: UseRecord
+    now: bytes
+
+    @property
+    def subject(self) -> str:
+        return f"the {self.use.kind} {plain(encodable(self.use.name))}"
+
+    def __str__(self) -> str:
+        if self.finding is Finding.OTHER_VERSION:
+            then, now = self.use.digest.decode(), self.now.decode()
+            return f"{self.subject} had version {then}, and now has {now}"
+        if self.finding is Finding.VANISHED:
+            return f"{self.subject} has vanished"
+        if self.use.kind == "variable" and ABSENT in (self.now, self.use.digest):
+            return f"{self.subject} is {'now' if self.now else 'no longer'} set"
+        return f"{self.subject} has {'changed' if self.use.digest else 'appeared'}"
+
+
+_DAMAGED = Change(Finding.CHANGED, UseRecord("journal's record", b"of an input", NO_KEY), ABSENT)
+
+
+class Changes:
+    """It may take long, so the controller's own thread never uses it."""
+
+    def __init__(
+        self,
+        history: History,
+        journal: Journal,
+        answers: Answers,
+        present: Present,
+        overwrites: Overwrites,
+    ) -> None:
+        self.accepted: dict[str, None] = {}
+        """The subjects of those that have been accepted, and not announced yet."""
+        self._history, self._journal = history, journal
+        self._answers, self._present, self._overwrites = answers, present, overwrites
+        self._environment: Environment = {}
+        self._of_uses: dict[bytes, Change | None] = {}
+        self._of_groups: dict[bytes, Change | None] = {}
+        self._confirmed: set[bytes] = set()
+        self._unrecorded: list[bytes] = []
+
+    def greatest(self, ids: Iterable[bytes], environment: Environment) -> Change | None:
+        if environment is not self._environment:
+            self._environment, self._of_uses, self._of_groups = environment, {}, {}
+        return _greatest(map(self._of_entry, ids))
+
+    def end_round(self) -> None:
+        """The workflow may write to a file before it submits more."""
+        self._of_uses = {}
+        if self._unrecorded:
+            self._journal.add_later(Kind.CONFIRMED, NO_KEY, self._unrecorded)
+            self._unrecorded = []
+
+    def _of_entry(self, entry: bytes) -> Change | None:
+        """A group holds uses, and perhaps one earlier group."""
+        history, chain = self._history, []
+        while entry not in self._of_groups and (group := history.group(entry)):
+            chain.append((entry, group))
+            entry = group.earlier
+        change = self._of_groups[entry] if entry in self._of_groups else self._of_use(entry)
+        for entry, group in reversed(chain):
+            change = self._of_groups[entry] = _greatest([change, *map(self._of_use, group.uses)])
+        return change
+
+    def _of_use(self, use_id: bytes) -> Change | None:
+        if use_id not in self._of_uses:
+            self._of_uses[use_id] = self._compare(use_id) if use_id != NO_KEY else None
+        return self._of_uses[use_id]
+
+    def _compare(self, use_id: bytes) -> Change | None:
+        history = self._history
+        if (use := history.use(use_id)) is None:
+            return _DAMAGED
+        if self._overwrites.excuses(use_id):
+            return None
+        now = self._present.digest(use, self._environment)
+        if now != use.digest and now not in history.accepted.get(use_id, ()):
+            change = Change(self._finding(use_id, use, now), use, now)
+            if not self._answers.accepts(use_id in history.confirmed):
+                return change
+            history.accepted.setdefault(use_id, set()).add(now)
+            self._journal.add_later(Kind.ACCEPTED, use_id, now)
+            self.accepted[change.subject] = None
+        self._overwrites.note_use(use_id, use.name)
+        if self._answers.may_be_requeued and use_id not in self._confirmed:
+            self._confirmed.add(use_id)
+            self._unrecorded.append(use_id)
+        return None
+
+    def _finding(self, use_id: bytes, use: UseRecord, now: bytes) -> Finding:
+        if use.kind == "library":
+            return Finding.OTHER_VERSION
+        if now == ABSENT and use.kind != "variable":
+            return Finding.VANISHED
+        doubted = self._answers.doubts(use_id in self._history.confirmed)
+        return Finding.CHANGED_AT_REQUEUE if doubted else Finding.CHANGED
+
+
+def _greatest(changes: Iterable[Change | None]) -> Change | None:
+    return max(filter(None, changes), key=lambda change: change.finding, default=None)

@@ -1,0 +1,1 @@
+"""Holding back the samples of a member until it has succeeded."""

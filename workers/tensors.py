@@ -1,0 +1,51 @@
+"""Pickles the tensors in a result so that they load on the CPU, and hold only their own data."""
+
+import sys
+from contextlib import ExitStack, suppress
+from typing import Any
+
+
+def reduce_tensor(value: Any) -> Any:
+    """A recipe for pickle, or NotImplemented for a value whose own recipe will do."""
+    # Either library may be half imported by another thread.
+    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return _reduce_torch(value)
+    if type(value).__name__ == "ArrayImpl" and type(value).__module__.startswith("jaxlib"):
+        return rebuild_jax_array, (*value.__reduce__(), value.dtype.itemsize > 4)
+    return NotImplemented
+
+
+def _reduce_torch(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or isinstance(tensor, torch.nn.Parameter)
+        or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return NotImplemented  # its recipe holds plain tensors, which come here in their turn
+    if tensor.is_meta or (tensor.is_cpu and tensor.is_leaf and not _has_spare_data(tensor)):
+        return NotImplemented
+    with torch.inference_mode(tensor.is_inference()):
+        own = tensor.detach().to("cpu", copy=_has_spare_data(tensor))
+        # Only a leaf can take gradients in another process, which has no graph.
+        own.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+    vars(own).update(vars(tensor))
+    return own.__reduce_ex__(5)
+
+
+def _has_spare_data(tensor: Any) -> bool:
+    return bool(tensor.untyped_storage().nbytes() > tensor.numel() * tensor.element_size())
+
+
+def rebuild_jax_array(rebuild: Any, arguments: tuple[Any, ...], wide: bool) -> Any:
+    """The array is not committed to the CPU, so a later task still computes with it on its GPU."""
+    import jax.experimental
+
+    with ExitStack() as settings:
+        with suppress(RuntimeError):  # JAX_PLATFORMS leaves the CPU out
+            settings.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        if wide:  # or JAX would round it to 32 bits, unless this process has asked for 64
+            home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+            settings.enter_context(home.enable_x64(True))
+        return rebuild(*arguments)

@@ -1,0 +1,100 @@
+"""Finds the texts that may name files, in a call's arguments and in its code."""
+
+import gc
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ..loaded_types import is_a
+
+NUMBERS = frozenset({int, float, bool, complex, bytes, type(None)})
+LONGEST_PATH = 4096
+MANY = 64
+_STREAMS = f"{__name__.partition('.')[0]}.streams."
+_READ_BY_COMPILED_CODE = (
+    *(".nc", ".nc4", ".cdf", ".grib", ".grib2", ".h5", ".hdf5", ".parquet", ".safetensors"),
+    *(".onnx", ".msh", ".xdmf", ".exo", ".cgns", ".vtk", ".vtu", ".tif", ".tiff", ".root"),
+)
+
+
+def texts_in(value: Any) -> set[str]:
+    """Strings and paths at any depth. A dict's keys count only if they look like paths."""
+    texts: set[str] = set()
+    visited: dict[int, Any] = {}
+    pending: list[Iterable[Any]] = [(value,)]
+    while pending:
+        for item in pending.pop():
+            if type(item) in NUMBERS:
+                continue
+            if isinstance(item, str):
+                texts.add(item)
+            elif id(item) not in visited:
+                visited[id(item)] = item
+                parts = _parts(item)
+                if not NUMBERS.issuperset(map(type, parts)):
+                    pending.append(parts)
+    return texts
+
+
+def _parts(value: Any) -> list[Any] | tuple[Any, ...]:
+    kind = type(value)
+    if kind is list or kind is tuple:
+        return value  # type: ignore[no-any-return]
+    if kind is dict:
+        return [*value.values(), *[k for k in value if type(k) is not str or "." in k or "/" in k]]
+    if isinstance(value, os.PathLike):
+        with suppress(TypeError, NotImplementedError):  # a path to something that is no local file
+            return [os.fsdecode(value)]
+    if isinstance(value, FunctionType):
+        return [value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, type | ModuleType) or str(kind.__module__).startswith(_STREAMS):
+        return ()
+    if is_a(value, "numpy", "ndarray"):
+        if fields := value.dtype.names:
+            return [value[field] for field in fields]
+        return [value.tolist()] if value.dtype.kind in "OUT" else ()
+    if is_a(value, "pandas", "DataFrame"):
+        return [column for _, column in value.items()]
+    if is_a(value, "pandas", "Series"):
+        return value.tolist() if value.dtype.kind == "O" else ()
+    return gc.get_referents(value)
+
+
+def existing(texts: set[str], folder: str) -> list[str]:
+    """Those that name something, as seen from `folder`."""
+    names = [text for text in texts if 0 < len(text) < LONGEST_PATH and "\0" not in text]
+    # A parallel file system is asked once, and not for each word.
+    if len(names) > MANY and os.access(folder, os.R_OK):
+        near = {*os.listdir(folder), "", ".", "..", "~"}
+        names = [name for name in names if name.partition("/")[0] in near]
+    paths = (os.path.expanduser(name) if name[0] == "~" else name for name in names)
+    return [path for path in paths if _exists(os.path.join(folder, path))]
+
+
+def _exists(path: str) -> bool:
+    try:
+        return os.access(path, os.F_OK)
+    except UnicodeError:
+        return False
+
+
+def data_files_named_by(function: Any, is_users: Callable[[CodeType], bool]) -> set[str]:
+    """Names, in its code and globals, of files in formats that libraries open unobserved."""
+    texts: set[str] = set()
+    functions, visited = [function], set()
+    for current in functions:  # it grows as we go
+        current = getattr(current, "__wrapped__", current)
+        if not isinstance(current, FunctionType) or current in visited:
+            continue
+        visited.add(current)
+        codes = [current.__code__] if is_users(current.__code__) else []
+        for code in codes:
+            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+            values = [*code.co_consts, *map(current.__globals__.get, code.co_names)]
+            modules = [vars(value) for value in values if isinstance(value, ModuleType)]
+            values += [module.get(name) for module in modules for name in code.co_names]
+            functions += [value for value in values if isinstance(value, FunctionType)]
+            texts.update(os.fsdecode(v) for v in values if isinstance(v, str | os.PathLike))
+    return {text for text in texts if text.lower().endswith(_READ_BY_COMPILED_CODE)}

@@ -1,0 +1,76 @@
+"""Tells whether a file's content is the same, without reading large files."""
+
+import os
+import stat
+import time
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
+
+LARGE_BYTES = 16 << 20
+MOST_REMEMBERED = 100_000
+_SECOND_NS = 10**9
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified_ns: int
+    inode: int
+    changed_ns: int
+
+    @property
+    def large(self) -> bool:
+        return self.size > LARGE_BYTES
+
+    @property
+    def settled(self) -> bool:
+        """Whether another write would show in it."""
+        return time.time_ns() - self.changed_ns > self._tick_ns
+
+    def await_settling(self) -> None:
+        if not self.settled:
+            time.sleep(self._tick_ns / _SECOND_NS)
+
+    @property
+    def _tick_ns(self) -> int:
+        """Some file systems count in whole seconds."""
+        return 20_000_000 if self.changed_ns % _SECOND_NS else 2 * _SECOND_NS
+
+    def written_since(self, earlier: "Stamp") -> bool:
+        """A new link or mode alters `changed_ns` alone."""
+        return self[:3] != earlier[:3]
+
+
+_digests: dict[Stamp, bytes] = {}
+
+
+def stamp_of(path: str | bytes | os.PathLike[str]) -> Stamp | None:
+    """None unless it is a regular file, or a link to one."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
+
+
+def is_open(path: str) -> bool:
+    """In this process."""
+    descriptors = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
+    return (stamp := stamp_of(path)) is not None and stamp in map(stamp_of, descriptors)
+
+
+def quick_digest(path: str | bytes, stamp: Stamp) -> bytes:
+    """Of a small file's content. Size and time stand in for that of a large or unreadable one."""
+    if stamp.large or not os.access(path, os.R_OK):
+        return xxh3_128_digest(b"%d %d" % stamp[:2])
+    if (digest := _digests.get(stamp)) is None:
+        settled = stamp.settled
+        with open(path, "rb") as file:
+            digest = xxh3_128_digest(file.read())
+        if len(_digests) >= MOST_REMEMBERED:
+            _digests.clear()
+        if settled:
+            _digests[stamp] = digest
+    return digest

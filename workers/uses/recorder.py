@@ -1,0 +1,310 @@
+"""Keeps one rank's record of what its running call has read and written."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from ..protocol import Call
+from . import arguments
+from .callers import (
+    NOWHERE,
+    Author,
+    Callers,
+    Origin,
+    author_of,
+    sources_behind,
+    variables_looked_up_in,
+)
+from .children import ChildFindings
+from .exclusions import Exclusions
+from .files import is_open, quick_digest, stamp_of
+from .messages import ABSENT, FOUND_CODE, OF_THE_SYSTEM, SHARED, Use, Used, UseKind, open_in
+from .programs import Command, Named
+from .reads import Read
+
+MOST_DEFINITIONS = 512
+_MAPPING_CODE = frozenset({"os", "collections.abc", "posixpath"})
+_LOADING_CODE = frozenset({"ctypes"})
+
+current: "Recorder | None" = None
+"""Set while a call runs."""
+
+
+class Recorder:
+    def __init__(
+        self,
+        cwd: bytes,
+        run_folder: Path,
+        own_folder: Callable[[], Path],
+        send: Callable[[Used], None],
+    ) -> None:
+        """`own_folder` gives that of the running attempt."""
+        self._run_folder, self._own_folder = run_folder, own_folder
+        self.callers = Callers()
+        self._cwd, self._send = os.fsdecode(cwd), send
+        self._exclusions = Exclusions(self._cwd, run_folder)
+        self._ticket = self._began_ns = 0
+        self._definition = self._shared = 0  # the blobs of the latest call
+        self._named_by_code: dict[int, set[str]] = {}
+        self._common_texts: set[str] = set()
+        self._reads: dict[str, Read] = {}  # by path, or by a text that can be none
+        self._unreported: dict[str, Read] = {}
+        self._outputs: dict[str, bytes] = {}
+        self._written: set[bytes] = set()
+        self._saved = False
+        self._has_cached = False  # then the controller adds those uses to each later report
+        self.has_news = False
+        self._children = ChildFindings()
+        self._in_child = self._has_children = False
+        os.register_at_fork(before=self._before_fork, after_in_child=self._become_child)
+
+    # From the rank.
+
+    def begin(self, ticket: int) -> None:
+        global current
+        current, self._ticket, self._began_ns = self, ticket, time.time_ns()
+
+    def note_call(self, call: Call, function: Any, own: Sequence[Any], shared: Any = ()) -> None:
+        """`own` are its arguments, apart from the `shared` keywords of a map."""
+        if call.definition != self._definition or call.shared != self._shared:
+            self._begin_series(call, function, shared)
+        if self._common_texts:
+            self._note_texts(self._common_texts)
+        for value in own:
+            if type(value) not in arguments.NUMBERS:
+                return self._note_texts(arguments.texts_in(own))
+
+    def _begin_series(self, call: Call, function: Any, shared: Any) -> None:
+        self._definition, self._shared = call.definition, call.shared
+        self.callers.own_package = str(getattr(function, "__module__", "")).partition(".")[0]
+        if call.definition not in self._named_by_code:
+            if len(self._named_by_code) >= MOST_DEFINITIONS:
+                self._named_by_code.clear()
+            self._named_by_code[call.definition] = arguments.data_files_named_by(
+                function, lambda code: author_of(code.co_filename) is Author.USER
+            )
+        texts = arguments.texts_in(shared)
+        if len(texts) > arguments.MANY:  # once for each worker, and not for each item
+            self._note_texts(texts, Origin(scopes=(SHARED,)))
+            texts = set()
+        self._common_texts = texts | self._named_by_code[call.definition]
+
+    def saving(self) -> None:
+        """A checkpoint follows, which depends on all that has been read so far."""
+        report = self._report(self._unreported)
+        # A missing file is often one that the call goes on to write.
+        report.uses = [use for use in report.uses if use.digest or use.kind == "variable"]
+        if report.uses or report.outputs or report.cached or not self._saved:
+            report.saving = True
+            self._send(report)
+        self._saved = self.has_news = True
+
+    def finish(self) -> Used | None:
+        global current
+        current = None
+        self.callers.caches.kept_arguments = ()
+        if not self.has_news:
+            return None
+        self._unreported = self._reads  # a report from another node could arrive after the result
+        report = self._report(self._reads)
+        if caching := self.callers.caches.end_call():
+            for key, read in list(self._reads.items()):
+                if key not in self._outputs:
+                    for scope in {s for code in read.origin.code for s in caching.get(code, ())}:
+                        report.cached.setdefault(scope, []).append(read.use)
+        self._reads, self._outputs, self._written = {}, {}, set()
+        self._has_cached = self._has_cached or bool(report.cached)
+        self._saved, self.has_news = False, self._has_cached or self._has_children
+        return report if report.uses or report.outputs or self._has_cached else None
+
+    # From the hooks.
+
+    def opened(self, name: str, writing: bool, must_exist: bool = True) -> None:
+        """The caller's caller is about to open it."""
+        folder = "" if os.path.isabs(name) else os.getcwd()
+        path = os.path.normpath(os.path.join(folder, name))
+        known = path in self._outputs or (path in self._reads and not writing)
+        if known or self._exclusions.leaves_out_file(path):
+            return
+        if not self.callers.opens_for_user(frame := sys._getframe(2)):
+            return
+        if writing:
+            if not self._is_own(path):
+                self._written.add(stored_name := self._name(name, folder))
+                self._add_output(path, stored_name)
+        else:
+            self._note_file("file", name, folder, self.callers.watch(frame), must_exist=must_exist)
+
+    def loaded(self, source: str) -> None:
+        """A module comes from disk, and so not from the workflow, which sends all that it knows."""
+        self._note_file("file", source, "", Origin(scopes=(FOUND_CODE,)))
+
+    def imported_by_name(self, module: ModuleType) -> None:
+        if self.callers.is_users(frame := sys._getframe(2)):
+            for path, source in sources_behind(module).items():
+                use = Use("file", os.fsencode(path), xxh3_128_digest(source))
+                self._add(f"import {path}", Read(use, origin=self.callers.watch(frame)))
+
+    def asked_for(self, variable: str, value: str | None) -> None:
+        """The caller's caller has looked it up in the environment."""
+        if f"={variable}" not in self._reads:
+            if asker := self.callers.user_behind(sys._getframe(2), _MAPPING_CODE):
+                self._note_variable(variable, value, self.callers.watch(asker))
+
+    def copied_environment(self) -> None:
+        """What the caller's caller reads from its copy shows only in its code."""
+        if asker := self.callers.user_behind(sys._getframe(2), _MAPPING_CODE):
+            for name in variables_looked_up_in(asker.f_code):
+                if not name.endswith("PATH"):  # which counts by the files that it leads to
+                    self._note_variable(name, os.environ.get(name), self.callers.watch(asker))
+
+    def ran(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], setup: str = "") -> None:
+        self._note_named(Command(cwd, env).files(argv, setup), env)
+
+    def loaded_library(self, name: str) -> None:
+        # What a library finds on the search path, such as a GPU's driver, is a part of the system.
+        if "/" in name or self.callers.user_behind(sys._getframe(3), _LOADING_CODE):
+            self._note_named(Command(os.getcwd(), os.environ).library(name), os.environ)
+
+    # The record.
+
+    def _note_named(self, named: Iterator[Named], env: Mapping[str, str]) -> None:
+        origin = self.callers.watch(sys._getframe(1))
+        with suppress(OSError):
+            for kind, name, found_as in named:
+                if kind == "variable":
+                    self._note_variable(name, env.get(name), origin)
+                else:
+                    self._note_file(kind, name, "", origin, tuple(map(os.fsencode, found_as)))
+
+    def _note_variable(self, name: str, value: str | None, origin: Origin) -> None:
+        if not self._exclusions.leaves_out_variable(name, value):
+            self._add(f"={name}", Read(Use("variable", os.fsencode(name)), origin=origin))
+
+    def _note_texts(self, texts: set[str], origin: Origin = NOWHERE) -> None:
+        for name in arguments.existing(texts, self._cwd) if texts else ():
+            self._note_file("file", name, self._cwd, origin)
+
+    def _note_file(
+        self,
+        kind: UseKind,
+        name: str,
+        folder: str,
+        origin: Origin,
+        found_as: tuple[bytes, ...] = (),
+        must_exist: bool = True,
+    ) -> None:
+        whole = os.path.join(folder, name)
+        path = os.path.normpath(whole)
+        if path in self._outputs or (kind == "file" and path in self._reads):
+            return
+        if self._exclusions.leaves_out_file(path):
+            if found_as:
+                use = Use(kind, os.fsencode(path), OF_THE_SYSTEM, None, found_as)
+                self._add(path, Read(use, origin=origin))
+            return
+        if self._exclusions.is_in_an_attempts_folder(path):
+            # Links bring a solver's inputs there. What else the call finds in its own, it made.
+            if (real := os.path.realpath(whole)) != path:
+                return self._note_file(kind, real, "", origin)
+            if self._is_own(path):
+                return
+        stamp, stored_name = stamp_of(whole), self._name(name, folder)
+        if stamp is None and (must_exist or os.path.lexists(whole)):
+            return
+        if stamp and self._began_ns < stamp.modified_ns <= time.time_ns():
+            return self._add_output(path, stored_name)
+        settled = stamp if stamp and (stamp.settled or stamp.large) else None
+        with suppress(OSError):  # it has just gone
+            digest = quick_digest(whole, stamp) if stamp else ABSENT
+            staged = self._exclusions.is_staged(path)
+            use = Use(kind, stored_name, digest, settled, found_as, staged)
+            self._add(path, Read(use, whole, stamp, origin))
+
+    def _is_own(self, path: str) -> bool:
+        return path.startswith(os.path.join(self._own_folder(), ""))
+
+    def _name(self, name: str, folder: str) -> bytes:
+        """A relative name stays so, and follows a project that is moved or copied."""
+        return os.fsencode(name if folder == self._cwd else os.path.join(folder, name))
+
+    def _add(self, key: str, read: Read) -> None:
+        if not read.origin.is_the_call:  # which may yet read it for itself
+            key = f"{read.origin.scopes}{read.origin.importing} {key}"
+        self._reads[key] = self._unreported[key] = read
+        self.has_news = True
+        if self._in_child:
+            self._children.add((key, read._replace(origin=NOWHERE)))
+
+    def _add_output(self, path: str, name: bytes) -> None:
+        earlier = self._reads.get(path)
+        self._outputs[path] = name = earlier.use.name if earlier else name
+        self.has_news = True
+        if self._in_child:
+            self._children.add((path, name))
+        elif earlier and self._saved:  # or a resume would take it for a changed input
+            self._send(Used(self._ticket, [], [name], {}))
+
+    def _report(self, reads: dict[str, Read]) -> Used:
+        """Look again at the files of `reads`."""
+        self._hear_children()
+        for path, read in list(reads.items()):
+            if read.was_written():
+                self._outputs[path] = read.use.name
+        fresh, self._unreported = self._unreported, {}
+        outputs = set(self._outputs.values())
+        report = Used(self._ticket, [], list(outputs), {}, written=tuple(self._written))
+        for read in (read for read in list(fresh.values()) if read.use.name not in outputs):
+            if read.origin.is_the_call:
+                report.uses.append(read.use)
+            for scope in read.origin.scopes:
+                report.cached.setdefault(scope, []).append(read.use)
+            for module in read.origin.importing:
+                held = read.path and is_open(read.path)
+                report.cached.setdefault(open_in(module) if held else module, []).append(read.use)
+        return report
+
+    # Child processes.
+
+    def for_spawned_child(self) -> "Inheritance":
+        self._before_fork()
+        place = os.fsencode(self._cwd), self._run_folder, self._own_folder()
+        return Inheritance(*place, self.callers.own_package, self._began_ns, self._children.address)
+
+    def _before_fork(self) -> None:
+        self._has_children = self.has_news = True
+
+    def _become_child(self, address: str = "") -> None:
+        with suppress(OSError):  # a process that has outlived its rank
+            self._children, self._in_child = ChildFindings(address or self._children.address), True
+
+    def _hear_children(self) -> None:
+        for key, finding in self._children.take(last=current is None) if self._has_children else ():
+            if isinstance(finding, bytes):
+                self._outputs[key] = finding
+            elif key not in self._reads:
+                self._add(key, finding)
+
+
+class Inheritance(NamedTuple):
+    """What a spawned child needs, to record for the call that started it."""
+
+    cwd: bytes
+    run_folder: Path
+    own_folder: Path
+    own_package: str
+    began_ns: int
+    address: str
+
+    def begin(self) -> None:
+        recorder = Recorder(self.cwd, self.run_folder, lambda: self.own_folder, lambda _: None)
+        recorder.begin(0)
+        recorder.callers.own_package, recorder._began_ns = self.own_package, self.began_ns
+        recorder._become_child(self.address)
