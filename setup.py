@@ -6,7 +6,7 @@ import numpy
 from setuptools import Extension, find_packages, setup
 
 # These folders of the root are installed inside the namespace `ranktide`.
-FOLDERS = ["checkpoints", "collectives", "orchestrator", "slurm", "streams", "workers"]
+FOLDERS = ["checkpoints", "collectives", "common", "orchestrator", "slurm", "streams", "workers"]
 
 native = Extension(
     "ranktide.collectives._native",

@@ -18,7 +18,7 @@ import warnings
 from collections import defaultdict
 from pathlib import Path
 
-from ranktide.workers.clean_heap import gaps_filled
+from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 
 MIB = 1 << 20
 

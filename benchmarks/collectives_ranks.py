@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from ranktide.collectives import Communicator, measure
-from ranktide.workers.clean_heap import gaps_filled
+from ranktide.collectives import Communicator
+from ranktide.collectives.tuning import measure
+from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 
 with gaps_filled():
     from mpi4py import MPI

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from ranktide.orchestrator import Run, command
 from ranktide.slurm.allocation import discover
-from ranktide.slurm.steps import step_environment
+from ranktide.slurm.launch.steps import step_environment
 from ranktide.workers import context
 
 TARGET = 3

@@ -17,7 +17,7 @@ def on_ranks(store: str) -> None:
     from mpi4py import MPI
 
     import ranktide.collectives.torch  # noqa: F401
-    from ranktide.collectives.measure import latencies
+    from ranktide.collectives.tuning.measure import latencies
 
     world = MPI.COMM_WORLD
     meeting = dist.FileStore(store, world.size)

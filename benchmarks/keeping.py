@@ -16,8 +16,8 @@ import numpy as np
 
 from ranktide.orchestrator import Run
 from ranktide.streams import Keep, open_dataset
-from ranktide.streams.datasets.folder import finish, survey
-from ranktide.streams.datasets.keeping import ShardWriter
+from ranktide.streams.datasets.writing.folder import finish, survey
+from ranktide.streams.datasets.writing.shard_writer import ShardWriter
 from ranktide.streams.samples import Batch
 
 SAMPLE = np.random.default_rng(0).random((256, 256), np.float32)  # 256 KiB

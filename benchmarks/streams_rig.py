@@ -13,7 +13,7 @@ import numpy as np
 
 from ranktide.streams import Fifo
 from ranktide.streams.endpoints import Supply, reading, writing
-from ranktide.streams.wire import Address
+from ranktide.streams.protocol.wire import Address
 
 SLAB_BYTES = 64 << 20
 SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20}

@@ -8,8 +8,8 @@ from .wrappers import Replicated, Shard
 
 if TYPE_CHECKING:
     from .checkpointer import Checkpointer
-    from .housekeeping import free_memory
-    from .reading import load
+    from .disk.reader import load
+    from .memory.housekeeping import free_memory
 else:
     # Node agents import `housekeeping`, and should not pay for numpy.
     _MODULES = {"Checkpointer": ".checkpointer", "free_memory": ".housekeeping", "load": ".reading"}

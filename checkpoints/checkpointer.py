@@ -12,17 +12,18 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from ..collectives.activity import add_wait
-from .disk import on_disk
-from .divergence import MetricWatch, Onset
-from .durations import Duration
+from ranktide.collectives.activity import add_wait
+from ranktide.common.durations import Duration
+
+from .checks.divergence import MetricWatch, Onset
+from .disk.writer import on_disk
 from .errors import Preempted
-from .holders import Holder
 from .host import Alone, Host
-from .restoring import Restorer
-from .saving import Saver
+from .memory.remote import Holder
+from .ranks.topology import Site
+from .restore.restorer import Restorer
+from .saver import Saver
 from .settings import Cadence, Settings
-from .site import Site
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -9,7 +9,7 @@ import time
 from types import FrameType
 from typing import Protocol
 
-from .housekeeping import free_orphans
+from .memory.housekeeping import free_orphans
 
 END_MARGIN_S = 60.0
 

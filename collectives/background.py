@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from .watch import Watch
+from .transport.peer_watch import Watch
 
 Result = TypeVar("Result")
 

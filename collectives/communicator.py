@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import numpy as np
 
 from . import arrays
+from .algorithms.calls import Call
 from .arrays import as_array, dense
 from .background import Handle
-from .calls import Call
 from .errors import CollectiveMismatch
-from .selection import COLLECTIVES, Selection
 from .session import Session
+from .tuning.selection import COLLECTIVES, Selection
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from .nccl import Nccl
+    from .algorithms.nccl import Nccl
 
 Array = TypeVar("Array")
 Op = Literal["sum", "mean", "min", "max", "prod"]
@@ -247,7 +247,7 @@ class Communicator:
     def _prepare_for_gpu(
         self, collective: str, x: Any, out: Any, op: str | None, compress: str | None, root: int
     ) -> Callable[[Callable[..., None]], Any]:
-        from . import nccl
+        from .algorithms import nccl
 
         planner, hierarchy = self._session.planner, self._hierarchy
         call, out = nccl.plan(planner, collective, x, out, op, compress, root)

@@ -13,10 +13,11 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from . import acceleration, segment
-from .node import Layout
-from .selection import Selection, built_in, key_for, saved
-from .topology import Topology, node_identity, numa_domain
+from . import acceleration
+from .transport import segment
+from .transport.node import Layout
+from .transport.topology import Topology, node_identity, numa_domain
+from .tuning.selection import Selection, built_in, key_for, saved
 from .waiting import abandon, complete
 
 if TYPE_CHECKING:

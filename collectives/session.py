@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from . import activity
-from .agreement import free_closed
+from .algorithms.call_check import free_closed
+from .algorithms.calls import Call, Planner, Route
+from .algorithms.dispatch import Hierarchy
 from .background import Background
-from .calls import Call, Planner, Route
 from .discovery import discover, duplicate, finish
-from .hierarchy import Hierarchy
-from .selection import Selection
+from .tuning.selection import Selection
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -13,11 +13,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.rendezvous import register_rendezvous_handler
 from torch.nn.parallel import DistributedDataParallel
 
+from .algorithms.compression import CODECS
 from .communicator import Communicator, Compression
-from .compression import CODECS
-from .network import Tag
-from .private_store import PrivateStore
-from .process_group import BACKEND, Group
+from .pytorch.private_store import PrivateStore
+from .pytorch.process_group import BACKEND, Group
+from .transport.network import Tag
 from .waiting import abandon, complete
 
 __all__ = ["compress_gradients", "init_process_group", "node_mesh"]

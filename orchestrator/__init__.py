@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from ..workers.errors import CommandFailed, Permanent, RemoteError
+from ranktide.workers.errors import CommandFailed, Permanent, RemoteError
+
 from .ensemble import Ensemble
 from .errors import (
     DependencyFailed,
@@ -13,15 +14,15 @@ from .errors import (
     Unschedulable,
     WorkerLost,
 )
+from .platforms.detect import find_spooled_scripts_neighbours
 from .report.frames import read_metrics
 from .run import Run
-from .state.watching import watch_imports
 from .statistics import statistics
 from .stream import Stream
 from .tables import read_table
 from .task import Task, command, task
-from .venue import find_spooled_scripts_neighbours
 from .workflow import workflow
+from .workflow_state.import_watch import watch_imports
 
 __all__ = [
     "CommandFailed",

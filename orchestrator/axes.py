@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..streams.datasets.parameters import LATTICE_STEP
+from ranktide.streams.datasets.parameters import LATTICE_STEP
 
 Fractions = NDArray[np.float64]
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
-from ..workers.batches import rows_of
-from .batches import stretch
+from ranktide.workers.calls.batches import rows_of
+
 from .ensemble import Ensemble, Item, R
+from .frontend.batching import stretch
 
 
 class BatchEnsemble(Ensemble[Item, R]):

@@ -5,14 +5,15 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from ..checkpoints.stored import pickles
-from .flaws import Attention, Flaw
-from .hangs import StreamTies, UntimedWait
+from ranktide.common.stored import pickles
+
+from .control.calls.failure import Attention, Flaw
+from .frontend.deadlock_check import StreamTies, UntimedWait
 from .resume.records import Stored
 
 if TYPE_CHECKING:
+    from .control.calls.call import Job
     from .control.controller import Controller
-    from .control.jobs import Job
 
 Item = TypeVar("Item")
 R = TypeVar("R")

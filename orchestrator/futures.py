@@ -6,19 +6,20 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..checkpoints.stored import pickles
-from ..workers.binding import bound
+from ranktide.common.stored import pickles
+from ranktide.workers.calls.arguments import bound
+
+from .control.calls.failure import Flaw
 from .ensemble import WAKE_EVERY_S
 from .errors import Stopped
-from .flaws import Flaw
-from .hangs import StreamTies, UntimedWait
-from .resume.canonical import Placeholder
+from .frontend.deadlock_check import StreamTies, UntimedWait
+from .keys.value_digest import Placeholder
 from .resume.records import Stored
 
 if TYPE_CHECKING:
+    from .control.calls.call import Blob, Job
     from .control.controller import Controller
-    from .control.jobs import Blob, Job
-    from .resume.fingerprint import Fingerprint
+    from .keys.fingerprint import Fingerprint
 
 R = TypeVar("R")
 _UNDECODED: Any = object()

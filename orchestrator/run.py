@@ -9,28 +9,29 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ..checkpoints.durations import seconds
-from ..streams.buffers import Buffer, whole_number
-from ..streams.datasets.settings import Keep
+from ranktide.common.durations import seconds
+from ranktide.streams.buffers import Buffer, whole_number
+from ranktide.streams.datasets.settings import Keep
+
 from .control.controller import Controller
-from .display import Display
 from .ensemble import Ensemble
 from .errors import RunError
-from .feeder import Feeder
-from .folder import open_journal, set_aside
-from .opening import Streams
-from .preparing import Preparer
+from .frontend.call_builder import Preparer
+from .frontend.map_feeder import Feeder
+from .frontend.stream_factory import Streams
+from .monitoring.console import Display
+from .platforms.detect import find_venue
 from .resume import lease
 from .resume.answers import Answers
+from .resume.open_folder import open_journal, set_aside
 from .status import Status
 from .stream import Stream
-from .venue import find_venue
 
 if TYPE_CHECKING:
     from distributed import Client
     from pandas import DataFrame
 
-    from ..streams.datasets.dataset import Dataset
+    from ranktide.streams.datasets.dataset import Dataset
 
 Item = TypeVar("Item")
 R = TypeVar("R")
@@ -160,7 +161,7 @@ class Run:
         `cpus` of them go ahead of queued tasks. By default one does, and the rest take what is
         free. With no worker for `timeout`, the block raises.
         """
-        from .analysis.borrowing import dask_client
+        from .analysis.dask_client import dask_client
 
         self._check_open()
         return dask_client(self, cpus, timeout)

@@ -11,9 +11,10 @@ from typing import Any, overload
 
 import numpy as np
 
-from ..streams.buffers import whole_number
+from ranktide.streams.buffers import whole_number
+
 from .axes import Choices, axis_of
-from .neighbours import neighbour_order
+from .hilbert import neighbour_order
 from .points import BLOCK, Blocks, Grid, Point, Sample, random_blocks, sobol_blocks, stored_blocks
 
 _SOBOL_POINTS = 2**30

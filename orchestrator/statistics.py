@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ..workers.task_context import context
+from ranktide.workers.task_context import context
+
 from .task import task
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from ..streams.moments import Moments, Summary
-    from ..streams.reader import Reader
+    from ranktide.streams.moments import Moments, Summary
+    from ranktide.streams.reader import Reader
 
 # Enough to share a step's cost among small samples, and little enough to stay in the cache.
 _BATCH_BYTES = 256 << 10
@@ -23,7 +24,7 @@ def statistics(samples: Reader, *, save_every: int | str | None = None) -> dict[
 
     `save_every` is the `every` of its checkpoints, such as "5m".
     """
-    from ..streams.moments import Moments
+    from ranktide.streams.moments import Moments
 
     ctx = context()
     checkpoints, moments = ctx.checkpoints, Moments(ctx.rank, ctx.size)

@@ -1,13 +1,14 @@
-"""What `Run.status()` gives, and `status.json` holds. `status_text.py` puts it into words."""
+"""What `Run.status()` gives, and `status.json` holds."""
 
 import os
 
 import msgspec
 from msgspec.structs import replace
 
-from ..workers.folders import RunFolder
-from .status_text import details, headline
-from .wording import plain
+from ranktide.common.run_folder import RunFolder
+from ranktide.common.text import plain
+
+from .monitoring.status_text import details, headline
 
 FORMAT_VERSION = 1
 

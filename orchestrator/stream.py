@@ -8,18 +8,20 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from ..streams.buffers import Buffer, Fifo, Firo, Reservoir
-from ..streams.errors import StreamError
-from ..workers.binding import bound
-from .control.keeping import Shelf
-from .control.supply import StreamState
-from .flaws import Flaw
-from .hangs import Moment, StreamTies, UntimedWait
-from .resume.canonical import Placeholder
-from .resume.keys import Option
+from ranktide.streams.buffers import Buffer, Fifo, Firo, Reservoir
+from ranktide.streams.errors import StreamError
+from ranktide.workers.calls.arguments import bound
+
+from .control.calls.failure import Flaw
+from .control.streams.keeper import Shelf
+from .control.streams.state import StreamState
+from .frontend.deadlock_check import Moment, StreamTies, UntimedWait
+from .keys.call_key import Option
+from .keys.value_digest import Placeholder
 
 if TYPE_CHECKING:
-    from ..streams.datasets.dataset import Dataset
+    from ranktide.streams.datasets.dataset import Dataset
+
     from .control.controller import Controller
 
 # These are a part of readers' keys, so they never change.
@@ -78,7 +80,7 @@ class Stream:
 
     def dataset(self, timeout: float | None = None) -> "Dataset":
         """Wait until every member is kept. It raises if the stream was aborted."""
-        from ..streams.datasets.dataset import open_dataset
+        from ranktide.streams.datasets.dataset import open_dataset
 
         shelf, controller = self._kept(), self._controller
         what = f"the dataset of {self.name!r}"

@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 
-from ..workers.folders import folder_name
+from ranktide.common.run_folder import folder_name
+
 from .errors import RunError
+from .platforms.detect import step_aside
 from .run import DEFAULT_MAX_REQUEUES, DEFAULT_NODE_TIMEOUT_S, Run
-from .venue import step_aside
 
 P = ParamSpec("P")
 R = TypeVar("R")

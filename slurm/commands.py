@@ -5,8 +5,8 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
-from .environment import client_environment
 from .errors import QueryFailed, SlurmError
+from .launch.environment import client_environment
 
 TIMEOUT_S = 60.0
 RETRY_DELAYS_S = (1.0, 3.0)

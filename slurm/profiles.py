@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .directives import MEMORY_FORMS, Directive, parse_options
+from .batch.directives import MEMORY_FORMS, Directive, parse_options
 from .errors import SlurmError
 
 MAX_BYTES = 2**20

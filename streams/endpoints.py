@@ -6,22 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from . import wire
 from .atomic.holder import Holder
+from .batching.distributor import Dealer
+from .batching.reader_group import Team
 from .buffers import Buffer
-from .crew import Crew
-from .dealer import Dealer
-from .dispatch import Dispatch
-from .host import Host, Supply
-from .identities import name_of
-from .options import Finite
+from .checks.finite_option import Finite
+from .protocol import wire
+from .protocol.host import Host, Supply
+from .protocol.labels import name_of
+from .protocol.routes import Route
 from .reader import Reader
-from .receiver import Receiver
-from .sinks import Discard
-from .store import Store
-from .team import Team
-from .timed_host import TimedHost
-from .turns import Route
+from .receiving.sample_buffer import Store
+from .receiving.server import Receiver
+from .sending.fan_out import Dispatch
+from .sending.sinks import Discard
+from .sending.timed_host import TimedHost
+from .sending.writer_ranks import Crew
 from .writer import Writer
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .parts import Part, Parts, byte_array, foreign
+from .protocol.checkpoint_parts import Part, Parts, byte_array, foreign
 from .samples import Array, Batch
 from .schema import Field, Schema
 

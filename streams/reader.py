@@ -5,14 +5,23 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
-from .batching import Batcher, Steps
+from .batching.distributor import Dealer
+from .batching.loops import Batcher, Steps
+from .batching.to_device import Delivery, delivery_to, require_torch
 from .buffers import Buffer, Fifo, Reservoir, whole_number
-from .dealer import Dealer
-from .delivery import Delivery, delivery_to, require_torch
 from .errors import StreamError
-from .history import History
-from .identities import identify, is_batch
-from .parts import READER_FORMAT, Part, Parts, byte_array, foreign, pack_peek, rosters, unpack_peek
+from .protocol.checkpoint_parts import (
+    READER_FORMAT,
+    Part,
+    Parts,
+    byte_array,
+    foreign,
+    pack_peek,
+    rosters,
+    unpack_peek,
+)
+from .protocol.labels import identify, is_batch
+from .receiving.restored_ledger import History
 from .samples import Array, Batch, Sample
 from .schema import Schema
 
@@ -44,7 +53,7 @@ class Reader:
     @staticmethod
     def of(samples: Iterable[Mapping[str, Any]]) -> "Reader":
         """A one-rank reader that gives these samples in order, for calling a task directly."""
-        from .given import GivenReader
+        from .batching.list_reader import GivenReader
 
         return GivenReader(samples)
 
@@ -117,7 +126,7 @@ class Reader:
         A second `iter()` goes on where the first stopped. With `steps` it has a `len`.
         """
         require_torch()
-        from .torch_dataset import Batches, CountedBatches
+        from .batching.torch_dataset import Batches, CountedBatches
 
         if steps is None:
             return Batches(self, self.batches(size, device))

@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .blocks import Block, Box
+from .checks.finite import QuickTest, first_bad_value, quick_test, refusal_of
+from .checks.finite_option import Finite, fields_to_check, parse_finite
+from .checks.values import as_array
 from .errors import StreamError
-from .finite import QuickTest, first_bad_value, quick_test, refusal_of
-from .layout import Layout, check_together
-from .options import Finite, fields_to_check, parse_finite
-from .parts import HOLDING_WRITER_FORMAT, WRITER_FORMAT, Part, Parts, foreign
-from .relay import relaying
+from .protocol.block_layout import Layout, check_together
+from .protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, WRITER_FORMAT, Part, Parts, foreign
+from .protocol.routes import Turn
 from .samples import Array, Batch
 from .schema import Field, Schema
-from .sinks import Collector, Sink
-from .timed_host import TimedHost
-from .turns import Turn
-from .values import as_array
+from .sending.relay import relaying
+from .sending.sinks import Collector, Sink
+from .sending.timed_host import TimedHost
 
 _UNUSUAL = None, None, None
 

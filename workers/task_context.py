@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-    from ..checkpoints import Checkpointer
-    from ..collectives import Communicator
-    from .programs import Completed, ProgramHost
+    from ranktide.checkpoints import Checkpointer
+    from ranktide.collectives import Communicator
+
+    from .programs.execute import Completed, ProgramHost
 
 
 class Seat:
@@ -36,7 +37,7 @@ class Seat:
         return Path(tempfile.mkdtemp(prefix="ranktide-"))
 
     def checkpointer(self, context: "Context") -> "Checkpointer":
-        from ..checkpoints import Checkpointer
+        from ranktide.checkpoints import Checkpointer
 
         return Checkpointer(None, context.directory / "checkpoints")
 
@@ -47,7 +48,7 @@ class Seat:
         """Outside a run nothing watches for hangs."""
 
     def program_host(self) -> "ProgramHost":
-        from .programs import ProgramHost
+        from .programs.execute import ProgramHost
 
         return ProgramHost()
 
@@ -109,7 +110,7 @@ class Context:
     def collectives(self) -> "Communicator":
         """Ranktide's collectives over `comm`. The first use is collective."""
         if self._collectives is None:
-            from ..collectives import Communicator
+            from ranktide.collectives import Communicator
 
             self._collectives = Communicator(self.comm)
         return self._collectives
@@ -173,7 +174,7 @@ class Context:
         `env` adds variables, and `setup` is shell lines to run first. `mpi` is the program's own
         `mpiexec`, or a Slurm `--mpi` type. With `check`, a non-zero exit raises `CommandFailed`.
         """
-        from .programs import execute
+        from .programs.execute import execute
 
         self._programs += 1
         host = self._seat.program_host()

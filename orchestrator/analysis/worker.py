@@ -11,11 +11,11 @@ from typing import Any
 
 import msgspec
 
-from ...workers import protocol as p
-from ...workers.machine import memory_mb
-from ...workers.seat import RankSeat
-from ...workers.stream_host import current_seat
-from ...workers.uplink import find_route
+from ranktide.workers.agent.controller_link import find_route
+from ranktide.workers.calls.stream_host import current_seat
+from ranktide.workers.protocol import messages as p
+from ranktide.workers.rank.runtime import RankSeat
+from ranktide.workers.system.machine import memory_mb
 
 OVERRIDES: dict[str, Any] = {
     # Dask opens an HTTP port whatever it is told, and serves these to anyone.

@@ -8,22 +8,23 @@ from typing import Annotated, Any
 
 import typer
 
-from ...slurm.errors import SlurmError
-from ...slurm.profiles import load_profile
-from ...slurm.script import JobRequest, render
-from ...workers.folders import folder_name
+from ranktide.common.run_folder import folder_name
+from ranktide.slurm.batch.script import JobRequest, render
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.profiles import load_profile
+
 from ..errors import RunError
-from . import submit as submitting
 from .cancel import cancel_run
 from .clean import clean_run
 from .logs import Selection, show_logs
-from .pools import parse_pool
+from .run_lookup.follow import DEFAULT_PATIENCE_S
+from .run_lookup.run_files import JOB_LOG, find_run
 from .status import show_status
-from .study import plan_invocation
-from .submit_wait import wait_for_run
+from .submit import command as submitting
+from .submit.pools import parse_pool
+from .submit.script_analysis import plan_invocation
+from .submit.wait import wait_for_run
 from .terminal import MISUSED, Refusal, remark
-from .traces import JOB_LOG, find_run
-from .watching import DEFAULT_PATIENCE_S
 
 # Typer exports no name for it, and only some of its releases take it from click.
 _UsageError: Any = typer.BadParameter.__base__

@@ -6,10 +6,11 @@ import sys
 
 import msgspec
 
-from ...collectives import measure, selection
-from ...slurm.environment import step_environment
-from ...slurm.mpi import local_launch, rank_environment
-from ...workers.clean_heap import gaps_filled
+from ranktide.collectives.tuning import measure, selection
+from ranktide.slurm.launch.environment import step_environment
+from ranktide.slurm.launch.mpi import local_launch, rank_environment
+from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
+
 from .terminal import MISUSED, Refusal, remark, say
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")

@@ -6,13 +6,14 @@ import sys
 import time
 from pathlib import Path
 
-from ...slurm import queue
-from ...slurm.sbatch import submission_environment
-from .condition import Condition, Pulse, observe
+from ranktide.slurm.batch import queue
+from ranktide.slurm.batch.sbatch import submission_environment
+
 from .interrupt import interrupt_here
-from .jobs import RunJob
+from .run_lookup.follow import COMPLETING_S
+from .run_lookup.run_state import Condition, Pulse, observe
+from .run_lookup.slurm_jobs import RunJob
 from .terminal import UNDECIDED, Refusal, command_for, say
-from .watching import COMPLETING_S
 
 STEP_LIMIT_S = 60
 
@@ -101,7 +102,7 @@ def _interrupt_in_step(job_id: str, node: str, root: Path) -> str:
     step += ["--overlap", "--mem=0", "--gres=none", "--mpi=none", "--export=ALL", "--chdir=/"]
     try:
         done = subprocess.run(
-            [*step, sys.executable, "-P", "-m", f"{__package__}.interrupt", root],
+            [*step, sys.executable, "-P", "-m", "ranktide.orchestrator.cli.interrupt", root],
             env=submission_environment(os.environ, ""),
             stdin=subprocess.DEVNULL,
             capture_output=True,

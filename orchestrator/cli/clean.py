@@ -7,12 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from ...checkpoints.housekeeping import free_memory
-from ...workers.folders import RunFolder
-from ...workers.processes import kill_marked
-from ...workers.protocol import AgentOrders
+from ranktide.checkpoints.memory.housekeeping import free_memory
+from ranktide.common.run_folder import RunFolder
+from ranktide.workers.protocol.messages import AgentOrders
+from ranktide.workers.system.processes import kill_marked
+
 from ..resume import lease
-from .condition import observe
+from .run_lookup.run_state import observe
 from .terminal import Refusal, command_for, say
 
 

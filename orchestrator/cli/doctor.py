@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...slurm.errors import SlurmError
-from ...slurm.profiles import Profile, load_profile
-from ...slurm.text import compress_hostlist
-from ..doctor.bounded import NoAnswer, default_timeout_s, in_child
-from ..doctor.examination import examine
+from ranktide.common.text import plain
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.profiles import Profile, load_profile
+from ranktide.slurm.text import compress_hostlist
+
 from ..doctor.findings import Check, Finding, Verdict, failed, gravest, passed, skipped
+from ..doctor.isolation import NoAnswer, default_timeout_s, in_child
+from ..doctor.runner import examine
 from ..doctor.site_profile import write_profile
-from ..venue import step_aside
-from ..wording import plain
-from .submit import check_setup
+from ..platforms.detect import step_aside
+from .submit.command import check_setup
 from .terminal import MISUSED, Refusal, remark
 
 JSON_VERSION = 1

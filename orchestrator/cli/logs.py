@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ...slurm.errors import SlurmError
-from ...slurm.records import show_job
-from ...workers.folders import folder_name
-from ..wording import plain
-from .condition import Condition, observe
+from ranktide.common.run_folder import folder_name
+from ranktide.common.text import plain
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.records import show_job
+
+from .run_lookup.follow import watch
+from .run_lookup.run_files import JOB_LOG, read_traces
+from .run_lookup.run_state import Condition, observe
 from .status import QUERY_S
 from .terminal import MISUSED, Refusal, remark, say
-from .traces import JOB_LOG, read_traces
-from .watching import watch
 
 BLOCK_BYTES = 2**16
 _NAME = re.compile(r"(\d+)-start(\d+)-attempt(\d+)\.rank(\d+)\.log")

@@ -3,11 +3,12 @@
 import os
 from pathlib import Path
 
-from ..report.events import MOST_RUNS, write_events
+from ranktide.common.text import counted
+
 from ..report.page import render
 from ..report.starts import read_starts
-from ..wording import counted
-from .condition import Pulse, observe
+from ..report.tensorboard_export import MOST_RUNS, write_events
+from .run_lookup.run_state import Pulse, observe
 from .terminal import Refusal, remark, say
 
 FILE_NAME = "report.html"

@@ -10,14 +10,15 @@ from typing import Any
 
 import msgspec
 
+from ranktide.common.text import plain
+
+from ..monitoring.status_text import details, headline, waiting
 from ..status import Status, Wait, at_rest
-from ..status_text import details, headline, waiting
-from ..wording import plain
-from .condition import Condition, Pulse, observe
-from .queue_reasons import why_pending
+from .run_lookup.follow import watch
+from .run_lookup.queue_reasons import why_pending
+from .run_lookup.run_files import read_traces
+from .run_lookup.run_state import Condition, Pulse, observe
 from .terminal import INTERRUPTED, say
-from .traces import read_traces
-from .watching import watch
 
 JSON_VERSION = 1
 QUERY_S = 5

@@ -4,7 +4,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from ..wording import plain
+from ranktide.common.text import plain
 
 MISUSED = 2
 STOPPED = 75  # EX_TEMPFAIL, as the workflow itself exits

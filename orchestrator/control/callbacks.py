@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from ..hangs import THREAD_PREFIX, StreamTies
+from ..frontend.deadlock_check import THREAD_PREFIX, StreamTies
 
 STANDSTILL_S = 3.0
 

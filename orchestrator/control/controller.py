@@ -16,32 +16,33 @@ from typing import Any
 
 import zmq
 
-from ...workers import protocol as p
-from ...workers.folders import RunFolder
-from ..display import Display
+from ranktide.common.run_folder import RunFolder
+from ranktide.workers.protocol import messages as p
+
 from ..ensemble import Ensemble
 from ..errors import RunError, Stopped
-from ..flaws import Flaw
-from ..hangs import THREAD_PREFIX
+from ..frontend.deadlock_check import THREAD_PREFIX
+from ..monitoring.console import Display
+from ..monitoring.metrics_log import MetricsLog
+from ..monitoring.snapshot import Snapshots
+from ..monitoring.timeline import Timeline
+from ..platforms.detect import Venue
+from ..platforms.time_limit import Curfew, Stop
 from ..resume import lease
 from ..resume.answers import Answers
-from ..resume.history import History
 from ..resume.journal import Journal
+from ..resume.journal_reader import History
 from ..scheduling import events as e
 from ..status import Status, save
-from ..venue import Venue
-from .book import Book
 from .callbacks import Callbacks
-from .clerk import Clerk
-from .curfew import Curfew, Stop
-from .dispatcher import Dispatcher
-from .fleet import Fleet, Gone
-from .jobs import Blob, Job, Plan
+from .calls.call import Blob, Job, Plan
+from .calls.failure import Flaw
+from .calls.table import Book
+from .gangs.dispatcher import Dispatcher
 from .mailbox import Mailbox
-from .metrics import MetricsLog
-from .snapshot import Snapshots
-from .stalls import Stalls
-from .timeline import Timeline
+from .nodes.registry import Fleet, Gone
+from .periodic_io import Clerk
+from .streams.deadlock_breaker import Stalls
 
 TICK_S = 1.0
 GATHER_S = 0.001

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ranktide.checkpoints import Replicated
+from ranktide.common.optional import require
 from ranktide.orchestrator import Run, Space, task, workflow
 from ranktide.orchestrator.demo.solver import DT, POINTS, STEPS, Field, analytic, solve
 from ranktide.streams import Reader, Reservoir, Writer
 from ranktide.workers import context
-from ranktide.workers.extras import require
 from ranktide.workers.training import data_parallel
 
 # torch is imported where it is used, which spares every solver rank seconds of start-up.

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import tomli_w
 
-from ...slurm.profiles import Profile
+from ranktide.slurm.profiles import Profile
+
 from .findings import Check, Finding, failing_nodes
 
 _JOB_VARIABLES = {"account": "SLURM_JOB_ACCOUNT", "partition": "SLURM_JOB_PARTITION"}

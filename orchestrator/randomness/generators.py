@@ -14,8 +14,9 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from ...workers.loaded_types import is_a
-from .twister import comes_from_seed
+from ranktide.common.loaded_types import is_a
+
+from .mersenne_twister import comes_from_seed
 from .workflow_seed import twister_block
 
 _CLASSES = {

@@ -12,9 +12,10 @@ from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ...workers.randomness import library_of_global
-from ..resume.bytecode import analyse, nested
-from ..resume.origins import is_users
+from ranktide.workers.calls.randomness import library_of_global
+
+from ..keys.bytecode import analyse, nested
+from ..keys.user_modules import is_users
 from .generators import CallArguments, Found, bits_of, is_generator_class
 from .imported import MadeAtImport, made_at_import
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-from ..resume.canonical import Walker
-from ..resume.fingerprint import Fingerprint
+from ..keys.fingerprint import Fingerprint
+from ..keys.value_digest import Walker
 from .generators import Found
 from .imported import MadeAtImport
 from .reach import Reach

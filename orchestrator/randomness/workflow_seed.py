@@ -4,9 +4,10 @@ from typing import Any
 
 from xxhash import xxh3_64_digest
 
-from ...workers.randomness import global_generator, library_of_global
-from ..resume.additions import Addition, Additions
-from .twister import WORDS, Origin, block_of
+from ranktide.workers.calls.randomness import global_generator, library_of_global
+
+from ..keys.additions import Addition, Additions
+from .mersenne_twister import WORDS, Origin, block_of
 
 UNSEEDED = b"\0"
 _LARGEST_SEED = 2**40

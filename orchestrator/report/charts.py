@@ -11,10 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from ..wording import plain
-from .curves import Panel
-from .faults import PlacedFault
-from .occupancy import MOST_LANES, Floats, Occupancy, sample_edges
+from ranktide.common.text import plain
+
+from .sections.faults import PlacedFault
+from .sections.metric_curves import Panel
+from .sections.occupancy import MOST_LANES, Floats, Occupancy, sample_edges
 from .starts import Start
 
 # They stay apart for readers with the common kinds of colour blindness.

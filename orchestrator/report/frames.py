@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import RunError
 from ..resume import lease
-from .rows import read_rows
+from .formats.metrics import read_rows
 
 if TYPE_CHECKING:
     from pandas import DataFrame

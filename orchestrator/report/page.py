@@ -12,15 +12,17 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from ranktide.common.text import counted, listed, plain
+
 from ..status import Status
-from ..wording import counted, listed, plain
-from . import charts, repeating
-from .accounts import Accounts, add_up
-from .bottleneck import Balance, Verdict, verdict_on_run, weigh_streams
-from .curves import gather_panels
-from .faults import PlacedFault, choose_faults
-from .occupancy import occupancy
-from .rows import read_rows
+from . import charts
+from .formats.metrics import read_rows
+from .sections import reproduce
+from .sections.bottleneck import Balance, Verdict, verdict_on_run, weigh_streams
+from .sections.faults import PlacedFault, choose_faults
+from .sections.metric_curves import gather_panels
+from .sections.node_hours import Accounts, add_up
+from .sections.occupancy import occupancy
 from .starts import Start
 
 MOST_ROWS = 100
@@ -58,8 +60,8 @@ def render(
         faults=faults,
         fault_kinds=kinds,
         tasks=list(dict.fromkeys([*(status.tasks if status else ()), *layer_of])),
-        commands=repeating.commands(starts[-1].opening) if starts else [],
-        changes={b.number: repeating.changes(a.opening, b.opening) for a, b in pairwise(starts)},
+        commands=reproduce.commands(starts[-1].opening) if starts else [],
+        changes={b.number: reproduce.changes(a.opening, b.opening) for a, b in pairwise(starts)},
         made=time.time(),
         version=metadata.version("ranktide"),
     )
@@ -110,7 +112,7 @@ def _template(held_s: float) -> jinja2.Template:
         "percent": _percent,
         "count": "{:,}".format,
         "brief": lambda text: text if len(text) <= LONGEST_TEXT else f"{text[:LONGEST_TEXT]}…",
-        "shell": repeating.shell_line,
+        "shell": reproduce.shell_line,
     }
     constants = {
         "css": Markup((files / "page.css").read_text("utf-8")),

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import msgspec
 
-from ...workers.folders import RunFolder
-from . import records as r
-from .versions import refuse_other_version
+from ranktide.common.run_folder import RunFolder
+
+from .formats import timeline as r
+from .formats.versions import refuse_other_version
 
 
 @dataclass

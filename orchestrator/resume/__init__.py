@@ -1,1 +1,1 @@
-"""Keys, seeds, the journal and the lease: what lets a run start again where it stopped."""
+"""The journal and the lease: what lets a run start again where it stopped."""

@@ -3,13 +3,14 @@
 import os
 from functools import cache, cached_property
 
-from ...checkpoints.stored import pickles
-from ...workers.folders import RunFolder
-from ..wording import joined
+from ranktide.common.run_folder import RunFolder
+from ranktide.common.stored import pickles
+from ranktide.common.text import joined
+
+from ..keys.call_key import FormerKeys, checkpoint_key, ledgers_key, lineage, next_key
 from .answers import Answers, question
-from .history import History
 from .journal import Journal
-from .keys import FormerKeys, checkpoint_key, ledgers_key, lineage, next_key
+from .journal_reader import History
 from .records import NO_KEY, Fate, Kind
 
 _HEAD_BYTES = 1024

@@ -6,7 +6,8 @@ from collections import deque
 from msgspec.msgpack import encode
 from xxhash import xxh3_64_intdigest
 
-from ...workers.folders import RunFolder
+from ranktide.common.run_folder import RunFolder
+
 from ..errors import RunError
 from . import records as r
 

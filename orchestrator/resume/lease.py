@@ -13,11 +13,12 @@ from pathlib import Path
 import msgspec
 import psutil
 
-from ...slurm import queue
-from ...slurm.allocation import Allocation
-from ...slurm.errors import SlurmError
-from ...slurm.sbatch import SUCCESSOR
-from ...workers.folders import RunFolder
+from ranktide.common.run_folder import RunFolder
+from ranktide.slurm.allocation import Allocation
+from ranktide.slurm.batch import queue
+from ranktide.slurm.batch.sbatch import SUCCESSOR
+from ranktide.slurm.errors import SlurmError
+
 from ..errors import RunError
 
 EXPIRY_S = 15

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
-from ...workers.uses.files import Stamp
+from ranktide.workers.uses.files import Stamp
+
 from ..errors import RunError
 
 FORMAT_VERSION = 2

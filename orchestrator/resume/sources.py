@@ -9,9 +9,9 @@ from typing import Any
 
 import psutil
 
-from .bytecode import analyse, nested
-from .fingerprint import Fingerprint
-from .origins import is_users, module_file
+from ..keys.bytecode import analyse, nested
+from ..keys.fingerprint import Fingerprint
+from ..keys.user_modules import is_users, module_file
 
 
 class Sources:

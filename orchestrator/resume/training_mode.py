@@ -9,11 +9,12 @@ from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from ...checkpoints.stored import pickles
-from ...workers.modes import wholly_in_training
-from .additions import Addition, Additions
-from .bytecode import nested
-from .fingerprint import Fingerprint
+from ranktide.common.stored import pickles
+from ranktide.workers.calls.eval_mode import wholly_in_training
+
+from ..keys.additions import Addition, Additions
+from ..keys.bytecode import nested
+from ..keys.fingerprint import Fingerprint
 
 if TYPE_CHECKING:
     from ..futures import TaskFuture

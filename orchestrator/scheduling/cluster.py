@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from .events import NodeUp
-from .lanes import Gang
+from .queues import Gang
 from .resources import WHOLE_GPU, Ledger, Placement, Room, Shape, Share
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from .cluster import Cluster
-from .lanes import Gang, Lane
+from .queues import Gang, Lane
 from .resources import Ledger, Placement, Shape, Share, withholding
 
 

@@ -1,7 +1,7 @@
 """Room that is kept for the oldest job that does not fit, so that smaller ones cannot starve it."""
 
 from .cluster import Cluster
-from .lanes import Gang, Lane
+from .queues import Gang, Lane
 from .resources import Placement
 
 

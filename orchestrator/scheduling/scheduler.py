@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from . import events as e
-from . import placing, shortage
+from . import feasibility as shortage
+from . import placing
 from .cluster import Cluster
-from .lanes import Gang, Lane
-from .obstacles import Survey
+from .pending_reasons import Survey
+from .queues import Gang, Lane
 from .reservation import Reservation
 from .resources import Placement, Shape
 

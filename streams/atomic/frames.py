@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ..errors import StreamError
-from ..layout import Layout, check_together, uneven
+from ..protocol.block_layout import Layout, check_together, uneven
 from ..samples import Array
 
 #: Place, samples, and the lengths of a schema and a table, which are 0 if the layout is unchanged.

@@ -8,11 +8,11 @@ from itertools import repeat
 from pathlib import Path
 from typing import Self
 
-from ..crew import Crew
-from ..dispatch import Dispatch
 from ..errors import StreamError
-from ..layout import Layout, uneven
-from ..timed_host import TimedHost
+from ..protocol.block_layout import Layout, uneven
+from ..sending.fan_out import Dispatch
+from ..sending.timed_host import TimedHost
+from ..sending.writer_ranks import Crew
 from .frames import Frame, check_outlines
 from .spool import PutOrder, Spool
 

@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from ..errors import StreamError
-from ..layout import Layout
+from ..protocol.block_layout import Layout
 from ..schema import Schema
 from .frames import Frame, Outline, check_outlines, read_frames
 

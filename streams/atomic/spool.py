@@ -6,14 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from ..dispatch import Dispatch
 from ..errors import StreamError
-from ..layout import Layout
-from ..parts import HOLDING_WRITER_FORMAT, Part, Parts, byte_array
+from ..protocol.block_layout import Layout
+from ..protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, Part, Parts, byte_array
 from ..samples import Array, octets
 from ..schema import Schema
-from ..sinks import Discard
-from ..timed_host import TimedHost
+from ..sending.fan_out import Dispatch
+from ..sending.sinks import Discard
+from ..sending.timed_host import TimedHost
 from .file import MEMORY_BYTES, SampleFile
 from .frames import Frame, Outline, frame_head
 from .saved import Held, Stretch, stretches_of, verify, whole_samples

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..buffers import whole_number
 from ..errors import StreamError
-from ..identities import label_for
+from ..protocol.labels import label_for
 from ..samples import Array
 from ..schema import Field
 from .catalogue import SHARDS, VIRTUAL_FILE, Catalogue, Kept, batch_starts, find_copies

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
+from ..checks.finite_option import Finite, parse_finite
 from ..errors import StreamError
-from ..options import Finite, parse_finite
 from .files import publishing, write_at, writing_to
 
 NAME = "finite.json"

@@ -18,7 +18,7 @@ from .files import link_name, reading
 if TYPE_CHECKING:
     import h5py
 
-    from .columns import Column
+    from .writing.columns import Column
 
 PIECE_BYTES = 4 << 20
 _WINDOW_BYTES = 256 << 10
@@ -130,7 +130,7 @@ def read_member(folder: Path, kept: Kept) -> Iterator[dict[str, Array]]:
 
 
 def _column(path: Path, file: "h5py.File", field: Field) -> "Column":
-    from .columns import Column  # it brings h5py, which naming `Dataset` must not
+    from .writing.columns import Column  # it brings h5py, which naming `Dataset` must not
 
     return Column(path, file, field)
 

@@ -119,7 +119,7 @@ def audit_results(scene, calm_scene, reservoir=False):
 def leftovers(scene):
     found = [f"{p.node}: {p.command}" for p in scene.processes() if scene.role(p) != "system"]
     for node in scene.cluster.nodes:
-        # UCX's own are left on purpose: see workers/mpi_segments.py.
+        # UCX's own are left on purpose: see workers/system/mpich_shm.py.
         search = "find", "/dev/shm", "-type", "f", "-not", "-name", "ucx_shm_posix_*"
         files = scene.cluster.node_exec(node, *search).stdout.split()
         segments = scene.cluster.node_exec(node, "tail", "-n+2", "/proc/sysvipc/shm").stdout

@@ -107,14 +107,14 @@ class Scene:
         program, *words = process.command.split() or [""]
         program = os.path.basename(program)
         if program.startswith("python"):
-            if "ranktide.workers.agent" in words:
+            if "ranktide.workers.agent.main" in words:
                 return "agent"
-            if "ranktide.workers.rank" in words:
+            if "ranktide.workers.rank.main" in words:
                 # Only keepers and loaders have the compressors without having run a task.
                 return "keeper" if process.has_loaded("hdf5plugin") else "idle"
         if program in ("munged", "slurmd") or words == ["infinity"] or "_init" in words:
             return "system"
-        if "ranktide.workers.agent" in words:
+        if "ranktide.workers.agent.main" in words:
             return "agents' step"
         if "ranktide.workers." not in process.command:
             return "other"

@@ -10,15 +10,9 @@ import numpy as np
 import pytest
 from checkpoint_rig import Listener, restored, spread_state
 
-from ranktide.checkpoints import (
-    Checkpointer,
-    CheckpointMismatch,
-    Preempted,
-    Replicated,
-    load,
-    recovery,
-    team,
-)
+from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Preempted, Replicated, load
+from ranktide.checkpoints.memory import source as recovery
+from ranktide.checkpoints.ranks import group
 
 
 def a_rollback_keeps_its_slots(nodes, directory):
@@ -89,7 +83,7 @@ def a_rank_that_stays_away(nodes, directory):
                         checkpoints.wait()
             comm.Barrier()
             checkpoints.abandon()
-            assert [t.name for t in team.threading.enumerate()] == ["MainThread"]
+            assert [t.name for t in group.threading.enumerate()] == ["MainThread"]
 
 
 def one_full_node(nodes, directory):
@@ -125,7 +119,7 @@ def beside_busy_python(nodes, directory):
                 assert time.monotonic() < deadline
             assert checkpoints.read()[0].all()
         # The wait that it falls back on ends by itself, and also when the message comes.
-        ranks, message = team.Team(comm, 30, team.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = group.Team(comm, 30, group.threading.Event()), np.zeros(1, np.uint8)
         if comm.rank == 0:
             request = ranks._comm.Irecv(message, 1, 1)
             ranks._block([request])
@@ -148,7 +142,7 @@ def without_threads(nodes, directory):
             checkpoints.save(1, spread_state(1, comm.rank, 2))
             assert load(directory)["model"]["step"] == 1
         # Slow polls must not bring in the wait whose alarm a second thread sends.
-        ranks, message = team.Team(comm, 3000, team.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = group.Team(comm, 3000, group.threading.Event()), np.zeros(1, np.uint8)
         if comm.rank == 0:
             seconds = itertools.count()
 
@@ -159,8 +153,8 @@ def without_threads(nodes, directory):
                 return now
 
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(team, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
-                patch.delattr(team.Team, "_block")
+                patch.setattr(group, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+                patch.delattr(group.Team, "_block")
                 ranks.exchange([], [(1, message)], "a test")
             assert message[0] == 1
         else:

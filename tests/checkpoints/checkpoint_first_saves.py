@@ -9,7 +9,8 @@ import pytest
 from checkpoint_resizes import Solver
 from checkpoint_rig import Ledger, Listener
 
-from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Replicated, Shard, flushing, load
+from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Replicated, Shard, load
+from ranktide.checkpoints.disk import flusher
 
 
 class Holder(Solver):
@@ -84,7 +85,7 @@ def one_rank_diverges(nodes, directory):
 def ranks_fail_after_diverging(nodes, directory):
     if comm := nodes.gang("ab"):
         for name, failing in ("both", (0, 1)), ("one", (0,)):
-            with patch.object(flushing, "FAILING_TOGETHER_S", 60 if name == "both" else 0.1):
+            with patch.object(flusher, "FAILING_TOGETHER_S", 60 if name == "both" else 0.1):
                 checkpoints = Checkpointer(comm, directory / name, disk=False, host=Listener())
                 checkpoints.save(1, Replicated(1))
             if comm.rank in failing:

@@ -6,12 +6,8 @@ import shutil
 import numpy as np
 from checkpoint_rig import Ledger
 
-from ranktide.checkpoints import (
-    Checkpointer,
-    Replicated,
-    Shard,
-    stripes,
-)
+from ranktide.checkpoints import Checkpointer, Replicated, Shard
+from ranktide.checkpoints.memory import stripes
 
 
 def stored_formats(nodes, directory):

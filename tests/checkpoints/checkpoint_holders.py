@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from checkpoint_rig import Ledger, flip, restored, saved
 
-from ranktide.checkpoints import Checkpointer, CheckpointLost, housekeeping
+from ranktide.checkpoints import Checkpointer, CheckpointLost
+from ranktide.checkpoints.memory import housekeeping
 
 
 class Holder:

@@ -9,7 +9,7 @@ import numpy as np
 from checkpoint_rig import assert_is_step, spread_state
 
 from ranktide.checkpoints import Checkpointer, CheckpointLost, Preempted, Replicated
-from ranktide.workers.clean_heap import gaps_filled
+from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 
 with gaps_filled():
     from mpi4py import MPI

@@ -13,32 +13,33 @@ from ranktide.checkpoints import Checkpointer, CheckpointLost, load
 # Each is: the phase, the rank that dies, the function, the call of it before which the rank
 # dies, and the steps that may come back.
 FAULTS = {
-    "first copy": ("first", 1, "arrays.copy_out", 2, {None}),
-    "first record": ("first", 0, "saving.Saver._mark_saved", 1, {1}),
-    "unseal": ("save", 1, "slots.Slot.unseal", 1, {2}),
-    "reserve": ("save", 1, "slots.Region.reserve", 1, {2}),
-    "copy": ("save", 1, "arrays.copy_out", 2, {2}),
-    "exchange": ("save", 1, "team.Team.exchange", 1, {2}),
-    "encode": ("save", 1, "erasure.combine", 1, {2}),
-    "seal": ("save", 1, "slots.Slot.seal", 1, {2, 3}),
-    "rename manifest": ("save", 0, "slots.Path.replace", 1, {2, 3}),
-    "agree": ("save", 1, "saving.Saver._first", 2, {3}),
-    "lay out file": ("flush", 1, "disk._Datasets.reserve", 2, {3}),
-    "fsync": ("flush", 1, "disk.os.fsync", 1, {3}),
-    "disk manifest": ("flush", 0, "disk.write_durably", 1, {3}),
-    "rename folder": ("flush", 0, "disk.Path.rename", 1, {3}),
-    "prune": ("flush", 0, "disk.shutil.rmtree", 1, {3}),
-    "free": ("close", 1, "slots.Region.release", 2, {3}),
-    "survey": ("restore", 1, "recovery.digest", 2, {2}),
-    "read": ("restore", 1, "resharding.Read.deliver", 2, {2}),
-    "drop older slot": ("restore", 0, "recovery.Path.unlink", 2, {2}),
-    "protect again": ("restore", 1, "slots.Slot.seal", 2, {2}),
-    "drop old attempt": ("restore", 0, "site.Path.unlink", 6, {2}),
+    "first copy": ("first", 1, "state.arrays:copy_out", 2, {None}),
+    "first record": ("first", 0, "saver:Saver._mark_saved", 1, {1}),
+    "unseal": ("save", 1, "memory.slots:Slot.unseal", 1, {2}),
+    "reserve": ("save", 1, "memory.slots:Region.reserve", 1, {2}),
+    "copy": ("save", 1, "state.arrays:copy_out", 2, {2}),
+    "exchange": ("save", 1, "ranks.group:Team.exchange", 1, {2}),
+    "encode": ("save", 1, "memory.erasure:combine", 1, {2}),
+    "seal": ("save", 1, "memory.slots:Slot.seal", 1, {2, 3}),
+    "rename manifest": ("save", 0, "memory.slots:Path.replace", 1, {2, 3}),
+    "agree": ("save", 1, "saver:Saver._first", 2, {3}),
+    "lay out file": ("flush", 1, "disk.writer:_Datasets.reserve", 2, {3}),
+    "fsync": ("flush", 1, "disk.writer:os.fsync", 1, {3}),
+    "disk manifest": ("flush", 0, "disk.writer:write_durably", 1, {3}),
+    "rename folder": ("flush", 0, "disk.writer:Path.rename", 1, {3}),
+    "prune": ("flush", 0, "disk.writer:shutil.rmtree", 1, {3}),
+    "free": ("close", 1, "memory.slots:Region.release", 2, {3}),
+    "survey": ("restore", 1, "memory.source:digest", 2, {2}),
+    "read": ("restore", 1, "restore.resharding:Read.deliver", 2, {2}),
+    "drop older slot": ("restore", 0, "memory.source:Path.unlink", 2, {2}),
+    "protect again": ("restore", 1, "memory.slots:Slot.seal", 2, {2}),
+    "drop old attempt": ("restore", 0, "ranks.topology:Path.unlink", 6, {2}),
 }
 
 
 def arm(function, call, evidence, die):
-    module, *path, name = function.split(".")
+    module, qualified_name = function.split(":")
+    *path, name = qualified_name.split(".")
     owner = importlib.import_module(f"ranktide.checkpoints.{module}")
     for part in path:
         owner = getattr(owner, part)

@@ -11,10 +11,8 @@ from checkpoint_rig import (
     spread_state,
 )
 
-from ranktide.checkpoints import (
-    Checkpointer,
-    stripes,
-)
+from ranktide.checkpoints import Checkpointer
+from ranktide.checkpoints.memory import stripes
 
 
 def node_losses(nodes, directory):

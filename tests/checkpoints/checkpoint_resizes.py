@@ -14,14 +14,8 @@ from checkpoint_rig import (
     spread_state,
 )
 
-from ranktide.checkpoints import (
-    Checkpointer,
-    CheckpointMismatch,
-    Replicated,
-    Shard,
-    load,
-    reading,
-)
+from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Replicated, Shard, load
+from ranktide.checkpoints.disk import reader
 
 
 def resharding_from_disk(nodes, directory):
@@ -36,7 +30,7 @@ def resharding_from_disk(nodes, directory):
 def ranks_read_only_what_they_need(nodes, directory):
     comm = nodes.gang("abcde")
     length, sources = 1 << 20, []
-    reading.DiskSource.check = lambda self, reads: sources.append(self)
+    reader.DiskSource.check = lambda self, reads: sources.append(self)
     state = {"u": Shard(np.ones(length), comm.rank * length, 5 * length)}
     host = Listener()
     with Checkpointer(comm, directory, host=host) as checkpoints:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ranktide.checkpoints import Checkpointer, CheckpointLost, Replicated, Shard, housekeeping
+from ranktide.checkpoints import Checkpointer, CheckpointLost, Replicated, Shard
+from ranktide.checkpoints.memory import housekeeping
 
 ROWS, COLUMNS = 301, 257
 

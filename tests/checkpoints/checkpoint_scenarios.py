@@ -13,7 +13,8 @@ import checkpoint_resizes
 import mpi4py
 from checkpoint_rig import Nodes
 
-from ranktide.checkpoints import stripes, team
+from ranktide.checkpoints.memory import stripes
+from ranktide.checkpoints.ranks import group
 
 MODULES = [
     checkpoint_agreement,
@@ -24,7 +25,7 @@ MODULES = [
     checkpoint_resizes,
 ]
 stripes.CHUNK_BYTES = 64 << 10  # many stripes from little data
-team.GRACE_S = 0.3
+group.GRACE_S = 0.3
 
 if __name__ == "__main__":
     *names, top = sys.argv[1:]

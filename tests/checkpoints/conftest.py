@@ -3,7 +3,7 @@ import tempfile
 
 import pytest
 
-from ranktide.checkpoints import housekeeping
+from ranktide.checkpoints.memory import housekeeping
 
 
 @pytest.fixture(autouse=True)

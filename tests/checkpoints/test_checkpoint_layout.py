@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from ranktide.checkpoints import erasure
-from ranktide.checkpoints.description import Piece
-from ranktide.checkpoints.resharding import plan_reads
-from ranktide.checkpoints.stripes import form_groups, lay_out
+from ranktide.checkpoints.memory import erasure
+from ranktide.checkpoints.memory.stripes import form_groups, lay_out
+from ranktide.checkpoints.restore.resharding import plan_reads
+from ranktide.checkpoints.state.description import Piece
 
 
 def test_stripes_cover_every_byte_once_and_never_share_a_node():

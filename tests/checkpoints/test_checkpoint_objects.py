@@ -19,7 +19,8 @@ import pytest
 import torch
 from checkpoint_rig import Ledger, alone
 
-from ranktide.checkpoints import CheckpointMismatch, Replicated, description
+from ranktide.checkpoints import CheckpointMismatch, Replicated
+from ranktide.checkpoints.state import description
 from ranktide.orchestrator import task
 from ranktide.workers.training import diloco
 

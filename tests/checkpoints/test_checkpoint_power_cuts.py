@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ranktide.checkpoints import housekeeping
+from ranktide.checkpoints.memory import housekeeping
 
 from support import wait_until
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from ranktide.checkpoints import housekeeping, load
-from ranktide.checkpoints.record import read_record
+from ranktide.checkpoints import load
+from ranktide.checkpoints.disk.directory_record import read_record
+from ranktide.checkpoints.memory import housekeeping
 
 from support import mpi_run
 

@@ -15,8 +15,8 @@ import torch
 from checkpoint_rig import Listener, alone
 
 from ranktide.checkpoints import CheckpointMismatch, Replicated, Shard, load
-from ranktide.checkpoints.plain import Pickled
-from ranktide.checkpoints.staging import Staging
+from ranktide.checkpoints.state.gpu_staging import Staging
+from ranktide.checkpoints.state.plain import Pickled
 
 TORCH_DTYPES = [
     "bool",

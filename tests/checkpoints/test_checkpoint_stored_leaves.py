@@ -25,8 +25,10 @@ import torch
 from checkpoint_rig import Ledger, alone, memory_files
 from torch.distributed import tensor as dtensor
 
-from ranktide.checkpoints import Replicated, Shard, description, housekeeping, load
-from ranktide.checkpoints.record import read_record
+from ranktide.checkpoints import Replicated, Shard, load
+from ranktide.checkpoints.disk.directory_record import read_record
+from ranktide.checkpoints.memory import housekeeping
+from ranktide.checkpoints.state import description
 from ranktide.collectives.torch import init_process_group, node_mesh
 from ranktide.workers.training.outer import DiLoCo, Settings
 

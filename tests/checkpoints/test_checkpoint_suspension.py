@@ -5,7 +5,7 @@ from types import SimpleNamespace as Fake
 
 import pytest
 
-from ranktide.checkpoints import team
+from ranktide.checkpoints.ranks import group
 
 
 def test_a_suspension_counts_toward_no_timeout(monkeypatch):
@@ -17,8 +17,8 @@ def test_a_suspension_counts_toward_no_timeout(monkeypatch):
         return look + 86400 * (look >= 5)
 
     never = Fake(MPI=Fake(Request=Fake(Testall=lambda requests: False)))
-    monkeypatch.setattr(team, "time", Fake(monotonic=monotonic, sleep=lambda _: None))
+    monkeypatch.setattr(group, "time", Fake(monotonic=monotonic, sleep=lambda _: None))
     monkeypatch.setitem(sys.modules, "mpi4py", never)
     with pytest.raises(TimeoutError):
-        team.Team(None, 60, threading.Event())._wait([], "due()")
+        group.Team(None, 60, threading.Event())._wait([], "due()")
     assert next(looks) == pytest.approx(60, abs=2)

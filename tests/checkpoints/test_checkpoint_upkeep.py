@@ -15,14 +15,9 @@ import numpy as np
 import pytest
 from checkpoint_rig import Listener, alone, flip, memory_files
 
-from ranktide.checkpoints import (
-    Checkpointer,
-    CheckpointLost,
-    Preempted,
-    flushing,
-    housekeeping,
-    load,
-)
+from ranktide.checkpoints import Checkpointer, CheckpointLost, Preempted, load
+from ranktide.checkpoints.disk import flusher
+from ranktide.checkpoints.memory import housekeeping
 from ranktide.checkpoints.settings import best_interval_s
 
 from support import wait_until
@@ -183,8 +178,8 @@ def test_without_shared_memory_saves_go_to_disk(tmp_path, monkeypatch):
 
 
 def test_due_is_false_and_save_waits_while_no_slot_is_free(tmp_path, monkeypatch):
-    gate, write = threading.Event(), flushing.write_generation
-    monkeypatch.setattr(flushing, "write_generation", lambda *a: gate.wait(30) and write(*a))
+    gate, write = threading.Event(), flusher.write_generation
+    monkeypatch.setattr(flusher, "write_generation", lambda *a: gate.wait(30) and write(*a))
     with alone(tmp_path, every="0.001ms") as checkpoints:
         checkpoints.save(1, state(1))
         checkpoints.save(2, state(2))

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from checkpoint_rig import alone, memory_files
 
-from ranktide.workers import chunk_server, chunk_wire
-from ranktide.workers.chunk_client import AgentHolder
+from ranktide.workers.checkpoint_memory import server as chunk_server
+from ranktide.workers.checkpoint_memory import wire
+from ranktide.workers.checkpoint_memory.client import AgentHolder
 
 SECRET = b"s" * 32
 
@@ -64,8 +65,8 @@ def test_each_side_needs_the_secret(server, monkeypatch):
     with pytest.raises(OSError, match="the agent on n did not give its memory"):
         AgentHolder("n", server.address, b"x" * 32).files("any")
     sock = socket.create_connection(server.address)
-    sock.sendall(os.urandom(chunk_wire.NONCE_BYTES + chunk_wire.PROOF_BYTES))
-    assert len(until_closed(sock)) == chunk_wire.NONCE_BYTES
+    sock.sendall(os.urandom(wire.NONCE_BYTES + wire.PROOF_BYTES))
+    assert len(until_closed(sock)) == wire.NONCE_BYTES
 
     monkeypatch.setattr(
         chunk_server.ChunkServer, "_serve", lambda _, s, n: s.sendall(bytes(32)) or s.close()
@@ -78,13 +79,13 @@ def test_silent_callers_keep_nobody_out(server, monkeypatch):
     monkeypatch.setattr(chunk_server, "MOST_UNGREETED", 3)
     silent = [socket.create_connection(server.address) for _ in range(6)]
     assert AgentHolder("n", server.address, SECRET).files("any") == {}
-    assert len(until_closed(silent[0])) == chunk_wire.NONCE_BYTES
+    assert len(until_closed(silent[0])) == wire.NONCE_BYTES
     for sock in silent:
         sock.close()
 
 
 def test_silence_has_a_deadline_on_both_sides(server, monkeypatch):
-    monkeypatch.setattr(chunk_wire, "SILENCE_LIMIT_S", 0.05)
-    assert len(until_closed(socket.create_connection(server.address))) == chunk_wire.NONCE_BYTES
+    monkeypatch.setattr(wire, "SILENCE_LIMIT_S", 0.05)
+    assert len(until_closed(socket.create_connection(server.address))) == wire.NONCE_BYTES
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(OSError, match="timed out"):
         AgentHolder("n", mute.getsockname(), SECRET).files("any")

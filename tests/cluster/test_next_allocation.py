@@ -5,7 +5,7 @@ from contextlib import suppress
 import pytest
 from studies import Study
 
-from ranktide.orchestrator.report.accounts import add_up
+from ranktide.orchestrator.report.sections.node_hours import add_up
 from ranktide.orchestrator.report.starts import read_starts
 
 from support import wait_until

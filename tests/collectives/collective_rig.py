@@ -6,14 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktide.slurm.mpi import find_library, local_launch, rank_environment
+from ranktide.slurm.launch.mpi import find_library, local_launch, rank_environment
 
 HERE = Path(__file__).parent
 SETTINGS = {"OMP_NUM_THREADS": "1", "RANKTIDE_SELECTION": str(HERE / "no-such-table.json")}
 # The longest scenarios take 150 s where the cores are shared with other work.
 HUNG_AFTER_S = 400
 MPI4PY_UNDER_SRUN = """
-from ranktide.workers.clean_heap import gaps_filled
+from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 with gaps_filled():
     from mpi4py import MPI, run
 run.main()

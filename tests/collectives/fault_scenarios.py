@@ -13,13 +13,8 @@ from mpi4py import MPI
 from rank_support import RANK, SIZE, WORLD, main, segments
 from value_scenarios import CASES, check_against_numpy
 
-from ranktide.collectives import (
-    CollectiveMismatch,
-    CollectiveTimeout,
-    Communicator,
-    agreement,
-    discovery,
-)
+from ranktide.collectives import CollectiveMismatch, CollectiveTimeout, Communicator, discovery
+from ranktide.collectives.algorithms import call_check
 
 
 def mismatches():
@@ -106,8 +101,8 @@ def early_close():
                 with pytest.raises(CollectiveMismatch, match=f"closed by rank {leaver} on"):
                     comm.allreduce(np.ones(8000 * (1 + leaver % 2)))
     discovery.finish(WORLD.Ibarrier(), 60)
-    agreement.free_closed(patience_s=60)
-    assert not agreement._closing
+    call_check.free_closed(patience_s=60)
+    assert not call_check._closing
 
 
 def working_long_after_the_last_collective():

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from collective_rig import launch
 
-from ranktide.collectives import measure, selection
-from ranktide.collectives.selection import COLLECTIVES, Selection
+from ranktide.collectives.tuning import measure, selection
+from ranktide.collectives.tuning.selection import COLLECTIVES, Selection
 
 from support import BIN
 

@@ -12,8 +12,8 @@ import pytest
 from collective_rig import passes
 
 from ranktide.collectives.acceleration import native, why_absent
-from ranktide.collectives.compression import Codec
-from ranktide.collectives.reduction import kernel_for
+from ranktide.collectives.algorithms.compression import Codec
+from ranktide.collectives.algorithms.reduction import kernel_for
 
 from support import ROOT
 

@@ -1,4 +1,4 @@
-from ranktide.collectives.watch import NOTE_BYTES, Kind, Note
+from ranktide.collectives.transport.peer_watch import NOTE_BYTES, Kind, Note
 
 
 def test_a_note_that_is_seen_half_written_says_nothing():

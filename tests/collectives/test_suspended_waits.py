@@ -3,7 +3,8 @@ import time
 
 import pytest
 
-from ranktide.collectives import CollectiveTimeout, waiting, watch
+from ranktide.collectives import CollectiveTimeout, waiting
+from ranktide.collectives.transport import peer_watch
 
 LIMIT_S = 60
 
@@ -21,7 +22,7 @@ def suspended(monkeypatch):
             return self.last / 4 + 86400 * (self.last >= 10)
 
     clock = Clock()
-    for module in (waiting, watch):
+    for module in (waiting, peer_watch):
         assert module.time is time
         monkeypatch.setattr(module, "time", clock)
     return clock
@@ -33,7 +34,7 @@ def test_a_plain_wait_does_not_count_a_suspension(suspended):
 
 
 def test_a_watched_wait_does_not_count_a_suspension_or_an_earlier_wait(suspended):
-    watching = watch.Watch(LIMIT_S, lambda: None)
+    watching = peer_watch.Watch(LIMIT_S, lambda: None)
     for waits in (1, 2):
         with pytest.raises(CollectiveTimeout):
             watching.until(lambda: False, lambda: "rank 1")

@@ -15,7 +15,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from ranktide.collectives import CollectiveMismatch, Communicator, arrays, discovery, nccl
+from ranktide.collectives import CollectiveMismatch, Communicator, arrays, discovery
+from ranktide.collectives.algorithms import nccl
 from ranktide.collectives.torch import compress_gradients, init_process_group, node_mesh
 
 

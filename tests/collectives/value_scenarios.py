@@ -12,8 +12,8 @@ from mpi4py import MPI
 from rank_support import RANK, SIZE, WORLD, main, same_everywhere, segments
 
 from ranktide.collectives import CollectiveMismatch, Communicator, acceleration, discovery
-from ranktide.collectives.calls import Route
-from ranktide.collectives.selection import COLLECTIVES, Selection
+from ranktide.collectives.algorithms.calls import Route
+from ranktide.collectives.tuning.selection import COLLECTIVES, Selection
 
 CHUNK_BYTES = 2**17
 REFERENCES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "prod": np.prod}

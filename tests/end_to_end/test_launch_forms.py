@@ -11,7 +11,7 @@ import psutil
 import pytest
 from studies import Study, marks
 
-from ranktide.slurm.mpi import find_library
+from ranktide.slurm.launch.mpi import find_library
 
 from support import BIN, ROOT, wait_until
 
@@ -52,7 +52,7 @@ def mpirun(ranks):
 def is_a_trainer(process):
     """A standby process has torch loaded too."""
     with suppress(psutil.NoSuchProcess):
-        is_a_rank = "ranktide.workers.rank" in process.cmdline()
+        is_a_rank = "ranktide.workers.rank.main" in process.cmdline()
         return is_a_rank and any("libtorch" in m.path for m in process.memory_maps())
 
 
@@ -138,7 +138,7 @@ def test_the_demo_runs_installed_outside_the_checkout(tmp_path):
     python = venv / "bin" / "python"
     flags = ("--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
     output_of(python, "-m", "pip", "install", *flags, f"git+file://{source}")
-    assert len(list(packages.glob("ranktide/*/py.typed"))) == 6
+    assert len(list(packages.glob("ranktide/*/py.typed"))) == 7
     assert shipped_files(packages / "ranktide") == shipped_files(source)
     assert list(packages.glob("ranktide/collectives/_native.*.so"))
     shutil.rmtree(source)

@@ -7,12 +7,13 @@ import pytest
 from support import ROOT
 
 MAY_IMPORT = {
-    "orchestrator": {"workers", "slurm", "streams", "checkpoints", "collectives"},
-    "workers": {"slurm", "streams", "checkpoints", "collectives"},
-    "streams": {"collectives"},
-    "checkpoints": {"collectives"},
-    "collectives": set(),
-    "slurm": set(),
+    "orchestrator": {"workers", "slurm", "streams", "checkpoints", "collectives", "common"},
+    "workers": {"slurm", "streams", "checkpoints", "collectives", "common"},
+    "streams": {"collectives", "common"},
+    "checkpoints": {"collectives", "common"},
+    "collectives": {"common"},
+    "slurm": {"common"},
+    "common": set(),
 }
 
 

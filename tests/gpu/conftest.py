@@ -2,9 +2,9 @@
 
 import pytest
 
-from ranktide.checkpoints.housekeeping import ROOT_VARIABLE
+from ranktide.checkpoints.memory.housekeeping import ROOT_VARIABLE
 from ranktide.orchestrator import Run
-from ranktide.workers.machine import visible_gpus
+from ranktide.workers.system.machine import visible_gpus
 
 
 @pytest.fixture(scope="module", autouse=True)

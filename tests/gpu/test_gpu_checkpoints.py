@@ -8,7 +8,7 @@ from gpu_rig import call, keep_busy, new_net
 from studies import Study
 
 from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Replicated, Shard, load
-from ranktide.checkpoints.staging import BUFFER_BYTES
+from ranktide.checkpoints.state.gpu_staging import BUFFER_BYTES
 from ranktide.workers import context
 
 from support import ROOT

@@ -48,7 +48,7 @@ def test_batches_reach_a_gpu_whole_while_it_is_busy(mode):
 
 
 def test_a_pinned_buffer_is_not_refilled_or_read_before_its_copy_ends():
-    from ranktide.streams.delivery import Upload
+    from ranktide.streams.batching.to_device import Upload
     from ranktide.streams.samples import Batch
 
     upload, copies = Upload(torch.device("cuda")), []

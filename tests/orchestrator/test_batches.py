@@ -9,9 +9,10 @@ import pytest
 from studies import mark, marks
 
 from ranktide.orchestrator import Run, Space, task
-from ranktide.orchestrator.batches import batches_of
+from ranktide.orchestrator.frontend.batching import batches_of
 from ranktide.streams import StreamError, Writer
-from ranktide.workers import batches, context
+from ranktide.workers import context
+from ranktide.workers.calls import batches
 
 
 @task(batch=4)

@@ -14,10 +14,10 @@ import sys
 import time
 from pathlib import Path
 
-from ranktide.slurm import mpi
 from ranktide.slurm.allocation import Node, discover
 from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.steps import agent_step, step_environment
+from ranktide.slurm.launch import mpi
+from ranktide.slurm.launch.steps import agent_step, step_environment
 
 
 def publish(path, value):

@@ -8,10 +8,10 @@ import pytest
 import stand_ins
 from probed_job import PROBE
 
-from ranktide.slurm import library, mpi
 from ranktide.slurm.allocation import Node
 from ranktide.slurm.errors import MpiNotFound, SlurmError
-from ranktide.slurm.steps import UnsupportedLayout, gang_step, step_environment
+from ranktide.slurm.launch import library, mpi
+from ranktide.slurm.launch.steps import UnsupportedLayout, gang_step, step_environment
 
 
 def layout_of(text, gpus=0):
@@ -45,8 +45,8 @@ def test_local_ranks_are_one_unbound_world():
 def test_a_rank_of_mpirun_can_start_a_world_and_a_lone_process():
     code = f"""
 import os, subprocess, sys
-from ranktide.slurm.mpi import local_launch
-from ranktide.slurm.steps import step_environment
+from ranktide.slurm.launch.mpi import local_launch
+from ranktide.slurm.launch.steps import step_environment
 launch = local_launch(2)
 for prefix in (launch.argv, []):
     env = step_environment(os.environ) | launch.env

@@ -8,12 +8,12 @@ import time
 import pytest
 import stand_ins
 
-from ranktide.slurm import queue
+from ranktide.slurm.batch import queue
+from ranktide.slurm.batch.queue import Job, JobState
+from ranktide.slurm.batch.sbatch import tagged_jobs
+from ranktide.slurm.batch.script import JobRequest, render
 from ranktide.slurm.errors import QueryFailed, SlurmError
 from ranktide.slurm.profiles import Profile
-from ranktide.slurm.queue import Job, JobState
-from ranktide.slurm.sbatch import tagged_jobs
-from ranktide.slurm.script import JobRequest, render
 
 from slurm_testbed import SCRIPT
 from support import wait_until

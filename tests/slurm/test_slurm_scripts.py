@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from ranktide.slurm.directives import Directive, directives_of, parse_options
+from ranktide.slurm.batch.directives import Directive, directives_of, parse_options
+from ranktide.slurm.batch.script import JobRequest, Pool, render
 from ranktide.slurm.errors import SlurmError
 from ranktide.slurm.profiles import Profile, load_profile
-from ranktide.slurm.script import JobRequest, Pool, render
 
 from support import wait_until
 

@@ -3,8 +3,8 @@ import json
 import pytest
 import stand_ins
 
-from ranktide.slurm import queue
 from ranktide.slurm.allocation import Allocation
+from ranktide.slurm.batch import queue
 
 from support import wait_until
 
@@ -15,7 +15,7 @@ import dataclasses, json, os, subprocess, sys, time
 from pathlib import Path
 from ranktide.slurm import queue
 from ranktide.slurm.allocation import discover
-from ranktide.slurm.steps import agent_step, step_environment
+from ranktide.slurm.launch.steps import agent_step, step_environment
 
 def publish(name, value):
     Path(f"{name}.new").write_text(json.dumps(value, default=str))

@@ -17,8 +17,8 @@ from stream_rig import LARGE, SMALL, Host, check, identities, open_writer, put_r
 
 from ranktide.streams import Fifo, Firo, Reservoir, StreamError
 from ranktide.streams.endpoints import Supply
-from ranktide.streams.history import History
-from ranktide.streams.store import Store
+from ranktide.streams.receiving.restored_ledger import History
+from ranktide.streams.receiving.sample_buffer import Store
 
 comm = MPI.COMM_WORLD
 stream = partial(stream_rig.stream, comm=comm)

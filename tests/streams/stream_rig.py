@@ -10,7 +10,7 @@ import numpy as np
 
 from ranktide.streams.blocks import Block
 from ranktide.streams.endpoints import Crew, Holder, Route, Supply, reading, writing, writing_to
-from ranktide.streams.wire import Address
+from ranktide.streams.protocol.wire import Address
 
 SECRET = bytes(range(32))
 SMALL, LARGE = 4, 32_768  # float32 values: one size is coalesced, the other goes straight through

@@ -26,13 +26,15 @@ from stream_rig import (
     stream,
 )
 
-from ranktide.streams import Block, Fifo, Firo, StreamError, Writer, party, wire
+from ranktide.streams import Block, Fifo, Firo, StreamError, Writer
 from ranktide.streams.blocks import Box, check_cover
-from ranktide.streams.digest import Digest
 from ranktide.streams.endpoints import Route, writing
-from ranktide.streams.layout import Layout
+from ranktide.streams.protocol import wire
+from ranktide.streams.protocol.block_layout import Layout
+from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.receiving import member_session
 from ranktide.streams.schema import Schema
-from ranktide.streams.sender import Sender
+from ranktide.streams.sending.sender import Sender
 
 from support import wait_until
 
@@ -196,7 +198,7 @@ def test_ranks_that_catch_a_refusal_cannot_mix_samples(many, atomic, tmp_path):
                     out.put(u=Block([value], rank, 2))
 
     with stream(Fifo(8)) as rig, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(party, "HANG_UP_GRACE_S", 0.2)
+        patch.setattr(member_session, "HANG_UP_GRACE_S", 0.2)
         options = {"finite": True, "spool_folder": tmp_path if atomic else None}
         fed = rig.feed(lambda: run_ranks(2, [route(rig)], work, **options))
         assert [sample["u"].tolist() for sample in rig.reader] in ([], [[0, 0]])
@@ -265,7 +267,7 @@ def test_a_rank_that_never_puts_is_named_in_the_end(leaves, monkeypatch):
             finally:
                 over.set()
         wait_until(lambda: rig.received() == 1, "the first sample")
-        monkeypatch.setattr(party, "HANG_UP_GRACE_S" if leaves else "RANK_PATIENCE_S", 0)
+        monkeypatch.setattr(member_session, "HANG_UP_GRACE_S" if leaves else "RANK_PATIENCE_S", 0)
         if not leaves:
             over.wait()
         raise ZeroDivisionError

@@ -10,12 +10,12 @@ from random import Random
 import numpy as np
 import pytest
 
+from ranktide.common.index_set import IndexSet
 from ranktide.streams import Fifo, Firo, Reservoir
-from ranktide.streams.planning import Standing, last_shares, peek_counts
-from ranktide.streams.policies import policy_for
-from ranktide.streams.runs import IndexSet
+from ranktide.streams.batching.planning import Standing, last_shares, peek_counts
+from ranktide.streams.receiving.policies import policy_for
+from ranktide.streams.receiving.sample_buffer import Store
 from ranktide.streams.schema import Schema
-from ranktide.streams.store import Store
 
 
 @pytest.mark.parametrize(

@@ -26,18 +26,19 @@ from stream_rig import (
     stream,
 )
 
-from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer, outbox
-from ranktide.streams.digest import Digest
-from ranktide.streams.history import History
-from ranktide.streams.ledger import Ledger
-from ranktide.streams.sinks import Discard
+from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
+from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.receiving.ledger import Ledger
+from ranktide.streams.receiving.restored_ledger import History
+from ranktide.streams.sending import coalescer
+from ranktide.streams.sending.sinks import Discard
 
 from support import mpi_run, wait_until
 
 
 @pytest.fixture(autouse=True)
 def orphans_end_at_once(monkeypatch):
-    monkeypatch.setattr(outbox, "ORPHAN_PATIENCE_S", 0)
+    monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0)
 
 
 def everything(counts):

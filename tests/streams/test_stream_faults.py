@@ -25,11 +25,14 @@ from stream_rig import (
     stream,
 )
 
-from ranktide.streams import Fifo, Firo, StreamError, outbox, receiver, wire
+from ranktide.streams import Fifo, Firo, StreamError
 from ranktide.streams.errors import ReaderLost
-from ranktide.streams.link import Link
+from ranktide.streams.protocol import wire
+from ranktide.streams.protocol.wire import Address, Kind
+from ranktide.streams.receiving import server
 from ranktide.streams.schema import Schema
-from ranktide.streams.wire import Address, Kind
+from ranktide.streams.sending import coalescer
+from ranktide.streams.sending.connection import Link
 
 from support import wait_until
 
@@ -118,7 +121,7 @@ def read_for_ever(addresses, tcp):
 
 @pytest.mark.parametrize("tcp", [False, True])
 def test_a_writer_waits_to_be_ended_before_it_blames_a_dead_reader(tcp, monkeypatch):
-    monkeypatch.setattr(outbox, "ORPHAN_PATIENCE_S", 0.3)
+    monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0.3)
     ours, theirs = PROCESSES.Pipe()
     host = Host()
 
@@ -156,8 +159,8 @@ def test_ends_leave_nothing_open_however_they_exit():
 
 
 def test_a_buffer_that_cannot_fit_fails_the_reader(monkeypatch):
-    monkeypatch.setattr(outbox, "ORPHAN_PATIENCE_S", 0)
-    monkeypatch.setattr("ranktide.streams.link.DIAL_PATIENCE_S", 1)
+    monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0)
+    monkeypatch.setattr("ranktide.streams.sending.connection.DIAL_PATIENCE_S", 1)
     with pytest.raises(StreamError, match="lower its capacity"), stream(Fifo(2**45)) as rig:
         fed = rig.threads.submit(run_member, rig.addresses, 0, 1, LARGE)
         rig.reader.peek(1)
@@ -190,7 +193,7 @@ def opening(member=0, attempt=1, width=SMALL):
 
 @pytest.mark.parametrize("tcp", [False, True])
 def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monkeypatch):
-    monkeypatch.setattr(outbox, "ORPHAN_PATIENCE_S", 0)
+    monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0)
     greeting = wire.GREETING.pack(wire.MAGIC, wire.VERSION, bytes(16))
     with stream(Fifo(4), tcp) as rig:
         [address] = rig.addresses
@@ -222,18 +225,18 @@ def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monke
 
 
 def test_silent_clients_are_dropped_and_hold_nobody_up(monkeypatch):
-    monkeypatch.setattr(receiver, "MAX_STRANGERS", 5)
+    monkeypatch.setattr(server, "MAX_STRANGERS", 5)
     with stream(Fifo(4)) as rig, ExitStack() as clients:
         silent = [clients.enter_context(dial(rig.addresses[0], True)) for _ in range(20)]
         assert until_closed(silent[14]) == b""
         rig.members([20])
         assert read_all(rig) == member_0(20)
-        monkeypatch.setattr(receiver, "STRANGER_PATIENCE_S", 0)
+        monkeypatch.setattr(server, "STRANGER_PATIENCE_S", 0)
         assert until_closed(silent[-1]) == b""
 
 
 def test_a_writer_that_is_crowded_out_dials_again(monkeypatch):
-    monkeypatch.setattr(receiver, "MAX_STRANGERS", 1)
+    monkeypatch.setattr(server, "MAX_STRANGERS", 1)
     with stream(Fifo(4)) as rig, closing(Link(0, Address.decode(rig.addresses[0]), SECRET)) as link:
         link.greet()
         first = link.connection

@@ -14,9 +14,9 @@ from stream_rig import LARGE, identities, stream
 from torch.utils.data import DataLoader
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError
-from ranktide.streams.history import History
+from ranktide.streams.receiving.restored_ledger import History
+from ranktide.streams.receiving.sample_buffer import Store
 from ranktide.streams.schema import Schema
-from ranktide.streams.store import Store
 
 from support import wait_until
 

@@ -24,7 +24,7 @@ from stream_rig import (
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
 from ranktide.streams.endpoints import Supply
 from ranktide.streams.schema import DTYPES
-from ranktide.streams.sinks import Discard
+from ranktide.streams.sending.sinks import Discard
 
 from support import wait_until
 

@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 from stream_rig import SECRET, SMALL, field, read_all, run_member, stream
 
-from ranktide.streams import Fifo, StreamError, wire
+from ranktide.common.index_set import IndexSet
+from ranktide.streams import Fifo, StreamError
 from ranktide.streams.blocks import Box
-from ranktide.streams.digest import Digest
 from ranktide.streams.errors import ReaderLost
-from ranktide.streams.layout import Layout
-from ranktide.streams.link import Link
-from ranktide.streams.runs import IndexSet
+from ranktide.streams.protocol import wire
+from ranktide.streams.protocol.block_layout import Layout
+from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.protocol.routes import Route
+from ranktide.streams.protocol.wire import Address, Kind, frame
 from ranktide.streams.schema import MAX_FIELDS, Field, Schema
-from ranktide.streams.sender import Sender
-from ranktide.streams.turns import Route
-from ranktide.streams.wire import Address, Kind, frame
+from ranktide.streams.sending.connection import Link
+from ranktide.streams.sending.sender import Sender
 
 SCHEMA = Schema.of({"u": field(0, 0, SMALL), "t": np.array(0)})
 EDGES = [0, 1, 2, 16, 2**31, 2**32 - 1, 2**62, 2**63, 2**64 - 1]

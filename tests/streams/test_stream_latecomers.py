@@ -4,8 +4,8 @@ import time
 from stream_rig import read_all, stream
 
 from ranktide.streams import Fifo
-from ranktide.streams.inlet import Inlet
-from ranktide.streams.wire import Address
+from ranktide.streams.protocol.wire import Address
+from ranktide.streams.receiving.connection import Inlet
 
 from support import wait_until
 

@@ -4,8 +4,8 @@ import pytest
 from stream_rig import LARGE, field, stream
 
 from ranktide.streams import Fifo
-from ranktide.streams.recycling import Recycler
-from ranktide.streams.wire import LARGE_SAMPLE_BYTES
+from ranktide.streams.protocol.wire import LARGE_SAMPLE_BYTES
+from ranktide.streams.receiving.array_pool import Recycler
 
 
 def address(array):

@@ -12,7 +12,8 @@ import pint
 import pytest
 import xarray as xr
 
-from ranktide.streams import Block, Reader, StreamError, Writer, finite
+from ranktide.streams import Block, Reader, StreamError, Writer
+from ranktide.streams.checks import finite
 from ranktide.streams.datasets.parameters import describe
 
 Q = pint.UnitRegistry().Quantity

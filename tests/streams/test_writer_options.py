@@ -26,9 +26,9 @@ from stream_rig import (
 )
 
 from ranktide.streams import Block, Fifo, StreamError, Writer
-from ranktide.streams.digest import Digest
-from ranktide.streams.dispatch import Dispatch
-from ranktide.streams.timed_host import TimedHost
+from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.sending.fan_out import Dispatch
+from ranktide.streams.sending.timed_host import TimedHost
 
 
 def member_0(count):

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from ranktide.orchestrator import task
-from ranktide.orchestrator.resume.fingerprint import Fingerprint
+from ranktide.orchestrator.keys.fingerprint import Fingerprint
 from ranktide.orchestrator.resume.training_mode import TrainingMode
-from ranktide.workers import batches
+from ranktide.workers.calls import batches
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import ranktide.workers
-from ranktide.workers.memory_files import memory_file
+from ranktide.workers.ipc.memfd import memory_file
 
 
 def test_a_memory_file_holds_data_and_stays_out_of_programs():

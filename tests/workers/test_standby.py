@@ -10,13 +10,13 @@ import psutil
 import pytest
 from studies import Study, is_alive
 
-from ranktide.orchestrator.control.gangs import Death
-from ranktide.orchestrator.control.restarts import Restarts
-from ranktide.orchestrator.control.standbys import Standbys
-from ranktide.workers import standby as standby_module
-from ranktide.workers.import_log import ImportLog
-from ranktide.workers.machine import share_environment
-from ranktide.workers.watch_messages import Imported, Imports, Prepare
+from ranktide.orchestrator.control.gangs.record import Death
+from ranktide.orchestrator.control.gangs.restarts import Restarts
+from ranktide.orchestrator.control.gangs.standby_policy import Standbys
+from ranktide.workers.protocol.watchdog_messages import Imported, Imports, Prepare
+from ranktide.workers.standby import pool as standby_module
+from ranktide.workers.standby.import_log import ImportLog
+from ranktide.workers.system.machine import share_environment
 
 from support import wait_until
 
@@ -86,8 +86,10 @@ def processes(study, module=""):
 
 def await_standbys(study, count=1):
     """A stub waits for one that is still importing."""
-    wait_until(lambda: len(processes(study, "standby_main")) == count, "standbys", timeout_s=120)
-    return processes(study, "standby_main")
+    wait_until(
+        lambda: len(processes(study, "standby.fork_server")) == count, "standbys", timeout_s=120
+    )
+    return processes(study, "standby.fork_server")
 
 
 @pytest.fixture
@@ -115,7 +117,7 @@ def test_restarted_ranks_are_warm_and_otherwise_like_cold_ones(study, start):
     assert [fact["warm"] for fact in cold + warm] == [False, False, True, True]
     assert [fact["alike"] for fact in warm] == [fact["alike"] for fact in cold]
 
-    processes(study, "rank_stub")[-1].kill()  # as a launcher would
+    processes(study, "standby.stub")[-1].kill()  # as a launcher would
     again = attempt(study, 3)
     assert all(fact["warm"] for fact in again)
     wait_until(lambda: not any(is_alive(fact["pid"]) for fact in warm), "the old ranks' end")

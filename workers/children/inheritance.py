@@ -16,10 +16,10 @@ from functools import partial
 from multiprocessing import reduction, spawn
 from typing import Any, NamedTuple, NoReturn
 
-from ..loading import Library
-from ..protocol import Call
+from ..calls.code_cache import Library
+from ..pickling.values import dump_for_workers
+from ..protocol.messages import Call
 from ..uses import hooks, recorder
-from ..values import dump_for_workers
 from .tokens import by_token, is_of_script, token_of
 
 

@@ -7,7 +7,8 @@ import sys
 import tempfile
 from typing import TYPE_CHECKING, Any
 
-from ..extras import require
+from ranktide.common.optional import require
+
 from ..task_context import context
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.nn.parallel import DistributedDataParallel
 
-    from ...collectives.communicator import Compression
+    from ranktide.collectives.communicator import Compression
 
 
 def data_parallel(
@@ -30,7 +31,7 @@ def data_parallel(
     device = join_ranks()
     import torch
 
-    from ...collectives.torch import compress_gradients
+    from ranktide.collectives.torch import compress_gradients
 
     if device.type != "cpu":
         ddp_options.setdefault("device_ids", [device])
@@ -46,7 +47,7 @@ def device_mesh() -> DeviceMesh:
     Every rank must call this, and then start from equal weights: FSDP2 does not copy rank 0's.
     """
     device = join_ranks()
-    from ...collectives.torch import node_mesh
+    from ranktide.collectives.torch import node_mesh
 
     return node_mesh(device.type)
 
@@ -68,7 +69,7 @@ def join_ranks() -> torch.device:
 def _init_group(device: torch.device) -> None:
     import torch
 
-    from ...collectives.torch import init_process_group
+    from ranktide.collectives.torch import init_process_group
 
     ctx = context()
     # torch wraps this hook at every set-up, which would pile up in a persistent worker.

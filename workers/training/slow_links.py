@@ -6,13 +6,15 @@ import math
 import numbers
 from typing import TYPE_CHECKING
 
-from ..extras import require
+from ranktide.common.optional import require
+
 from ..task_context import context
 
 if TYPE_CHECKING:
     import torch
 
-    from ...collectives.communicator import Compression
+    from ranktide.collectives.communicator import Compression
+
     from .outer import DiLoCo
 
 
@@ -38,8 +40,9 @@ def diloco(
     require("torch", extra="torch")
     import torch
 
-    from ...collectives import Communicator
-    from ...collectives.compression import CODECS
+    from ranktide.collectives import Communicator
+    from ranktide.collectives.algorithms.compression import CODECS
+
     from .outer import DiLoCo, Settings
 
     if not _is_count(every) or every < 1:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 import xxhash
 
-from ...collectives import Communicator
+from ranktide.collectives import Communicator
 
 
 class FlatWeights:

@@ -7,12 +7,12 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from ..loaded_types import is_a
+from ranktide.common.loaded_types import is_a
 
 NUMBERS = frozenset({int, float, bool, complex, bytes, type(None)})
 LONGEST_PATH = 4096
 MANY = 64
-_STREAMS = f"{__name__.partition('.')[0]}.streams."
+_STREAMS = "ranktide.streams."
 _READ_BY_COMPILED_CODE = (
     *(".nc", ".nc4", ".cdf", ".grib", ".grib2", ".h5", ".hdf5", ".parquet", ".safetensors"),
     *(".onnx", ".msh", ".xdmf", ".exo", ".cgns", ".vtk", ".vtu", ".tif", ".tiff", ".root"),

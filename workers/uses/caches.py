@@ -12,8 +12,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from ..protocol.use_messages import SHARED, scope_of
 from .exclusions import is_installed
-from .messages import SHARED, scope_of
 
 _MOST_COMPARED = 64
 _DEPTH = 3

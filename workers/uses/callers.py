@@ -8,15 +8,15 @@ from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
 from importlib.machinery import SourceFileLoader
-from pathlib import Path
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from ranktide.common.package import PACKAGES, ROOT
 
 from .caches import Caches
 from .exclusions import is_installed
 
-_PACKAGES = ("checkpoints", "collectives", "orchestrator", "slurm", "streams", "workers")
-_OURS = tuple(f"{Path(__file__).parents[2] / package}{os.sep}" for package in _PACKAGES)
+_OURS = tuple(f"{ROOT / package}{os.sep}" for package in PACKAGES)
 _OUR_READERS = frozenset({"read_table", "open_dataset", "load"})
 """Public functions that read a file which the user names."""
 _READERS_OF_CODE = frozenset({"importlib._bootstrap", "importlib._bootstrap_external"})

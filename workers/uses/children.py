@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..memory_files import memory_file
+from ..ipc.memfd import memory_file
 
 
 class ChildFindings:

@@ -11,8 +11,8 @@ from types import FrameType, ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ..program_writers import note_own_program
-from ..state.import_hook import ImportHook
+from ..programs.writers import note_own_program
+from ..workflow_state.import_hook import ImportHook
 from . import recorder
 from .callers import Author, author_of
 

@@ -13,12 +13,13 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ...slurm.errors import SlurmError
-from ...slurm.linkage import LOADER_VARIABLES, shared_libraries
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.launch.linkage import LOADER_VARIABLES, shared_libraries
+
+from ..protocol.use_messages import UseKind
 from . import python_scripts, shell
 from .exclusions import is_installed, is_system
 from .files import Stamp, stamp_of
-from .messages import UseKind
 
 LARGEST_SCRIPT_BYTES = 1 << 20
 _SHELL_SUFFIXES = (".sh", ".bash", ".csh", ".ksh", ".zsh")

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from ..protocol.use_messages import Use
 from .callers import NOWHERE, Origin
 from .files import Stamp, stamp_of
-from .messages import Use
 
 
 class Read(NamedTuple):

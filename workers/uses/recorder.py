@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from ..protocol import Call
+from ..protocol.messages import Call
+from ..protocol.use_messages import (
+    ABSENT,
+    FOUND_CODE,
+    OF_THE_SYSTEM,
+    SHARED,
+    Use,
+    Used,
+    UseKind,
+    open_in,
+)
 from . import arguments
 from .callers import (
     NOWHERE,
@@ -25,7 +35,6 @@ from .callers import (
 from .children import ChildFindings
 from .exclusions import Exclusions
 from .files import is_open, quick_digest, stamp_of
-from .messages import ABSENT, FOUND_CODE, OF_THE_SYSTEM, SHARED, Use, Used, UseKind, open_in
 from .programs import Command, Named
 from .reads import Read
 

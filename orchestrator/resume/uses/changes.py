@@ -4,11 +4,12 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import NamedTuple
 
-from ....workers.uses.messages import ABSENT
-from ...wording import encodable, plain
+from ranktide.common.text import encodable, plain
+from ranktide.workers.protocol.use_messages import ABSENT
+
 from ..answers import Answers
-from ..history import History
 from ..journal import Journal
+from ..journal_reader import History
 from ..records import NO_KEY, Kind, UseRecord
 from .overwrites import Overwrites
 from .present import Environment, Present

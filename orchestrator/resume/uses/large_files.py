@@ -5,11 +5,12 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ....workers.uses.files import Stamp, stamp_of
-from ...hangs import THREAD_PREFIX
-from ..history import History
+from ranktide.orchestrator.frontend.deadlock_check import THREAD_PREFIX
+from ranktide.orchestrator.keys.user_modules import file_digest
+from ranktide.workers.uses.files import Stamp, stamp_of
+
 from ..journal import Journal
-from ..origins import file_digest
+from ..journal_reader import History
 from ..records import NO_KEY, FileDigest, Kind
 
 BACKGROUND_BYTES = 64 << 30

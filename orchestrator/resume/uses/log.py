@@ -8,10 +8,11 @@ from pathlib import Path
 from msgspec.msgpack import encode
 from xxhash import xxh3_128_digest
 
-from ....workers.folders import RunFolder
-from ....workers.uses.messages import Use, Used
-from ..history import History
+from ranktide.common.run_folder import RunFolder
+from ranktide.workers.protocol.use_messages import Use, Used
+
 from ..journal import Journal
+from ..journal_reader import History
 from ..records import NO_KEY, CallRecord, Kind, UseGroup, UseRecord
 from .large_files import LargeFiles
 from .overwrites import Overwrites

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from ..history import History
 from ..journal import Journal
+from ..journal_reader import History
 from ..records import Kind
 
 

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from ....slurm.errors import SlurmError
-from ....slurm.linkage import shared_libraries
-from ....workers.uses.exclusions import is_system
-from ....workers.uses.files import Stamp, quick_digest, stamp_of
-from ....workers.uses.messages import ABSENT, OF_THE_SYSTEM
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.launch.linkage import shared_libraries
+from ranktide.workers.protocol.use_messages import ABSENT, OF_THE_SYSTEM
+from ranktide.workers.uses.exclusions import is_system
+from ranktide.workers.uses.files import Stamp, quick_digest, stamp_of
+
 from ..records import UseRecord
 from .large_files import LargeFiles
 

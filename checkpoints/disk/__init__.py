@@ -1,0 +1,1 @@
+"""Checkpoints on disk: writing, reading, and choosing which saves go there."""

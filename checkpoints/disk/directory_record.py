@@ -1,0 +1,66 @@
+"""The small file that makes a folder a checkpoint directory, and ties memory to it."""
+
+import os
+import secrets
+from pathlib import Path
+
+from msgspec import Struct
+
+from ..errors import CheckpointLost, OtherFormat, Unreadable
+from ..state.description import digest, seal, unseal
+
+FILE = "checkpoints.json"
+
+
+class Record(Struct, frozen=True):
+    run: str
+    """Random, so that a directory that is made anew matches no old memory."""
+    attempt: int
+    """How many Checkpointers have saved here."""
+    saved: bool
+    """Whether a save was committed, so that finding none is a loss and not a fresh start."""
+
+    @classmethod
+    def new(cls) -> "Record":
+        return cls(secrets.token_hex(16), 0, False)
+
+    def memory_name(self, directory: str) -> str:
+        """The path is part of it, so that a copy of a directory is another run too."""
+        return f"{self.run}-{digest(os.fsencode(directory)):016x}"
+
+
+def read_record(directory: Path) -> Record | None:
+    try:
+        return unseal((directory / FILE).read_bytes(), Record)
+    except FileNotFoundError:
+        return None
+    except OtherFormat as error:
+        raise CheckpointLost(f"{directory / FILE} cannot be read: {error}.") from error
+    except Unreadable as error:
+        raise CheckpointLost(
+            f"{directory / FILE} cannot be read: {error}. Delete that one file to go on from the "
+            "newest checkpoint on disk, or to start again if there is none."
+        ) from error
+
+
+def write_record(directory: Path, record: Record) -> None:
+    directory.mkdir(parents=True, exist_ok=True)
+    draft = directory / f"{FILE}.partial"
+    write_durably(draft, seal(record))
+    draft.replace(directory / FILE)
+    sync_folder(directory)
+
+
+def write_durably(path: Path, data: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

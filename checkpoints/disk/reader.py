@@ -1,0 +1,148 @@
+"""Read a generation from disk, and `load` one whole.
+
+Bytes are read at the positions that the manifest gives, and hashed. The HDF5 library is not
+involved, so damage to its structures can neither crash a restore nor mislead it.
+"""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ..activity import on_the_disk
+from ..errors import CheckpointLost, CheckpointMismatch, OtherFormat, Unreadable
+from ..ranks.group import Team
+from ..restore.rebuild import Builder
+from ..restore.resharding import Read, Source
+from ..state.arrays import numpy_dtype
+from ..state.description import Description, Generation, digest, unseal
+from .writer import BLOCK_BYTES, MANIFEST, DiskManifest, folder_name, on_disk, rank_file
+
+_WHAT = "restore()"
+
+
+class DiskSource:
+    place = "disk"
+
+    def __init__(self, team: Team, folder: Path, generation: Generation) -> None:
+        self.generation = generation
+        self.read_bytes = 0
+        self._team, self._folder = team, folder
+
+    def descriptions(self) -> list[Description]:
+        texts = {}
+        with self._together():
+            files = unseal((self._folder / MANIFEST).read_bytes(), DiskManifest).files
+            for rank in range(self._team.rank, len(files), self._team.size):
+                path, entry = rank_file(self._folder, rank), files[rank]
+                if (size := path.stat().st_size) != entry.size:
+                    raise Unreadable(f"{path.name} has {size} bytes, not {entry.size}")
+                with open(path, "rb") as file:
+                    file.seek(entry.description_position)
+                    texts[rank] = file.read(entry.description_length)
+                if digest(texts[rank]) != entry.description_hash:
+                    raise Unreadable(f"the description in {path.name} is damaged")
+        for part in self._team.allgather(dict(texts), _WHAT):
+            texts.update(part)
+        return [msgspec.json.decode(texts[rank], type=Description) for rank in sorted(texts)]
+
+    def check(self, reads: list[Read]) -> None:
+        self._read(reads, deliver=False)
+
+    def read(self, reads: list[Read]) -> None:
+        self._read(reads, deliver=True)
+
+    def set_aside(self) -> None:
+        if self._team.rank == 0:
+            aside = self._folder.with_name("outdated")
+            aside.mkdir(exist_ok=True)
+            self._folder.rename(aside / self._folder.name)
+
+    def _read(self, reads: list[Read], deliver: bool) -> None:
+        ordered = sorted(reads, key=lambda read: (read.rank, read.piece.position + read.offset))
+        with self._together():
+            for rank, group in groupby(ordered, key=lambda read: read.rank):
+                with open(rank_file(self._folder, rank), "rb") as file:
+                    piece, start, data = None, 0, np.empty(0, np.uint8)
+                    for read in group:
+                        if read.piece is not piece or read.offset + read.length > start + len(data):
+                            piece, start = read.piece, read.offset // BLOCK_BYTES * BLOCK_BYTES
+                            data = self._blocks(file, read, start)
+                        if deliver:
+                            read.deliver(data[read.offset - start :][: read.length])
+
+    def _blocks(self, file: Any, read: Read, start: int) -> Any:
+        """The whole blocks, each checked, that hold a read."""
+        piece = read.piece
+        total = int(np.prod(piece.extent)) * numpy_dtype(piece.dtype).itemsize
+        end = min(total, -(-(read.offset + read.length) // BLOCK_BYTES) * BLOCK_BYTES)
+        data = np.zeros(end - start, np.uint8)
+        file.seek(piece.position + start)
+        self.read_bytes += file.readinto(data)
+        for at in range(0, len(data), BLOCK_BYTES):
+            if digest(data[at : at + BLOCK_BYTES]) != piece.hashes[(start + at) // BLOCK_BYTES]:
+                raise Unreadable(f"{piece.name} in {Path(file.name).name} is damaged")
+        return data
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """One rank's failure becomes every rank's."""
+        failure = None
+        try:
+            with on_the_disk(self._team.timeout_s):
+                yield
+        except (OSError, Unreadable) as error:
+            failure = str(error)
+        if failures := [text for text in self._team.allgather(failure, _WHAT) if text]:
+            raise Unreadable(failures[0])
+
+
+def read_whole(source: Source, rank: int | None, size: int, unpickle: bool) -> Any:
+    """A generation's state with no template. On as many ranks as saved it, each gets its own."""
+    descriptions = source.descriptions()
+    builder = Builder(descriptions, rank or 0, unpickle)
+    if rank is not None and size == len(descriptions):
+        state = builder.build(descriptions[rank].tree, rank)
+    else:
+        state = builder.whole([description.tree for description in descriptions])
+    source.read(builder.reads)
+    if builder.differences:
+        raise CheckpointMismatch(
+            f"Step {source.generation.step} cannot be read whole:\n  "
+            + "\n  ".join(builder.differences)
+            + "\nRestore it into a state with the slices that were saved."
+        )
+    return state
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read a disk checkpoint whole, with no MPI.
+
+    `path` is one `step-...` folder, or a Checkpointer's directory, for its newest. Shards come
+    back as global arrays, objects as their state dicts, and the own leaves of several ranks as
+    lists by rank. Nothing is unpickled.
+    """
+    folder = Path(path)
+    if not (folder / MANIFEST).exists():
+        if not (generations := on_disk(folder)):
+            raise FileNotFoundError(
+                f"{folder} holds no checkpoint. Give a Checkpointer's directory or one of its "
+                "step folders; a save is on disk after flush() or a normal close."
+            )
+        folder /= folder_name(generations[0])
+    try:
+        generation = unseal((folder / MANIFEST).read_bytes(), DiskManifest).generation
+        source = DiskSource(Team(None, 0, threading.Event()), folder, generation)
+        return read_whole(source, None, 1, unpickle=False)
+    except OtherFormat as error:
+        raise CheckpointLost(f"{folder} cannot be read: {error}.") from error
+    except (Unreadable, FileNotFoundError) as error:
+        raise CheckpointLost(
+            f"{folder} cannot be read: {error}. Load an older step folder beside it."
+        ) from error

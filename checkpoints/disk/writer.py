@@ -1,0 +1,216 @@
+"""Write a slot to disk: an HDF5 file for each rank, and a folder that is renamed when whole."""
+
+import errno
+import io
+import math
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from ..activity import on_the_disk
+from ..ranks.group import Team
+from ..state.arrays import Bytes, numpy_dtype
+from ..state.description import FORMAT, Description, Generation, Piece, digest, seal
+from .directory_record import sync_folder, write_durably
+
+T = TypeVar("T")
+MANIFEST = "manifest.json"
+KEEP = "keep"
+"""A step folder that has a file of this name is never rotated away."""
+BLOCK_BYTES = 1 << 20
+_FOLDER = re.compile(r"step-(-?\d+)\.(\d+)\.(\d+)")
+
+
+class RankFile(Struct):
+    size: int
+    description_position: int
+    description_length: int
+    description_hash: int
+
+
+class DiskManifest(Struct):
+    generation: Generation
+    files: list[RankFile]
+
+
+def folder_name(generation: Generation) -> str:
+    return f"step-{generation.step:08d}.{generation.attempt}.{generation.serial}"
+
+
+def rank_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank:05d}.h5"
+
+
+def on_disk(directory: Path) -> list[Generation]:
+    """The finished generations, newest first."""
+    names = os.listdir(directory) if directory.exists() else []
+    matches = filter(None, map(_FOLDER.fullmatch, names))
+    return sorted((Generation(int(m[2]), int(m[3]), int(m[1])) for m in matches), reverse=True)
+
+
+def is_kept(directory: Path, generation: Generation) -> bool:
+    return (directory / folder_name(generation) / KEEP).exists()
+
+
+def write_generation(
+    team: Team,
+    directory: Path,
+    generation: Generation,
+    image: Bytes,
+    description_span: tuple[int, int],
+    keep: int,
+) -> None:
+    """Collective. If any rank fails, all raise OSError, and what was on disk is untouched."""
+    final = directory / folder_name(generation)
+    draft = final.with_name(f"{final.name}.partial")
+
+    def together(action: Callable[[], T], rank_0_only: bool = False) -> list[Any]:
+        outcome: T | OSError | None = None
+        try:
+            if team.rank == 0 or not rank_0_only:
+                with on_the_disk(team.timeout_s):
+                    outcome = action()
+        except Exception as error:
+            number = getattr(error, "errno", None) or errno.EIO
+            outcome = OSError(number, getattr(error, "strerror", None) or repr(error))
+        outcomes = team.allgather(outcome, "writing to disk")
+        for rank, failure in enumerate(outcomes):
+            if isinstance(failure, OSError):
+                if team.rank == 0:
+                    shutil.rmtree(draft, ignore_errors=True)
+                raise OSError(
+                    failure.errno,
+                    f"Step {generation.step} could not be written to {directory} by rank {rank}: "
+                    f"{failure.strerror}. Earlier checkpoints, and the one in memory, are intact. "
+                    "Make room or mend the disk, and flush again.",
+                )
+        return outcomes
+
+    def prepare() -> None:
+        for stale in directory.glob("step-*.partial"):
+            shutil.rmtree(stale, ignore_errors=True)
+        draft.mkdir()
+
+    def write() -> RankFile:
+        draft.mkdir(exist_ok=True)  # a network file system may not show rank 0's yet
+        start, length = description_span
+        description = msgspec.json.decode(image[start : start + length].data, type=Description)
+        return _write_file(team, rank_file(draft, team.rank), generation, image, description)
+
+    def publish() -> None:
+        write_durably(draft / MANIFEST, seal(DiskManifest(generation, files)))
+        sync_folder(draft)
+        if not final.exists():  # it does if an earlier try failed after this point
+            draft.rename(final)
+        sync_folder(directory)
+        for old in [g for g in on_disk(directory) if not is_kept(directory, g)][keep:]:
+            # Renamed first, so that a half-deleted folder is never taken for a checkpoint.
+            folder = directory / folder_name(old)
+            shutil.rmtree(folder.rename(f"{folder}.partial"), ignore_errors=True)
+
+    together(prepare, rank_0_only=True)
+    files = together(write)
+    together(publish, rank_0_only=True)
+
+
+class _ForgivingFile(io.FileIO):
+    """Keeps a failed write from HDF5, which can crash while closing a file after one."""
+
+    failure: OSError | None = None
+
+    def write(self, data: Any, /) -> int:
+        whole = rest = memoryview(data).cast("B")
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None, /) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return size or 0
+
+
+def _write_file(
+    team: Team, path: Path, generation: Generation, image: Bytes, description: Description
+) -> RankFile:
+    """HDF5 lays the file out, and the arrays are then written into the places that it left.
+
+    That keeps h5py's global lock, which the caller's thread may want, out of the slow part.
+    """
+    import h5py
+
+    sources, began = [], time.monotonic()
+    with _ForgivingFile(path, "w+") as file:
+        with h5py.File(file, "w") as hdf5:
+            hdf5.attrs.update(format=FORMAT, step=generation.step, rank=team.rank, ranks=team.size)
+            datasets = _Datasets(hdf5)
+            for piece in description.pieces:
+                nbytes = math.prod(piece.extent) * numpy_dtype(piece.dtype).itemsize
+                data = image[piece.position : piece.position + nbytes]
+                sources.append(data)
+                piece.position = datasets.reserve(piece)
+                blocks = range(0, nbytes, BLOCK_BYTES)
+                piece.hashes = tuple(digest(data[at : at + BLOCK_BYTES]) for at in blocks)
+                if file.failure:
+                    raise file.failure
+            text = msgspec.json.encode(description)
+            position = hdf5.create_dataset("description", data=np.bytes_(text)).id.get_offset()
+        for piece, data in zip(description.pieces, sources, strict=True):
+            file.seek(piece.position)
+            for at in range(0, len(data), 16 * BLOCK_BYTES):
+                if team.abandoned.is_set() and time.monotonic() - began > 1:
+                    raise OSError(errno.ECANCELED, "the Checkpointer was abandoned")
+                file.write(data[at : at + 16 * BLOCK_BYTES])
+        if file.failure:
+            raise file.failure
+        os.fsync(file.fileno())
+        return RankFile(os.fstat(file.fileno()).st_size, position, len(text), digest(text))
+
+
+class _Datasets:
+    """Creates datasets whose bytes have a place in the file, but are not yet written."""
+
+    def __init__(self, hdf5: Any) -> None:
+        import h5py
+
+        self._h5py, self._file = h5py, hdf5
+        self._layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        self._layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        self._links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
+        self._links.set_create_intermediate_group(True)
+        self._links.set_char_encoding(h5py.h5t.CSET_UTF8)
+
+    def reserve(self, piece: Piece) -> int:
+        """Returns the position of the piece's bytes."""
+        h5py, dtype = self._h5py, numpy_dtype(piece.dtype)
+        known = dtype.kind in "biufcS" and dtype.type.__module__ == "numpy"
+        if not known:
+            size = dtype.itemsize
+            dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+        dataset = h5py.h5d.create(
+            self._file.id,
+            f"state/{piece.name}".rstrip("/").encode(),
+            h5py.h5t.py_create(dtype, logical=True),
+            h5py.h5s.create_simple(piece.extent),
+            dcpl=self._layout,
+            lcpl=self._links,
+        )
+        if not known:
+            h5py.Dataset(dataset).attrs["dtype"] = piece.dtype
+        if piece.extent != piece.shape:
+            h5py.Dataset(dataset).attrs.update(offset=piece.start, shape=piece.shape)
+        return 0 if 0 in piece.extent else int(dataset.get_offset())

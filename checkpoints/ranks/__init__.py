@@ -1,0 +1,1 @@
+"""How the ranks of a Checkpointer find and talk to each other."""

@@ -1,0 +1,259 @@
+"""Lay a checkpoint beside the caller's state: list the differences, and plan the changes."""
+
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..state import arrays, plain
+from ..state.description import (
+    Array,
+    Description,
+    Dict,
+    Generator,
+    List,
+    Merged,
+    Node,
+    Object,
+    Shared,
+)
+from ..state.inventory import Inventory, is_merged, is_optimizer, is_stateful, object_kind
+from ..wrappers import Replicated, Shard
+from .objects import Objects, holds_objects
+from .optimizer_matching import has_moved, is_optimizer_state
+from .rebuild import Builder
+from .resharding import Read
+from .resizing import Resizer, fits_any_size
+
+
+class Plan:
+    """Making one changes nothing. `new` holds the values that are built beside the state."""
+
+    def __init__(
+        self, inventory: Inventory, descriptions: list[Description], rank: int, size: int
+    ) -> None:
+        state, self._inventory = inventory.state, inventory
+        self.new = Builder(descriptions, rank)
+        self.differences = self.new.differences
+        self.reads_in_place: list[Read] = []
+        self._resizer = Resizer(self.new, rank, size)
+        self._resized = size != len(descriptions)
+        self._saved_rank = 0 if self._resized else rank
+        self._changes: list[Callable[[], object]] = []
+        self._objects = Objects(self.new, inventory, self._changes)
+        self._filled: dict[Hashable, tuple[Array, str, Any]] = {}
+        self._uploads: list[Callable[[], object]] = []
+        if self._match(descriptions[self._saved_rank].tree, state, "", own=True) is not state:
+            self._differ("", "cannot be changed in place. Put it in a dict")
+
+    def try_objects(self) -> list[str]:
+        """Load the objects that alone can tell whether their state fits. This can be undone."""
+        for upload in self.new.uploads:
+            upload()
+        return self._objects.try_all()
+
+    def undo(self) -> None:
+        self._objects.undo()
+
+    def finish(self) -> None:
+        for change in (*self._uploads, *self._changes):
+            change()
+
+    def _differ(self, name: str, difference: str) -> None:
+        self.differences.append(f"{name or 'the state'}: {difference}")
+
+    def _match(self, node: Node, value: Any, name: str, own: bool) -> Any:
+        """What is to stand in the value's place: itself, unless it is immutable.
+
+        `own` says that the saved value belongs to one rank.
+        """
+        if isinstance(node, Shared):
+            return self._match(self.new.shared(node), value, name, own=False)
+        if isinstance(value, Replicated):
+            content = self._match(node, value.value, name, own)
+            self._changes.append(partial(setattr, value, "value", content))
+            return value
+        if isinstance(node, Dict) and isinstance(value, Mapping) and (value or not name):
+            return self._dict(node, value, name, own)
+        if isinstance(node, List) and isinstance(value, list | tuple | deque):
+            if not _holds_only_plain(value):
+                return self._list(node, value, name, own)
+        if isinstance(node, Generator) and node.kind == plain.generator_kind(value):
+            if own and self._resized:
+                salt = self._resizer.salt(name)
+                self._changes.append(partial(plain.reseed_generator, value, node, salt))
+            else:
+                self._changes.append(partial(plain.restore_generator, value, node))
+        elif own and self._resized and not fits_any_size(node):
+            self._resizer.refuse(name)
+        elif isinstance(node, Array) and (arrays.is_array(value) or isinstance(value, Shard)):
+            self._array(node, value, name)
+        elif isinstance(node, Object) and is_stateful(value) and node.kind == object_kind(value):
+            self._object(node, value, name, own)
+        elif isinstance(node, Merged) and is_merged(value):
+            self._objects.plan_merged(node, value)
+        elif _can_replace(node, value):
+            return self._refill(value, self.new.build(node, self._saved_rank), set())
+        else:
+            self._differ(name, f"saved as {_saved_kind(node)}, but here {_present_kind(value)}")
+        return value
+
+    def _refill(self, value: Any, built: Any, seen: set[int]) -> Any:
+        """Put `built` into the containers that are there, since the caller may hold them too."""
+        if id(value) in seen:  # as in [[]] * 3, where one list cannot take all three
+            return built
+        if isinstance(value, MutableMapping) and isinstance(built, Mapping):
+            seen.add(id(value))
+            entries = {k: self._refill(value.get(k), item, seen) for k, item in built.items()}
+            self._changes += [value.clear, partial(value.update, entries)]
+        elif isinstance(value, set) and isinstance(built, set):
+            seen.add(id(value))
+            self._changes += [value.clear, partial(value.update, built)]
+        elif isinstance(value, list | tuple | deque) and isinstance(built, list | tuple | deque):
+            seen.add(id(value))
+            items = list(built)
+            if same_length := len(value) == len(built):
+                items = [
+                    self._refill(old, new, seen) for old, new in zip(value, built, strict=True)
+                ]
+            if not isinstance(value, tuple):
+                self._changes += [value.clear, partial(value.extend, items)]
+            elif not same_length:
+                return built
+            elif any(new is not old for new, old in zip(items, value, strict=True)):
+                return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        else:
+            return built
+        return value
+
+    def _same_keys(self, saved: Mapping[Any, Node], value: Mapping[Any, Any], prefix: str) -> None:
+        for key in saved:
+            if key not in value:
+                self._differ(f"{prefix}{key}", "in the checkpoint, but not in the state")
+        for key in value:
+            if key not in saved:
+                self._differ(f"{prefix}{key}", "in the state, but not in the checkpoint")
+
+    def _dict(self, node: Dict, value: Any, name: str, own: bool) -> Any:
+        saved = dict(zip(self.new.keys(node), node.values, strict=True))
+        prefix = f"{name}/" if name else ""
+        self._same_keys(saved, value, prefix)
+        if is_optimizer_state(value) and "param_groups" in saved:
+            groups = self.new.build(saved["param_groups"], self._saved_rank)
+            if has_moved(groups, value["param_groups"]):
+                self._differ(
+                    name,
+                    "its parameters are in another order. Put the optimizer itself in the state, "
+                    "and not its state_dict()",
+                )
+        for key, item in value.items():
+            if key in saved:
+                new = self._match(saved[key], item, prefix + plain.label(key, value), own)
+                if new is not item:
+                    self._changes.append(partial(value.__setitem__, key, new))
+        return value
+
+    def _list(self, node: List, value: Any, name: str, own: bool) -> Any:
+        if len(node.items) != len(value):
+            self._differ(name, f"saved with {len(node.items)} items, but here {len(value)}")
+            return value
+        prefix = f"{name}/" if name else ""
+        pairs = enumerate(zip(node.items, value, strict=True))
+        items = [self._match(saved, item, f"{prefix}{i}", own) for i, (saved, item) in pairs]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        if isinstance(value, tuple):
+            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+        self._changes += [value.clear, partial(value.extend, items)]
+        return value
+
+    def _array(self, node: Array, value: Any, name: str) -> None:
+        local, start, shape, _ = arrays.block_of(value, name)
+        dtype = arrays.dtype_name(local.dtype)
+        if (dtype, shape) != (node.dtype, node.shape):
+            self._differ(name, f"saved as {node.dtype} {node.shape}, but here {dtype} {shape}")
+        elif isinstance(local, np.ndarray) and not local.flags.writeable:
+            self._differ(name, "is a read-only array")
+        elif getattr(local, "is_meta", False):
+            self._differ(name, "is on the meta device, which holds no values")
+        elif 0 not in local.shape:
+            key = arrays.identity(local), start
+            first, first_name, _ = self._filled.setdefault(key, (node, name, local))
+            if first_name == name:
+                known = len(self.new.uploads)
+                self.reads_in_place += self.new.fill(node, self._saved_rank, value, name)
+                self._uploads += self.new.uploads[known:]
+                del self.new.uploads[known:]
+            elif first.name != node.name and first.scope == node.scope != "sharded":
+                self._differ(name, f"is the same array as {first_name}, but was saved apart")
+
+    def _object(self, node: Object, value: Any, name: str, own: bool) -> None:
+        simple = not holds_objects(node.state)  # a module's extra state may hold some
+        if simple and node.kind == "module" and isinstance(node.state, Dict):
+            present = self._inventory.state_of(value)
+            # A module's tensors are filled where they are, with no second copy of the model.
+            saved = dict(zip(self.new.keys(node.state), node.state.values, strict=True))
+            self._same_keys(saved, present, f"{name}/")
+            for key in [key for key in present if key in saved]:
+                item = present[key]
+                lazy = arrays.is_instance(item, "torch.nn.parameter", "UninitializedTensorMixin")
+                if arrays.is_tensor(item) and not lazy and not key.endswith("_extra_state"):
+                    self._match(saved[key], item, f"{name}/{key}", own=False)
+                else:
+                    present[key] = self._objects.content(saved[key], self._saved_rank, item, name)
+            self._changes.append(partial(value.load_state_dict, present))
+        elif simple and is_optimizer(value):
+            content = self._objects.optimizer_state(node, self._saved_rank, value, name)
+            self._changes.append(partial(value.load_state_dict, content))
+        else:
+            if own and self._resized:
+                node = replace(node, state=self._resizer.adapt(node.state, name))
+            self._objects.plan(node, self._saved_rank, value, name)
+
+
+def _children(node: Dict | List) -> list[Node]:
+    return node.values if isinstance(node, Dict) else node.items
+
+
+def _is_data(node: Node) -> bool:
+    """Whether it can be built with nothing to go by."""
+    if isinstance(node, Dict | List):
+        return all(map(_is_data, _children(node)))
+    if isinstance(node, Array):
+        return node.scope != "sharded"
+    return not isinstance(node, Object | Generator | Merged)
+
+
+def _holds_only_plain(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_holds_only_plain, value.values()))
+    if isinstance(value, list | tuple | deque):
+        return all(map(_holds_only_plain, value))
+    return plain.is_plain(value)
+
+
+def _can_replace(node: Node, value: Any) -> bool:
+    if not _is_data(node) or not _holds_only_plain(value):
+        return False
+    if isinstance(value, Mapping):
+        return isinstance(node, Dict)
+    if isinstance(value, list | tuple | deque):
+        return isinstance(node, List)
+    # A number may have become a 0-d tensor, as a running loss does.
+    scalar = not isinstance(node, Dict | List) and not (isinstance(node, Array) and node.shape)
+    return value is None or scalar
+
+
+def _saved_kind(node: Node) -> str:
+    if isinstance(node, Array):
+        return f"{node.dtype} {node.shape}"
+    if isinstance(node, Dict | List | Object | Generator):
+        return node.kind
+    return "merged state" if isinstance(node, Merged) else "a plain value"
+
+
+def _present_kind(value: Any) -> str:
+    return plain.generator_kind(value) or type(value).__name__

@@ -1,0 +1,149 @@
+"""Pairs an optimizer's saved parameters with its present ones, which torch does by position."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ..state import arrays
+
+Groups = Sequence[Mapping[str, Any]]
+Names = Sequence[Sequence[str]]
+"""For each parameter, all the names that it has. A tied one has several."""
+
+_WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_module)\.")
+_MEMBERS = ("params", "param_names")
+
+
+class Misfit(Exception):
+    """The saved state cannot be given to these parameters."""
+
+
+def is_optimizer_state(content: Any) -> bool:
+    if not isinstance(content, dict) or not isinstance(content.get("state"), dict):
+        return False
+    groups = content.get("param_groups")
+    return isinstance(groups, list) and all(isinstance(g, dict) and "params" in g for g in groups)
+
+
+def has_own_names(groups: Groups) -> bool:
+    return all("param_names" in group for group in groups)
+
+
+def has_moved(saved: Groups, present: Groups) -> bool:
+    """Whether they name the same parameters in different orders."""
+    if not (has_own_names(saved) and has_own_names(present)):
+        return False
+    old, new = (_unwrapped(_own_names(groups)) for groups in (saved, present))
+    return old != new and sorted(map(list, old)) == sorted(map(list, new))
+
+
+def unwrapped(name: str) -> str:
+    """Without what DDP, FSDP, `compile` and activation checkpointing add to a name."""
+    return _WRAPPERS.sub("", name)
+
+
+def pair_parameters(saved: Groups, saved_paths: Names, present: Groups, paths: Names) -> list[int]:
+    """For each present parameter, the position of the saved one that has its name.
+
+    Paths in the state count first, and then the optimizer's own names. Parameters that have
+    neither, or share a name, are paired in order.
+    """
+    sizes = [[len(group["params"]) for group in groups] for groups in (saved, present)]
+    if sorted(sizes[0]) != sorted(sizes[1]):
+        raise Misfit(f"saved with groups of {sizes[0]} parameters, but here {sizes[1]}")
+    count = sum(sizes[0])
+    namings = [(saved_paths, paths)] if saved_paths and paths else []
+    if has_own_names(saved) and has_own_names(present):
+        namings.append((_own_names(saved), _own_names(present)))
+    pairs: dict[int, int] = {}
+    for old, new in namings:
+        _pair_by_name(old, new, pairs)
+        if len(pairs) < count:
+            _pair_by_name(_unwrapped(old), _unwrapped(new), pairs)
+    spare = sorted(set(range(count)) - set(pairs.values()))
+    for here, there in zip([n for n in range(count) if n not in pairs], spare, strict=True):
+        for old, new in namings:
+            if old[there] and new[here]:
+                raise Misfit(f"saved for the parameter {old[there][0]}, but here {new[here][0]}")
+        pairs[here] = there
+    return [pairs[here] for here in range(count)]
+
+
+def rearranged(content: Any, order: list[int], present: Groups, optimizer: Any) -> Any:
+    """A saved state dict, with its parameters and groups in the present order."""
+    saved = content["param_groups"]
+    groups, start = [], 0
+    group_of = [number for number, group in enumerate(saved) for _ in group["params"]]
+    for number, group in enumerate(present):
+        positions = range(start, start := start + len(group["params"]))
+        sources = {group_of[order[here]] for here in positions} or {number}
+        source = saved[min(sources)]
+        if len(sources) > 1 or len(source["params"]) != len(positions):
+            raise Misfit(f"the parameters of group {number} were grouped otherwise when saved")
+        if "initial_lr" in source and _settings(source) != _settings(saved[number]):
+            raise Misfit(
+                "its groups are in another order than when saved, which the lists of a "
+                "learning-rate scheduler cannot follow"
+            )
+        settings = {key: value for key, value in source.items() if key not in _MEMBERS}
+        groups.append(settings | {"params": list(positions)})
+    if order == sorted(order):
+        return content
+    if arrays.is_instance(optimizer, "torch.optim", "LBFGS"):
+        raise Misfit("its parameters are in another order, and LBFGS keeps one vector for all")
+    keys = saved_keys(saved)
+    moved = {keys[there]: here for here, there in enumerate(order)}
+    state = {moved.get(key, key): entry for key, entry in content["state"].items()}
+    # With no names in the groups, torch keeps the present ones.
+    return {**content, "state": state, "param_groups": groups}
+
+
+def saved_keys(groups: Groups) -> list[Any]:
+    """By position, each parameter's key in the state dict."""
+    return [key for group in groups for key in group["params"]]
+
+
+def check_declared_alike(declared: Iterable[str], saved: Iterable[str]) -> None:
+    """For a checkpoint with no names, whose order holds only if the module's order does."""
+    position = {unwrapped(name): number for number, name in enumerate(saved)}
+    last: dict[str, str] = {}
+    for name in filter(position.__contains__, map(unwrapped, declared)):
+        module = name.rpartition("/")[0]
+        if position[last.get(module, name)] > position[name]:
+            raise Misfit(
+                f"{name} was declared before {last[module]} when saved, and this checkpoint is "
+                "too old to name its optimizer's parameters. Declare them in that order"
+            )
+        last[module] = name
+
+
+def _own_names(groups: Groups) -> Names:
+    return [[name] for group in groups for name in group["param_names"]]
+
+
+def _unwrapped(names: Names) -> Names:
+    return [list(map(unwrapped, of_one)) for of_one in names]
+
+
+def _pair_by_name(saved: Names, present: Names, pairs: dict[int, int]) -> None:
+    taken = set(pairs.values())
+    bearers: defaultdict[str, deque[int]] = defaultdict(deque)
+    for there, names in enumerate(saved):
+        for name in names:
+            bearers[name].append(there)
+    for here, names in enumerate(present):
+        for name in names:
+            while here not in pairs and bearers[name]:
+                if (there := bearers[name].popleft()) not in taken:
+                    pairs[here] = there
+                    taken.add(there)
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    """A tensor may not have been read yet, so it is equal only to itself."""
+    return {
+        key: id(value) if arrays.is_array(value) else repr(value)
+        for key, value in group.items()
+        if key not in _MEMBERS
+    }

@@ -1,0 +1,201 @@
+"""Find the newest generation that can be read, and put it into the caller's state."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ..disk.directory_record import write_record
+from ..disk.reader import DiskSource, read_whole
+from ..disk.writer import folder_name, on_disk
+from ..errors import CheckpointLost, CheckpointMismatch, Unreadable
+from ..host import Host
+from ..memory.remote import Elsewhere
+from ..memory.source import MemorySource, take_stock
+from ..ranks.topology import Site
+from ..state.inventory import Inventory, is_merged, leaves
+from .matching import Plan
+from .rebuild import Builder
+from .resharding import Source
+
+T = TypeVar("T")
+_WHAT = "restore()"
+_MOST_DIFFERENCES = 30
+
+
+class _Outdated(Exception):
+    """Merged state has refused a generation."""
+
+
+class Restorer:
+    """Every method is collective, and ends the same way on all ranks."""
+
+    def __init__(self, site: Site, host: Host) -> None:
+        self._site, self._team, self._host = site, site.team, host
+        self._record, generations = site.on_rank_0(
+            lambda: (site.usable_record(host.notify), on_disk(site.directory)), _WHAT
+        )
+        self._sources: list[Source] = []
+        self._unanswered: list[str] = []
+        if self._record:
+            folder = site.memory_folder(self._record)
+            elsewhere = Elsewhere(site.team, site.holders, folder.name)
+            self._unanswered = elsewhere.failures
+            self._sources += [
+                MemorySource(site.team, folder, manifest, site.neighbours, elsewhere)
+                for manifest in take_stock(
+                    site.team, folder, self._record.run, site.neighbours, elsewhere
+                )
+            ]
+        self._sources += [
+            DiskSource(site.team, site.directory / folder_name(generation), generation)
+            for generation in generations
+        ]
+        self._sources.sort(key=lambda source: source.generation, reverse=True)
+        self.on_disk = generations
+        self.took_all = False
+        """Whether the restored state holds the whole checkpoint, and so can stand in for it."""
+
+    def restore(self, state: Any) -> Source | None:
+        for source, _ in self._newest(lambda source: self._apply(source, state)):
+            if isinstance(source, MemorySource):
+                source.spread_manifest()
+            # The older slot has served its purpose, and the next save needs the room.
+            for other in self._sources:
+                if other.place == "memory" and other.generation < source.generation:
+                    other.set_aside()
+            # One rank deletes for its node, and must not take what the others save next.
+            self._team.barrier(_WHAT)
+            self._report_disk(source)
+            return source
+        for _, leaf in leaves(state):
+            if is_merged(leaf):
+                leaf.restore_parts([])
+        return None
+
+    def read(self) -> tuple[Source, Any] | None:
+        def attempt(source: Source) -> Any:
+            return read_whole(source, self._team.rank, self._team.size, unpickle=True)
+
+        return next(self._newest(attempt), None)
+
+    def _newest(self, attempt: Callable[[Source], T]) -> Iterator[tuple[Source, T]]:
+        """Yields once, or not at all if there is nothing to restore."""
+        failures, outdated = [], set()
+        for source in self._sources:
+            where = f"step {source.generation.step} in {source.place}".replace("in disk", "on disk")
+            try:
+                if source.generation not in outdated:
+                    result = attempt(source)
+                    break
+            except Unreadable as error:
+                failures.append(f"{where}: {error}")
+                continue
+            except _Outdated as reason:
+                outdated.add(source.generation)
+                self._notify(
+                    f"The checkpoint of step {source.generation.step} is set aside: {reason}"
+                )
+            source.set_aside()
+        else:
+            self._nothing_restored(failures, bool(outdated))
+            return
+        if failures:
+            self._notify(f"Restored {where}. Could not read {'; nor '.join(failures)}.")
+        if isinstance(source, MemorySource) and source.rebuilt_bytes:
+            self._notify(f"Restored {where}, with {source.rebuilt_bytes:,} bytes from parity.")
+        yield source, result
+
+    def _nothing_restored(self, failures: list[str], outdated: bool) -> None:
+        directory, record = self._site.directory, self._record
+        if outdated:
+            if record:
+                fresh = replace(record, saved=False)
+                self._site.on_rank_0(lambda: write_record(directory, fresh), _WHAT)
+        elif (record and record.saved) or self.on_disk:
+            reasons = failures or ["these nodes hold nothing of it in memory"]
+            reasons += self._unanswered
+            reasons += [] if self.on_disk else ["no checkpoint is on disk"]
+            raise CheckpointLost(
+                f"A checkpoint was saved in {directory}, but none can be read:\n  "
+                + "\n  ".join(reasons)
+                + "\nRun on the nodes that hold it, or remove that directory to start again."
+            )
+
+    def _apply(self, source: Source, state: Any) -> None:
+        descriptions = source.descriptions()
+        inventory = Inventory(state)
+        merged = self._examined(source, lambda: [e for e in inventory.entries if is_merged(e[1])])
+        self._agree(source, [])
+        if merged:
+            self._ask_merged(source, Builder(descriptions, self._team.rank), merged)
+        rank, size = self._team.rank, self._team.size
+        plan = self._examined(source, lambda: Plan(inventory, descriptions, rank, size))
+        self._agree(source, plan.differences)
+        source.read(plan.new.reads)
+        source.check(plan.reads_in_place)
+        try:
+            self._agree(source, plan.try_objects())
+        except CheckpointMismatch:
+            plan.undo()
+            raise
+        try:
+            source.read(plan.reads_in_place)
+        except Unreadable as error:
+            raise CheckpointLost(
+                f"Step {source.generation.step} changed while it was being restored: {error}. The "
+                "state is partly overwritten. Is another program using the directory?"
+            ) from error
+        self.took_all = plan.new.covers(self._team.allgather(plan.new.sliced, _WHAT))
+        plan.finish()
+
+    def _examined(self, source: Source, examine: Callable[[], T]) -> T:
+        """The caller must go on with `_agree`, where it meets a rank that has failed here."""
+        try:
+            return examine()
+        except Exception as error:
+            self._agree(source, [f"the state cannot be examined: {error!r}"])
+            raise
+
+    def _ask_merged(self, source: Source, builder: Builder, merged: list[tuple[str, Any]]) -> None:
+        judged = [(m, builder.parts(name)) for name, m in merged if hasattr(m, "accepts_parts")]
+        source.read(builder.reads)
+        # All are asked on every rank, since an answer may take a collective of its own.
+        reasons = [target.accepts_parts(parts) for target, parts in judged if parts]
+        for theirs in self._team.allgather([reason for reason in reasons if reason], _WHAT):
+            if theirs:
+                raise _Outdated(theirs[0])
+
+    def _agree(self, source: Source, differences: list[str]) -> None:
+        ranks: dict[str, list[int]] = {}
+        for rank, theirs in enumerate(self._team.allgather(differences, _WHAT)):
+            for difference in dict.fromkeys(theirs):
+                ranks.setdefault(difference, []).append(rank)
+        if not ranks:
+            return
+        lines = [
+            text if len(where) == self._team.size else f"{text} (on rank {where[0]})"
+            for text, where in ranks.items()
+        ]
+        if len(lines) > _MOST_DIFFERENCES:
+            lines[_MOST_DIFFERENCES:] = [f"and {len(lines) - _MOST_DIFFERENCES} more"]
+        raise CheckpointMismatch(
+            f"The state does not match step {source.generation.step} in {self._site.directory}, "
+            "so nothing was changed:\n  "
+            + "\n  ".join(lines)
+            + "\nMake the state match, look at the checkpoint with read(), or use a new directory."
+        )
+
+    def _report_disk(self, restored: Source) -> None:
+        """Newer ones than that restored are damaged, or have been set aside."""
+        sound = [generation for generation in self.on_disk if generation <= restored.generation]
+        if sound and self._team.rank == 0:
+            with suppress(OSError):
+                made = (self._site.directory / folder_name(sound[0])).stat().st_mtime
+                self._host.written(sound[0].step, max(0, time.time() - made))
+
+    def _notify(self, text: str) -> None:
+        if self._team.rank == 0:
+            self._host.notify(text)

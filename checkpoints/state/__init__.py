@@ -1,0 +1,1 @@
+"""Turning the caller's state into bytes and a description of them."""

@@ -1,0 +1,144 @@
+"""numpy arrays, tensors and DTensors, seen as blocks of raw elements."""
+
+import ast
+import sys
+from collections.abc import Hashable
+from functools import cache
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from ..wrappers import Shard
+from .description import Shape
+
+Bytes = NDArray[np.uint8]
+_RAW = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+class Block(NamedTuple):
+    """What this rank holds of a global array."""
+
+    local: Any
+    start: Shape
+    shape: Shape
+    duplicate: bool = False
+    """Another rank holds the same block, and saves it."""
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance` for a library that need not be imported, or even installed."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_tensor(value: Any) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
+def is_dtensor(value: Any) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or is_tensor(value)
+
+
+@cache
+def dtype_name(dtype: Any) -> str:
+    """The same for numpy's and torch's form of a type."""
+    if not isinstance(dtype, np.dtype):
+        return str(dtype).removeprefix("torch.")
+    if dtype.names:
+        return repr(np.lib.format.dtype_to_descr(dtype))
+    if dtype.type.__module__ == "ml_dtypes" or (dtype.isnative and dtype.kind in "biufc"):
+        return str(dtype.name)
+    return str(dtype.str)
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    """A type that only torch has becomes opaque bytes of its size."""
+    if name.startswith("["):
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
+    try:
+        return np.dtype(getattr(ml_dtypes, name, name))
+    except TypeError:
+        return np.dtype(f"V{4 if name == 'complex32' else 2 if name == 'bits16' else 1}")
+
+
+def raw(array: Any) -> NDArray[Any]:
+    """A view of an array or CPU tensor, with a type that numpy copies bit for bit."""
+    if isinstance(array, np.ndarray):
+        return np.asarray(array).view(_RAW.get(array.itemsize, f"V{array.itemsize}"))
+    view: NDArray[Any] = (
+        array.detach().view(getattr(sys.modules["torch"], _RAW[array.element_size()])).numpy()
+    )
+    return view
+
+
+def is_direct(tensor: Any) -> bool:
+    """Whether a tensor's values are simply the bytes in host memory."""
+    return bool(tensor.is_cpu and not tensor.is_conj() and not tensor.is_neg())
+
+
+def address(tensor: Any) -> int:
+    """0 unless it is a dense tensor with memory of its own."""
+    torch = sys.modules["torch"]
+    dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return int(tensor.data_ptr()) if dense and not tensor.is_nested else 0
+
+
+def copy_out(array: Any, image: Bytes, position: int) -> None:
+    """Copy a non-empty array or CPU tensor into `image`, in C order."""
+    if not isinstance(array, np.ndarray):
+        array = array.resolve_conj().resolve_neg()
+    source = raw(array)
+    np.copyto(np.ndarray(source.shape, source.dtype, image, position), source)
+
+
+def identity(array: Any) -> Hashable:
+    """Equal for tied arrays: those that are the same view of the same memory."""
+    if isinstance(array, np.ndarray):
+        return array.ctypes.data, array.shape, array.strides, array.dtype
+    lazy = array.is_conj(), array.is_neg()
+    return array.data_ptr(), array.shape, array.stride(), array.dtype, lazy
+
+
+def block_of(value: Any, name: str) -> Block:
+    """The block that a Shard, a DTensor or a whole array stands for."""
+    if isinstance(value, Shard):
+        value._check()
+        return Block(value.value, value.offset, value.shape)
+    shape = tuple(value.shape)
+    if not is_dtensor(value):
+        return Block(value, (0,) * len(shape), shape)
+    local = value.detach().to_local()
+    place = value.device_mesh.get_coordinate()
+    if place is None:
+        return Block(local.new_empty((0,) * max(1, len(shape))), (0,) * len(shape), shape, True)
+    start, extent, duplicate = [0] * len(shape), list(shape), False
+    for placement, index, ways in zip(
+        value.placements, place, value.device_mesh.shape, strict=True
+    ):
+        if placement.is_replicate():
+            duplicate |= index > 0
+        elif type(placement).__name__ == "Shard":
+            axis = placement.dim
+            share = -(-extent[axis] // ways)
+            skipped = min(index * share, extent[axis])
+            start[axis] += skipped
+            extent[axis] = min(share, extent[axis] - skipped)
+        else:
+            raise TypeError(
+                f"{name} is a DTensor placed as {placement!r}, which is not one block of the "
+                "global tensor. Redistribute it to Shard or Replicate placements."
+            )
+    if local.numel() == 0:
+        local = local.reshape(extent)
+    if list(local.shape) != extent:
+        raise TypeError(
+            f"{name} is a DTensor whose local shape {tuple(local.shape)} is not the {tuple(extent)}"
+            " of its placements. Wrap its local tensor in a Shard with the true offset."
+        )
+    return Block(local, tuple(start), shape, duplicate)

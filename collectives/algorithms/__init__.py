@@ -1,0 +1,1 @@
+"""How each collective moves and reduces its data."""

@@ -1,0 +1,1 @@
+"""The process group behind the torch.distributed backend. These modules import torch."""

@@ -1,0 +1,81 @@
+"""Batches of messages between a rank and its counterparts on other nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import NDArray
+
+from ..waiting import abandon
+from .peer_watch import Watch
+from .topology import Topology
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Messages = Sequence[tuple[int, NDArray[Any]]]  # Each is a peer's rank and a contiguous buffer.
+
+
+class Tag(IntEnum):
+    AGREEMENT = 1
+    SCATTER = 2
+    GATHER = 3
+    GROUP = 4
+    GROUP_CREATION = 5
+
+
+class Network:
+    """Sends and receives on a private MPI communicator.
+
+    Both ends post the messages of one tag in the same order, which is how MPI pairs them.
+    """
+
+    def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: Watch) -> None:
+        from mpi4py import MPI
+
+        self.mpi = mpi
+        self.topology = topology
+        self.lanes = topology.lanes()
+        self.bulk = False
+        """Whether the collective under way has several chunks."""
+        self._watch = watch
+        self._byte = MPI.BYTE
+        self._test_all = MPI.Request.Testall
+        self._in_flight: dict[int, tuple[list[int], list[MPI.Request]]] = {}
+        self._tickets = 0
+
+    def start(self, tag: Tag, receives: Messages, sends: Messages) -> int:
+        """Begin a batch of transfers, and return a ticket for `finish`."""
+        self._tickets += 1
+        peers, requests = self._in_flight[self._tickets] = [], []
+        for post, messages in ((self.mpi.Irecv, receives), (self.mpi.Isend, sends)):
+            for peer, buffer in messages:
+                if buffer.size:
+                    peers.append(peer)
+                    requests.append(post((buffer, self._byte), peer, tag))
+        return self._tickets
+
+    def finish(self, ticket: int) -> None:
+        peers, requests = self._in_flight[ticket]
+
+        def late() -> str:
+            silent = (peer for peer, sent in zip(peers, requests, strict=True) if not sent.Test())
+            return self.topology.describe(silent)
+
+        if requests:
+            self._watch.until(lambda: self._test_all(requests), late, self.bulk)
+        del self._in_flight[ticket]
+
+    def complete(self, request: MPI.Request) -> None:
+        """Finish one of the library's own collectives, which every rank is known to have begun."""
+        try:
+            self._watch.until(request.Test, lambda: "a rank that has stopped inside the collective")
+        except BaseException:
+            abandon([request])
+            raise
+
+    def abandon(self) -> None:
+        for _, requests in self._in_flight.values():
+            abandon(requests)

@@ -1,0 +1,1 @@
+"""Measuring the algorithms, and choosing between them."""

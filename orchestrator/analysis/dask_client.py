@@ -1,0 +1,172 @@
+"""`Run.dask`: a Dask scheduler in the workflow's process, and workers on the run's slots."""
+
+import logging
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import dask
+import distributed
+import msgspec
+
+from ranktide.common.durations import seconds
+from ranktide.streams.buffers import whole_number
+from ranktide.workers.protocol import messages as p
+
+from ..control.calls.internal_calls import Post
+from ..control.controller import Controller
+from ..errors import RunError
+from ..frontend.deadlock_check import THREAD_PREFIX
+from ..task import Task
+from .certificate import private_security
+from .worker import NO_DASHBOARD, OVERRIDES, Terms, serve
+from .worker_slots import Loan
+
+if TYPE_CHECKING:
+    from ..run import Run
+
+NAME = "ranktide-dask"
+LONGEST_PAUSE_S = 30
+_FIRST, _LAST = 1 << 30, -(1 << 30)
+_NOTICE_AFTER_S = 5
+_LOOK_EVERY_S = 0.25
+_RETURN_S = 60
+
+
+@contextmanager
+def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[distributed.Client]:
+    controller = run._controller
+    timeout_s = seconds("timeout", timeout)
+    posts = _posts(run, None if cpus is None else whole_number("cpus", cpus, 1))
+    folder = controller._folder
+    hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentOrders).hosts
+    with ExitStack() as stack:
+        spill_folder = dask.config.get("temporary-directory", None)
+        if not spill_folder:
+            spill_folder = tempfile.mkdtemp(prefix="dask-", dir=folder.scratch)
+            stack.callback(shutil.rmtree, spill_folder, ignore_errors=True)
+        security = private_security()
+        config = dict(dask.config.config)
+        cluster = stack.enter_context(_scheduler(hosts, security))
+        listeners = (listener.contact_address for listener in cluster.scheduler.listeners)
+        addresses = dict(zip(hosts, listeners, strict=True))
+        terms = Terms(addresses, security, config, spill_folder, controller.cpus, LONGEST_PAUSE_S)
+        loan = Loan(posts, terms)
+        stack.callback(_give_back, controller, loan)
+        controller.post(loan.begin)
+        # Or Dask would compute in this process once the watch has closed the client.
+        stack.enter_context(dask.config.set(scheduler="dask.distributed"))
+        client = distributed.Client(cluster, set_as_default=True)  # type: ignore[no-untyped-call]
+        watch = _Watch(controller, loan, cluster.scheduler, client, timeout_s)
+        stack.callback(watch.close)
+        watch.await_worker()
+        try:
+            yield client
+        except BaseException as error:
+            if watch.verdict and not isinstance(error, KeyboardInterrupt):
+                raise watch.verdict from error
+            raise
+
+
+def _posts(run: "Run", cpus: int | None) -> list[Post]:
+    """Workers that were asked for go ahead of the run's queue. Of the others, only one does."""
+    total, preparer = run._controller.cpus, run._preparer
+    if cpus and cpus > total:
+        raise ValueError(f"Dask cannot borrow {cpus} CPUs from a run that has {total}.")
+    posts = []
+    for priority, count in ((_FIRST, cpus or 1), (_LAST, 0 if cpus else total - 1)):
+        task = Task(serve, {"priority": priority, "fresh_process": True}, is_command=False)
+        task.name = NAME
+        _, job = preparer.submission(task, (), {})
+        posts += [Post(job.plan, preparer.numbers)] * count
+    return posts
+
+
+@contextmanager
+def _scheduler(hosts: list[str], security: Any) -> Iterator[Any]:
+    options = {"host": hosts, "port": 0, "protocol": "tls", "security": security, **NO_DASHBOARD}
+    with dask.config.set(OVERRIDES):
+        cluster: Any = distributed.SpecCluster(  # type: ignore[no-untyped-call]
+            scheduler={"cls": distributed.Scheduler, "options": options},
+            security=security,
+            silence_logs=logging.WARNING,
+        )
+    with cluster:
+        cluster.loop.add_callback(cluster.scheduler.http_server.stop)
+        yield cluster
+
+
+def _give_back(controller: Controller, loan: Loan) -> None:
+    controller.post(loan.end)
+    deadline = time.monotonic() + _RETURN_S
+    while not (loan.returned.wait(0.1) or controller.ended.is_set()):
+        if time.monotonic() > deadline:  # a silent node's slots return when it is given up
+            return
+
+
+class _Watch:
+    """Dask waits for ever when it has no workers, so this closes the client, and says why."""
+
+    def __init__(
+        self, controller: Controller, loan: Loan, scheduler: Any, client: Any, timeout_s: float
+    ) -> None:
+        self.verdict: BaseException | None = None
+        self._controller, self._loan = controller, loan
+        self._scheduler, self._client = scheduler, client
+        self._timeout_s = timeout_s
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"{THREAD_PREFIX}dask", daemon=True)
+        self._thread.start()
+
+    def await_worker(self) -> None:
+        while not self._scheduler.workers:
+            time.sleep(0.02)
+            if self.verdict:
+                raise self.verdict
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._client.close()
+
+    def _run(self) -> None:
+        served_at, noticed = time.monotonic(), False
+        while not self._closing.wait(_LOOK_EVERY_S):
+            self._controller.post(self._loan.tick)
+            if self._scheduler.workers:
+                served_at, noticed = time.monotonic(), False
+            waited_s = time.monotonic() - served_at
+            if verdict := self._judge(waited_s):
+                return self._end_waits(verdict)
+            if waited_s > _NOTICE_AFTER_S and not noticed and not self._loan.holds_slots:
+                noticed = True
+                self._controller.book.notice("Dask waits for a slot, as the run's tasks hold all.")
+
+    def _end_waits(self, verdict: BaseException) -> None:
+        self.verdict, client = verdict, self._client
+        loop = client.loop
+        client.close()
+        # Closing cancels the futures, but not one that the workflow makes at that moment.
+        while not self._closing.wait(_LOOK_EVERY_S):
+            for state in list(client.futures.values()):
+                loop.add_callback(state.cancel)
+
+    def _judge(self, waited_s: float) -> BaseException | None:
+        controller, loan = self._controller, self._loan
+        if controller.halted_by and controller.ended.is_set():
+            return controller.halted_by.error
+        last = f" The last to end: {loan.last_flaw.summary}" if loan.last_flaw else ""
+        if loan.exhausted:
+            return RunError(f"Dask's workers keep dying, so none is left.{last}")
+        if waited_s <= self._timeout_s:
+            return None
+        if loan.holds_slots:
+            return RunError(f"No Dask worker connected within {self._timeout_s:g} s.{last}")
+        return RunError(
+            f"Dask got no slot within {self._timeout_s:g} s, as the run's tasks hold all of them. "
+            "Wait for those tasks first, allocate more CPUs, or give run.dask a longer timeout."
+        )

@@ -1,0 +1,131 @@
+"""Finds a run's jobs in Slurm's queue. An id alone proves nothing, since Slurm reuses them."""
+
+import os
+import pwd
+import re
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ranktide.slurm.batch.queue import Job, JobState
+from ranktide.slurm.batch.sbatch import cluster_option
+from ranktide.slurm.errors import QueryFailed
+from ranktide.slurm.launch.environment import client_environment
+from ranktide.slurm.text import expand_hostlist
+
+from .run_files import Traces
+
+# A requeue or a successor comes soon after the last sign of life, and a reused id much later.
+LONGEST_GAP_S = 86_400
+_FIELDS = (
+    *("JobArrayID", "JobID", "State", "RestartCnt", "BatchFlag", "SubmitTime", "NodeList"),
+    *("Reason", "Comment"),
+)
+_ROW = re.compile(
+    r"^(\d+(?:_\d+)?)(?:\+\d+)?\|(\d+)\|([^\s|]+)[^|\n]*\|(\d+)\|(\d+)\|(\d+)\|(.*?)\|(.*?)\|(.*)\|",
+    re.MULTILINE,
+)
+
+
+@dataclass
+class RunJob:
+    handle: Job
+    state: JobState
+    restarts: int
+    is_batch: bool
+    submitted: int  # a requeue renews it
+    tags: list[str]
+    nodes: dict[str, str] = field(default_factory=dict)  # to the id of the node's component
+    is_submitted: bool = False  # by `ranktide submit`, so that it does nothing but this run
+    is_current: bool = False  # the last controller ran in this very start of it
+    is_next: bool = False  # it was queued or requeued after that controller began
+
+    @property
+    def id(self) -> str:
+        return self.handle.id
+
+    @property
+    def completing(self) -> bool:
+        """Its processes are being ended, which takes minutes if one of its nodes has died."""
+        return self.state.name == "COMPLETING"
+
+    @property
+    def active(self) -> bool:
+        return not self.state.ended and not self.completing
+
+    def __str__(self) -> str:
+        reason = f" ({self.state.reason})" if self.state.reason else ""
+        return f"Job {self.id} is {self.state.name}{reason}"
+
+
+def list_jobs(traces: Traces, timeout_s: float) -> list[RunJob]:
+    """Give all jobs of the folder's users, oldest first, from one query."""
+    cluster = traces.submission.cluster if traces.submission else None
+    jobs: dict[str, RunJob] = {}
+    for row in _ROW.findall(_squeue(traces.owners, cluster, timeout_s)):
+        job_id, component, name, restarts, batch, submitted, hosts, reason, comment = row
+        state = JobState(name, None if reason == "None" else reason)
+        job = RunJob(Job(job_id, cluster), state, int(restarts), batch != "0", int(submitted), [])
+        job = jobs.setdefault(job_id, job)
+        # A heterogeneous job has a row for each component, and lasts as long as any of them.
+        if job.state.ended and (not state.ended or component == job_id):
+            job.state = state
+        job.tags += comment.split()
+        job.nodes |= dict.fromkeys(expand_hostlist(hosts), component)
+    return sorted(jobs.values(), key=lambda job: (job.submitted, len(job.id), job.id))
+
+
+def jobs_of_run(jobs: list[RunJob], traces: Traces) -> list[RunJob]:
+    holder = traces.holder
+    for job in jobs:
+        job.is_submitted = bool(traces.submission and traces.submission.tag in job.tags)
+        if traces.awaits_controller:
+            job.is_next = job.is_submitted
+        elif holder and holder.job_id:
+            named = job.id == holder.job_id
+            requeued = named and job.restarts > holder.restart_count
+            follows = f"ranktide-follows:{holder.job_id}.{holder.restart_count}" in job.tags
+            job.is_current = named and not requeued and (job.is_submitted or _hosted(job, traces))
+            # A job of the user's own may well be requeued for its other work.
+            plausible = (
+                traces.outcome != "finished" and job.submitted < traces.last_seen + LONGEST_GAP_S
+            )
+            job.is_next = (requeued or follows) and (job.is_submitted or plausible)
+    return [job for job in jobs if job.is_submitted or job.is_current or job.is_next]
+
+
+def _hosted(job: RunJob, traces: Traces) -> bool:
+    """Clusters that share a file system number their jobs alike, but not their nodes."""
+    used = {node.name for node in traces.status.nodes} if traces.status else set()
+    elsewhere = job.active and used and used.isdisjoint(job.nodes)
+    return job.submitted <= traces.last_seen and not elsewhere
+
+
+def _squeue(owners: frozenset[int], cluster: str | None, timeout_s: float) -> str:
+    users = {os.getuid()}
+    for uid in owners:
+        with suppress(KeyError):  # squeue refuses a user whom this machine does not know
+            users.add(pwd.getpwuid(uid).pw_uid)
+    argv = [
+        *("squeue", "--noheader", "--all", "--states=all", "--array", *cluster_option(cluster)),
+        f"--user={','.join(map(str, users))}",
+        f"--Format={','.join(f'{name}:|' for name in _FIELDS)}",
+    ]
+    # Not `commands.ask`, whose retries can take minutes: somebody is waiting for an answer.
+    try:
+        done = subprocess.run(
+            argv,
+            env=client_environment(os.environ),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=timeout_s,
+        )
+    except FileNotFoundError:
+        raise QueryFailed("there is no squeue on PATH") from None
+    except subprocess.TimeoutExpired:
+        raise QueryFailed(f"squeue gave no answer within {timeout_s:g} s") from None
+    if done.returncode:
+        complaint = done.stderr.strip().rpartition("\n")[2]
+        raise QueryFailed(complaint or f"squeue exited with status {done.returncode}")
+    return done.stdout

@@ -1,0 +1,99 @@
+"""Checks a workflow's flags before its job waits for hours, only to print a usage message."""
+
+import ast
+import difflib
+from collections.abc import Sequence
+from itertools import zip_longest
+
+from ranktide.orchestrator.workflow import RUN_FLAGS
+
+from ..terminal import Refusal
+
+_KINDS: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "Path": str}
+
+
+def run_dir_among(arguments: Sequence[str]) -> str | None:
+    found = None
+    for word, following in zip_longest(arguments, arguments[1:], fillvalue=""):
+        if word == "--run-dir":
+            found = following
+        elif word.startswith("--run-dir="):
+            found = word.partition("=")[2]
+    return found
+
+
+def check_flags(script: str, function: ast.FunctionDef, arguments: Sequence[str]) -> None:
+    """Nothing is refused unless every parameter has a type that is plain from the source."""
+    signature = function.args
+    positional = [*signature.posonlyargs, *signature.args]
+    defaults = [None] * (len(positional) - len(signature.defaults)) + [*signature.defaults]
+    parameters = zip(
+        [*positional, *signature.kwonlyargs], [*defaults, *signature.kw_defaults], strict=True
+    )
+    kinds = {_flag(name): _run_flag_kind(kind) for name, (kind, *_) in RUN_FLAGS.items()}
+    required = []
+    for parameter, default in list(parameters)[1:]:
+        flag = _flag(parameter.arg)
+        if not (kind := _kind(parameter.annotation, default)) or not parameter.arg.islower():
+            return
+        kinds[flag] = kind
+        if kind is bool:
+            kinds[f"--no-{flag[2:]}"] = bool
+        elif default is None:
+            required.append(flag)
+    given = _given(script, kinds, arguments)
+    if missing := [flag for flag in required if flag not in given]:
+        raise Refusal(
+            f"{script} needs {' and '.join(missing)}. Give the workflow's flags after --."
+        )
+
+
+def _given(script: str, kinds: dict[str, type], arguments: Sequence[str]) -> set[str]:
+    given = set()
+    words = iter(arguments)
+    for word in words:
+        flag, equals, attached = word.partition("=")
+        if flag == "--help":
+            raise Refusal(f"--help needs no job. Run `python {script} --help`.")
+        if flag not in kinds:
+            close = difflib.get_close_matches(flag, kinds, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(kinds)}."
+            raise Refusal(f"{script} has no flag {flag!r}. {hint}")
+        given.add(flag)
+        if (kind := kinds[flag]) is bool:
+            if equals:
+                raise Refusal(f"{flag} of {script} takes no value. Give it alone, or omit it.")
+            continue
+        if (value := attached if equals else next(words, None)) is None:
+            raise Refusal(f"{flag} of {script} needs a value after it.")
+        try:
+            kind(value)
+        except ValueError:
+            wanted = "a whole number" if kind is int else "a number"
+            raise Refusal(f"{flag} of {script} takes {wanted}, not {value!r}.") from None
+    return given
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _run_flag_kind(annotation: object) -> type:
+    return next((kind for kind in (bool, int, float) if annotation in (kind, kind | None)), str)
+
+
+def _kind(annotation: ast.expr | None, default: ast.expr | None = None) -> type | None:
+    match annotation:
+        case None if default is None:
+            return str
+        case None if isinstance(default, ast.Constant):
+            return str if default.value is None else _KINDS.get(type(default.value).__name__)
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return _KINDS.get(name)
+        case (
+            ast.BinOp(inner, ast.BitOr(), ast.Constant(None))
+            | ast.Subscript(ast.Name("list" | "Optional"), inner)
+            | ast.Subscript(ast.Name("Annotated"), ast.Tuple([inner, ast.Constant()]))
+        ):
+            return _kind(inner)
+    return None

@@ -1,0 +1,1 @@
+"""The table of calls: their dependencies, retries and outcomes."""

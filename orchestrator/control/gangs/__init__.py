@@ -1,0 +1,1 @@
+"""Starts gangs, sends them calls, and judges how each attempt ended."""

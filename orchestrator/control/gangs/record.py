@@ -1,0 +1,153 @@
+"""The controller's record of one gang, and of how it ended."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.common.text import encodable
+from ranktide.orchestrator.errors import TaskTimeout, WorkerLost
+from ranktide.orchestrator.resume.records import FailureRecord
+from ranktide.orchestrator.scheduling.resources import Shape
+from ranktide.workers.protocol import messages as p
+from ranktide.workers.system.processes import tail
+
+from ..calls.call import Job
+from ..calls.failure import Flaw
+from ..hangs.watchdog import Hang
+
+
+@dataclass
+class Death:
+    node: str
+    rank: int | None = None
+    whole_node: str = ""  # why the node was given up, if it was
+
+
+Cause = p.Failed | p.TimedOut | p.Unfit | Death | Hang | None
+"""None when the controller ended the gang for reasons of its own."""
+
+
+@dataclass(eq=False)
+class GangRecord:
+    plan: p.GangPlan
+    shape: Shape
+    slots: dict[str, list[int]]  # by node
+    calls: dict[int, Job] = field(default_factory=dict)  # by ticket, oldest first
+    head: Job | None = None
+    head_since: float = 0
+    ready: bool = False
+    next_ticket: int = 1
+    calls_ended: int = 0
+    warm_for: set[str] = field(default_factory=set)  # the tasks of which it has ended a call
+    has_doomed: bool = False
+    blocked_on: int | None = None
+    holdings: dict[int, int] = field(default_factory=dict)  # checkpoint bytes, by rank
+    cached_uses: dict[object, bytes] = field(default_factory=dict)  # see Lookup
+    # Set as it ends:
+    ending: bool = False
+    cause: Cause = None
+    unheard: set[str] = field(default_factory=set)
+    last_words: p.GangGone | None = None  # from its first node
+
+    @property
+    def id(self) -> int:
+        return self.plan.gang
+
+    @property
+    def lead(self) -> str:
+        return self.plan.berths[0].node
+
+    @property
+    def layout(self) -> tuple[tuple[str, int], ...]:
+        return tuple((berth.node, len(berth.cores)) for berth in self.plan.berths)
+
+    def note_holding(self, rank: int, size: int) -> tuple[str, int]:
+        """Give the rank's node, and the MB that the gang's checkpoints take there."""
+        self.holdings[rank] = size
+        stop = 0
+        for node, ranks in self.layout:
+            start, stop = stop, stop + ranks
+            if rank < stop:
+                return node, -(-sum(self.holdings.get(n, 0) for n in range(start, stop)) // 2**20)
+        raise ValueError(rank)
+
+    def note_head(self) -> None:
+        self.head = next(iter(self.calls.values()), None)
+        self.head_since, self.blocked_on = time.monotonic(), None
+
+    def blame(self, cause: Cause) -> None:
+        """The first cause stands, unless it may be only the echo of a death."""
+        earlier = self.cause
+        echo = isinstance(earlier, p.Failed) and earlier.failure.secondary
+        if not self.ending or (echo and isinstance(cause, Death)):
+            self.cause = cause
+
+
+def suspects(gang: GangRecord, cause: Cause) -> set[str]:
+    """The nodes that a failure speaks against."""
+    if isinstance(cause, Death):
+        return set() if cause.whole_node else {cause.node}
+    return set(cause.nodes if isinstance(cause, Hang) and cause.nodes else gang.slots)
+
+
+def task_failure(folder: RunFolder, job: Job, failure: p.Failure) -> Flaw:
+    place = (
+        f"Raised by the task {job.plan.name} on rank {failure.rank}, host {failure.host}, "
+        f"attempt {job.attempt}."
+    )
+    log = folder.output(job.plan.name, job.number, job.attempt, failure.rank)
+    if failure.printed:
+        place += f" Its output is in {encodable(log)}"
+    texts = failure.summary, failure.traceback, place
+    return Flaw(FailureRecord(failure.exception, *texts, failure.permanent))
+
+
+def timeout(gang: GangRecord, job: Job, logs: dict[int, Path]) -> Flaw:
+    message = (
+        f"{job.plan.name} ran longer than its timeout of {job.plan.timeout_s:g} s on {gang.lead}, "
+        f"attempt {job.attempt}, and was stopped. Raise `timeout`, or find where it hangs."
+    )
+    return Flaw(TaskTimeout(message + _quote(logs, 0)))
+
+
+def loss(gang: GangRecord, job: Job, death: Death, logs: dict[int, Path]) -> Flaw:
+    words = gang.last_words
+    if death.whole_node:
+        what = f"lost the node {death.node}, which {death.whole_node}"
+    elif words and not words.started:
+        what = f"could not be launched on {death.node}"
+    else:
+        what = f"lost {'a rank' if death.rank is None else f'rank {death.rank}'} on {death.node}"
+    message = (
+        f"{job.plan.name} {what}, on attempt {job.attempt} with restarts={job.plan.restarts}. "
+        f"{words.ending if words else ''}"
+    )
+    return Flaw(WorkerLost(message.strip() + _quote(logs, death.rank)))
+
+
+def name_logs(folder: RunFolder, gang: GangRecord, culprit: Job | None) -> dict[int, Path]:
+    """Give what dead ranks had printed to the job that they were running."""
+    logs = {}
+    for rank in range(gang.plan.processes):
+        unnamed = folder.unnamed_output(gang.id, rank)
+        log = culprit and folder.output(culprit.plan.name, culprit.number, culprit.attempt, rank)
+        with suppress(OSError):
+            if log and unnamed.stat().st_size:
+                log.parent.mkdir(parents=True, exist_ok=True)
+                unnamed.rename(log)
+            else:
+                unnamed.unlink()
+        if log and log.exists():
+            logs[rank] = log
+    return logs
+
+
+def _quote(logs: dict[int, Path], rank: int | None) -> str:
+    log = logs.get(rank or 0) or next(iter(logs.values()), None)
+    with suppress(OSError):
+        if log:
+            with log.open("rb") as file:
+                return f"\nThe end of {encodable(log)}:\n{tail(file.fileno())}"
+    return ""

@@ -1,0 +1,119 @@
+"""What a job needs in order to start again at once, from its checkpoints in memory."""
+
+import os
+from collections.abc import Iterable
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.orchestrator.scheduling import events as e
+from ranktide.orchestrator.scheduling.scheduler import Scheduler
+from ranktide.workers.protocol import messages as p
+
+from ..calls.call import Job, Stage
+from ..nodes.registry import Fleet
+from ..streams.state import StreamState
+from .record import Cause, Death, GangRecord
+
+FEWEST_FRESH_MEMBERS = 32
+
+
+class Restarts:
+    def __init__(self, folder: RunFolder, fleet: Fleet) -> None:
+        self._folder, self._fleet = folder, fleet
+        self._kept_room: dict[Job, int] = {}
+        self._refilled_by: dict[StreamState, int] = {}
+        self.starting_cold: set[Job] = set()
+        self._unclaimed: set[Job] = set()
+        self._ran_on: dict[Job, set[str]] = {}
+
+    def demand(self, job: Job, demand: e.Demand) -> e.Demand:
+        """For a job that has run before."""
+        if job.checkpointed_on:
+            demand = demand._replace(prefer=job.checkpointed_on)
+        elif job.failed_on:
+            demand = demand._replace(avoid=job.failed_on)
+        if job in self._kept_room:
+            writers = frozenset(plan.demand.kind for s in job.plan.reads for plan in s.sources)
+            demand = demand._replace(resuming=True, displaces=writers)
+        if job.checkpointed_on:
+            self._plan_refill(job)
+        if behind := max((self._refilled_by.get(s, 0) for s in job.plan.writes), default=0):
+            demand = demand._replace(behind=behind)
+        return demand
+
+    def _plan_refill(self, reader: Job) -> None:
+        """A member that runs again takes its whole time, and may owe only a sample or two.
+
+        So where the reader waits for a threshold, a wave of members that have not run goes first.
+        """
+        cpus = sum(link.node.cpus for link in self._fleet.nodes.values())
+        for stream in reader.plan.reads:
+            if stream.threshold > 1:
+                newest = max((m.job.number for m in stream.members() if m.job.attempt), default=0)
+                self._refilled_by[stream] = newest + max(cpus, FEWEST_FRESH_MEMBERS)
+
+    def keeps_room(self, gang: GangRecord) -> bool:
+        """Whether the ending gang's slots are kept from others until its job is queued again."""
+        job = gang.head
+        if job and gang.shape.cpus and not (job.doomed or job.resolved):
+            if job.checkpointed_on or job.plan.reads or job.plan.demand.most:
+                self._kept_room[job] = gang.id
+        return job in self._kept_room
+
+    def release(self, job: Job) -> list[e.Event]:
+        return [e.GangLost(self._kept_room.pop(job))] if job in self._kept_room else []
+
+    def release_unclaimed(self) -> list[e.Event]:
+        """Call it each tick. The book gets one in which to queue a job that has ended."""
+        earlier, self._unclaimed = self._unclaimed, {j for j in self._kept_room if j.gang is None}
+        late = [job for job in self._unclaimed if job.resolved or job in earlier]
+        return [event for job in late for event in self.release(job)]
+
+    def in_their_writers_way(self, gangs: Iterable[GangRecord], scheduler: Scheduler) -> list[Job]:
+        """Readers that hold what their writers need, since a node was lost or a wider one came."""
+        readers = {
+            reader: gang.id
+            for gang in gangs
+            if (reader := gang.head) and reader.plan.reads and not (gang.ending or reader.doomed)
+            if any(
+                scheduler.crowds_out(gang.id, shape)
+                for stream in reader.plan.reads
+                if not stream.ended
+                for shape in stream.writer_shapes
+            )
+        }
+        self._kept_room |= readers
+        return list(readers)
+
+    def note_attempt(self, job: Job, gang: GangRecord, cause: Cause) -> None:
+        """Call it as an attempt ends without a result."""
+        self.starting_cold.discard(job)
+        died = isinstance(cause, Death) and not cause.whole_node
+        # A bad standby would spend every restart. Without checkpoints nothing shows how far a
+        # rank got, so only the last restart is kept from it.
+        suspect = not gang.holdings if job.checkpointed_on else job.losses + 1 >= job.plan.restarts
+        if died and gang.plan.standby and suspect:
+            self.starting_cold.add(job)
+        if len(self._fleet.nodes) > 1:  # it may have saved there, even if no word of that came
+            self._ran_on.setdefault(job, set()).update(gang.slots)
+
+    def holders(self, job: Job, gang: GangRecord) -> tuple[tuple[str, str, int], ...]:
+        nodes = [
+            self._fleet.nodes[n] for n in sorted(self._ran_on.get(job, ())) if n not in gang.slots
+        ]
+        return tuple(
+            (link.node.name, *link.hello.chunk_address)
+            for link in nodes
+            if link.identity and link.hello and link.hello.chunk_address
+        )
+
+    def forget_ended(self) -> None:
+        """A node that was cut off while the job went on may have come back with its memory."""
+        for job in [job for job in self._ran_on if job.resolved and job.stage is Stage.IDLE]:
+            if not job.members:  # a stream may run a member again
+                self.free_checkpoints(job, self._ran_on.pop(job))
+
+    def free_checkpoints(self, job: Job, nodes: Iterable[str] | None = None) -> None:
+        directory = self._folder.task_checkpoints(job.plan.name, job.checkpoint_key or job.key)
+        for node in self._fleet.nodes if nodes is None else nodes:
+            self._fleet.send(node, p.FreeCheckpoints(os.fsencode(directory)))
+        job.checkpointed_on = ()

@@ -1,0 +1,181 @@
+"""Tells a call's own failure from that of a worker which an earlier call has spoilt.
+
+A failure that follows another call's on the same worker is held back, and the call gets a *trial*:
+an attempt on a new worker, at no charge. A new process for each item would slow a map that really
+fails. So once a task's trials keep failing, its workers go on through longer runs of failures, and
+a sample of each run is tried for all of it.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ranktide.workers.protocol import messages as p
+
+from ..calls.call import Job, Plan, Stage
+from .record import GangRecord
+
+STRICT_TRIALS = 3
+"""So many trials of a task must end alike before its workers get any leeway."""
+STRICT_DEVICE_ERRORS = 8
+"""After so many with no success between them, new workers evidently do not help the task."""
+LARGEST_SAMPLE = 20
+GOLDEN_RATIO = 0.618034  # its multiples fall in step with no pattern among the items
+
+
+class Suspect(NamedTuple):
+    job: Job
+    gang: GangRecord
+    report: p.Failed
+
+
+@dataclass
+class _Streak:
+    """A worker's failures since its last success."""
+
+    last: Job
+    suspects: list[Suspect] = field(default_factory=list)
+
+
+@dataclass
+class _Trial:
+    origin: str
+    waiting: list[Suspect]  # those that failed in the same way, and await its outcome
+    failed: int = 0  # how many of them have been tried before
+
+
+@dataclass
+class _Evidence:
+    """About one task."""
+
+    confirmed: int = 0  # failures on new workers, since the last trial that showed a spoilt one
+    origins: set[str] = field(default_factory=set)  # of those
+    acquitted: int = 0
+    device_errors: int = 0
+    successes: int = 0  # of the task, at the time of those
+
+    def confirm(self, origin: str) -> None:
+        self.confirmed += 1
+        self.origins.add(origin)
+
+
+class Retrials:
+    def __init__(
+        self,
+        charge: Callable[[Suspect], None],
+        excuse: Callable[[Suspect], None],
+        successes: Callable[[str], int],
+    ) -> None:
+        """Each held failure ends in `charge` or `excuse`. `successes` counts those of a task."""
+        self.streaks: dict[GangRecord, _Streak] = {}
+        self.trials: dict[Job, _Trial] = {}
+        """By the job whose next attempt needs a new worker."""
+        self._charge, self._excuse, self._successes = charge, excuse, successes
+        self._evidence: defaultdict[str, _Evidence] = defaultdict(_Evidence)
+
+    def grant_leeway(self, jobs: list[Job], calls: list[p.Call]) -> None:
+        """The jobs are of one task."""
+        if jobs[0].plan.name in self._evidence:
+            leeway = self._leeway(jobs[0].plan)
+            for call in calls:
+                call.leeway = leeway
+
+    def holds_back(self, gang: GangRecord, job: Job, report: p.Failed) -> bool:
+        """Hear of a failure on a worker of one process. If this is false, charge it."""
+        evidence = self._evidence[job.plan.name]
+        if report.damaging:
+            successes = self._successes(job.plan.name)
+            earlier = evidence.device_errors if successes == evidence.successes else 0
+            evidence.device_errors, evidence.successes = earlier + 1, successes
+        if trial := self.trials.pop(job, None):
+            self._go_on(trial, job.plan, report.origin)
+        elif report.damaging and report.ticket == 1:
+            evidence.confirm(report.origin)
+        streak = self.streaks.setdefault(gang, _Streak(job))
+        follows_another, streak.last = streak.last is not job, job
+        if not follows_another or report.failure.permanent or job.doomed or job.plan.servant:
+            return False
+        streak.suspects.append(Suspect(job, gang, report))
+        return True
+
+    def excuses_timeout(self, gang: GangRecord, job: Job) -> bool:
+        """A member that failed may have left a lock held, for the next one to wait on."""
+        streak = self.streaks.get(gang)
+        if not streak or streak.last is job or streak.last.plan is not job.plan:
+            return False
+        self.trials[job] = _Trial("", [])
+        return True
+
+    def note_success(self, gang: GangRecord, job: Job) -> None:
+        if trial := self.trials.pop(job, None):
+            self._acquit(trial, job.plan)
+        streak = self.streaks.pop(gang, None)
+        for suspect in streak.suspects if streak else ():
+            # The worker still works, so an error that the task is known to raise is its own.
+            known = suspect.report.origin in self._evidence[suspect.job.plan.name].origins
+            (self._charge if known else self._excuse)(suspect)
+
+    def abandon(self, job: Job) -> None:
+        """The job's attempt has ended in a way that says nothing about other calls."""
+        if trial := self.trials.pop(job, None):
+            for suspect in trial.waiting:
+                self._excuse(suspect)
+
+    def abandon_unwanted(self) -> None:
+        """A job may be cancelled, or its stream paused, before its trial begins."""
+        for job in [job for job in self.trials if job.stage is Stage.IDLE]:
+            self.abandon(job)
+
+    def doubted(self) -> list[GangRecord]:
+        """The gangs from which failures are held back."""
+        return [gang for gang, streak in self.streaks.items() if streak.suspects]
+
+    def begin_trials(self, gang: GangRecord) -> None:
+        """Wait no longer for the gang to show that it still works."""
+        if (streak := self.streaks.get(gang)) is None:
+            return
+        alike: defaultdict[tuple[str, str], list[Suspect]] = defaultdict(list)
+        for suspect in streak.suspects:
+            alike[suspect.job.plan.name, suspect.report.origin].append(suspect)
+        streak.suspects = []
+        if gang.ending:
+            del self.streaks[gang]
+        for (_, origin), suspects in alike.items():
+            self._try_one(_Trial(origin, suspects))
+
+    def _leeway(self, plan: Plan) -> p.Leeway:
+        evidence, failures = self._evidence[plan.name], 0
+        if evidence.confirmed >= STRICT_TRIALS:
+            failures = 8 ** min(evidence.confirmed - 1, 7)
+        elif evidence.acquitted > STRICT_TRIALS:
+            # Its calls may fail by chance, and then the worker's next success saves a new one.
+            failures = min(evidence.acquitted - STRICT_TRIALS, 8) ** 2 if plan.retries else 1
+        all_fail = evidence.successes == self._successes(plan.name)
+        return p.Leeway(failures, all_fail and evidence.device_errors >= STRICT_DEVICE_ERRORS)
+
+    def _try_one(self, trial: _Trial) -> None:
+        # The latest first: whichever call spoilt the worker, that one came after it.
+        back = int(trial.failed * GOLDEN_RATIO % 1 * len(trial.waiting))
+        suspect = trial.waiting.pop(-1 - back)
+        self.trials[suspect.job] = trial
+        self._excuse(suspect)
+
+    def _go_on(self, trial: _Trial, plan: Plan, origin: str) -> None:
+        """The job on trial has failed again."""
+        if origin != trial.origin:
+            return self._acquit(trial, plan)
+        evidence = self._evidence[plan.name]
+        evidence.confirm(origin)
+        trial.failed += 1
+        # The better the task does otherwise, the less likely is a run of its own failures.
+        sample = (5 if self._successes(plan.name) else 2) + evidence.acquitted
+        if trial.waiting and trial.failed < min(sample, LARGEST_SAMPLE):
+            return self._try_one(trial)
+        for suspect in trial.waiting:
+            self._charge(suspect)
+
+    def _acquit(self, trial: _Trial, plan: Plan) -> None:
+        self._evidence[plan.name] = _Evidence(acquitted=self._evidence[plan.name].acquitted + 1)
+        for suspect in trial.waiting:
+            self._excuse(suspect)

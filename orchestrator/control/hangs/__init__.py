@@ -1,0 +1,1 @@
+"""Detects hung calls and slow ranks."""

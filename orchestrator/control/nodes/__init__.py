@@ -1,0 +1,1 @@
+"""The controller's view of the nodes and their agents."""

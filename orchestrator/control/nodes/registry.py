@@ -1,0 +1,312 @@
+"""The controller's link to its agents: who is there, what each holds, and what goes to each."""
+
+import os
+import pickle
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+import zmq
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.orchestrator.errors import RunError
+from ranktide.orchestrator.platforms.agent_launch import (
+    EXIT_LIMIT_S,
+    AgentProcess,
+    controller_addresses,
+)
+from ranktide.orchestrator.platforms.detect import Venue
+from ranktide.orchestrator.scheduling.events import NodeUp
+from ranktide.orchestrator.scheduling.resources import Placement, Shape
+from ranktide.slurm.allocation import Node
+from ranktide.workers.protocol import messages as p
+from ranktide.workers.protocol import zmq_link
+from ranktide.workers.protocol.base import Message
+from ranktide.workers.system.processes import kill_marked
+
+from ..calls.call import Blob
+from ..gangs.record import GangRecord
+from .agent_respawn import Replacements
+
+MOST_LOCAL_RESTARTS = 5
+MOST_BATCH_BYTES = 64 << 20
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[p.ToController]).decode
+
+
+class Gone(NamedTuple):
+    why: str
+    for_good: bool
+
+
+@dataclass(eq=False)
+class NodeLink:
+    node: Node
+    order: int
+    state: str = "starting"  # then "up", "lost" or "set aside"
+    identity: bytes | None = None
+    hello: p.Hello | None = None
+    silent_s: float = 0
+    awaited: bool = False
+    bereft: bool = False  # its agent's step has ended, and nothing has come from it since
+    free_slots: list[int] = field(default_factory=list)
+    blobs: set[int] = field(default_factory=set)
+    outbox: list[Message] = field(default_factory=list)
+
+
+class Fleet:
+    def __init__(self, folder: RunFolder, venue: Venue, cwd: bytes, node_timeout_s: float) -> None:
+        self.nodes = {node.name: NodeLink(node, order) for order, node in enumerate(venue.nodes)}
+        self.ready = False
+        """Whether each agent has said hello, or has been given up."""
+        self._venue, self._timeout_s = venue, node_timeout_s
+        self._start_limit_s = max(60, 4 * node_timeout_s)
+        self._by_identity: dict[bytes, NodeLink] = {}
+        self._unsent: dict[NodeLink, None] = {}
+        self._restarts = 0
+        # Later changes to the environment go with the calls that are submitted after them.
+        self._start_agents = partial(AgentProcess, folder, venue, dict(os.environ))
+        self._replacements = Replacements(self._start_agents, node_timeout_s)
+        self._first_step_ended = False
+        allocation = pickle.dumps(venue.allocation) if venue.allocation else None
+        self._site = p.Site(
+            os.fsencode(folder.root),
+            folder.start,
+            cwd,
+            allocation,
+            venue.launcher,
+            int(venue.warning_signal),
+        )
+        secret = secrets.token_bytes(32)
+        with open(
+            folder.secret, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)
+        ) as file:
+            file.write(secret)
+        bind, hosts = controller_addresses(venue)
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self.socket, port = zmq_link.listen(self._context, secret, bind)
+        self._marker = secrets.token_hex(8)
+        orders = p.AgentOrders(
+            marker=self._marker,
+            hosts=hosts,
+            port=port,
+            heartbeat_s=min(1.0, node_timeout_s / 5),
+            node_timeout_s=node_timeout_s,
+            interface=venue.interface if venue.allocation else None,
+            local_node=None if venue.allocation else venue.own_node,
+            controller_pid=os.getpid(),
+            controller_node=venue.own_node,
+            warning_signal=int(venue.warning_signal),
+        )
+        try:
+            folder.agent_orders.write_bytes(msgspec.json.encode(orders))
+            self._agents = self._start_agents(venue.nodes)
+        except BaseException:
+            self._context.destroy()
+            raise
+
+    def received(self) -> Iterator[tuple[str, p.ToController | NodeUp | Gone]]:
+        while parts := zmq_link.receive(self.socket):
+            identity, messages = parts[0], _decode(b"".join(parts[1:]))
+            if isinstance(hello := messages[0], p.Hello):
+                yield from self._greet(identity, hello)
+            elif node := self._by_identity.get(identity):
+                node.silent_s, node.bereft = 0, False
+                for message in messages:
+                    yield node.node.name, message
+            else:
+                zmq_link.send(self.socket, _encode([p.Rejoin()]), [identity])
+
+    def overdue(self, elapsed_s: float) -> list[tuple[str, Gone]]:
+        """Call it right after `received`. Time in which we could not listen must not count."""
+        exited = self._agents.has_exited()
+        if exited and not self.ready:
+            raise RunError(f"The run's agents did not start. {self._agents.last_words()}")
+        ended = self._replacements.reap()
+        if exited and not self._first_step_ended:
+            ended.append(self._agents)
+        self._first_step_ended = exited
+        for node in (self.nodes[each.name] for step in ended for each in step.nodes):
+            node.bereft |= node.identity is not None
+        lost = []
+        for name, node in self.nodes.items():
+            node.silent_s += elapsed_s
+            local = self._venue.allocation is None
+            if node.state == "starting" and node.silent_s > self._start_limit_s:
+                lost.append((name, self._give_up(node, "never connected to the controller")))
+            elif node.identity and (node.silent_s > self._timeout_s or (exited and local)):
+                why = "lost its agent" if node.bereft else f"was silent for {self._timeout_s:g} s"
+                lost.append((name, self._give_up(node, why)))
+        if lost and not any(node.hello for node in self.nodes.values()):
+            raise RunError(f"No agent connected to the controller. {self._agents.last_words()}")
+        return lost
+
+    def replace_agents(self, elapsed_s: float) -> None:
+        if self._venue.allocation and self.ready:
+            absent = [n.node for n in self.nodes.values() if n.bereft or not n.identity]
+            self._replacements.tend(absent, elapsed_s)
+
+    def given_up(self) -> list[str]:
+        """Lost nodes that have now had as long again to return. Each is named once."""
+        late = [
+            name
+            for name, n in self.nodes.items()
+            if n.awaited and n.silent_s > (self._start_limit_s if n.bereft else 2 * self._timeout_s)
+        ]
+        for name in late:
+            self.nodes[name].awaited = False
+        return late
+
+    def seems_cut_off(self) -> bool:
+        others = [node for name, node in self.nodes.items() if name != self._venue.own_node]
+        return bool(others) and all(
+            node.identity is None or node.silent_s > self._timeout_s / 2 for node in others
+        )
+
+    def set_aside(self, name: str) -> bool:
+        node = self.nodes[name]
+        aside = sum(other.state == "set aside" for other in self.nodes.values())
+        if node.state != "up" or 2 * (aside + 1) > len(self.nodes):  # then the fault is the task's
+            return False
+        node.state = "set aside"
+        return True
+
+    def send(self, name: str, message: Message) -> None:
+        node = self.nodes[name]
+        if node.identity:
+            node.outbox.append(message)
+            self._unsent[node] = None
+
+    def broadcast(self, message: Message) -> None:
+        for name in self.nodes:
+            self.send(name, message)
+
+    def flush(self) -> None:
+        for node in self._unsent:
+            if node.identity and node.outbox:
+                zmq_link.send(self.socket, _encode(node.outbox), [node.identity])
+            node.outbox = []
+        self._unsent.clear()
+
+    def forget(self, blobs: list[int]) -> None:
+        for name, node in self.nodes.items():
+            if held := node.blobs.intersection(blobs):
+                node.blobs -= held
+                self.send(name, p.Forget(list(held)))
+
+    def launch(self, number: int, shape: Shape, placement: Placement) -> GangRecord:
+        berths, slots, threads = [], {}, shape.cpus or 1
+        for share in placement:
+            node = self.nodes[share.node]
+            assert node.hello is not None
+            node.free_slots.sort()
+            taken = slots[share.node] = node.free_slots[: share.cpus]
+            del node.free_slots[: share.cpus]
+            cores, each = node.hello.cores, len(node.hello.cores) // node.node.cpus
+            by_rank = [taken[n * shape.cpus : (n + 1) * shape.cpus] for n in range(share.ranks)]
+            pinned = [[c for s in own for c in cores[s * each : (s + 1) * each]] for own in by_rank]
+            names = node.hello.gpus
+            gpus = [
+                [names[device] if device < len(names) else str(device) for device in devices]
+                for devices in share.devices or [()] * share.ranks
+            ]
+            berths.append(p.Berth(share.node, pinned, gpus, threads, not (each and shape.cpus)))
+        plan = p.GangPlan(number, berths, threads, shape.command)
+        for name in slots:
+            self.send(name, p.StartGang(plan))
+        return GangRecord(plan, shape, slots)
+
+    def assign(self, gang: GangRecord, first: int, calls: list[p.Call], blobs: list[Blob]) -> None:
+        ids = [blob.id for blob in blobs]
+        for start, part in _parts(calls):
+            message = p.Assign(gang.id, first + start, len(part), ids, msgspec.Raw(_encode(part)))
+            for name in [gang.lead] if gang.plan.command else gang.slots:
+                node = self.nodes[name]
+                for blob in blobs:
+                    if blob.id not in node.blobs:
+                        node.blobs.add(blob.id)
+                        self.send(name, p.Blob(blob.id, blob.data))
+                self.send(name, message)
+
+    def dismantle(self, gang: GangRecord, gently: bool) -> None:
+        # The launcher's last words are worth waiting for only if the job is about to fail.
+        at_once = gang.head is not None and gang.head.losses < gang.head.plan.restarts
+        for name, slots in gang.slots.items():
+            self.nodes[name].free_slots += slots
+            self.send(name, p.EndGang(gang.id, gently, at_once))
+
+    def shut_down(self, tell_agents: bool) -> None:
+        """Agents that are not told end their ranks, and then watch the lease."""
+        if tell_agents or self._venue.allocation is None:
+            self.broadcast(p.Shutdown())
+            self.flush()
+            self.end_agents(patiently=all(node.identity for node in self.nodes.values()))
+        self._context.destroy(linger=0)
+
+    def end_agents(self, patiently: bool) -> None:
+        hasty_s = 1 if self._venue.allocation else 0  # for the last message to leave
+        deadline = time.monotonic() + (EXIT_LIMIT_S if patiently else hasty_s)
+        for step in (self._agents, *self._replacements.steps):
+            step.finish(deadline)
+            step.close()
+        kill_marked(self._marker)
+
+    def _greet(
+        self, identity: bytes, hello: p.Hello
+    ) -> Iterator[tuple[str, p.Hello | NodeUp | Gone]]:
+        node = self.nodes[hello.node]
+        if node.identity:
+            yield hello.node, self._give_up(node, "lost its connection to the controller")
+        node.identity, node.hello, node.silent_s = identity, hello, 0
+        node.free_slots, node.blobs, node.outbox = list(range(node.node.cpus)), set(), []
+        node.awaited = node.bereft = False
+        self._by_identity[identity] = node
+        self.send(hello.node, p.Welcome(self._site))
+        yield hello.node, hello
+        if node.state != "set aside":
+            node.state = "up"
+            memory_mb = node.node.memory_mb or hello.memory_mb
+            pool = self._venue.pools.get(node.node.group)
+            yield (
+                hello.node,
+                NodeUp(hello.node, node.node.cpus, memory_mb, node.node.gpus, pool, node.order),
+            )
+        self._note_readiness()
+
+    def _give_up(self, node: NodeLink, why: str) -> Gone:
+        self._by_identity.pop(node.identity or b"", None)
+        node.identity = None
+        for_good = node.awaited = self._venue.allocation is not None
+        if node.state != "set aside":
+            node.state = "lost"
+        if not for_good and node.hello:
+            self._replace_local_agent(node)
+        self._note_readiness()
+        return Gone(why, for_good)
+
+    def _replace_local_agent(self, node: NodeLink) -> None:
+        self._restarts += 1
+        if self._restarts > MOST_LOCAL_RESTARTS:
+            raise RunError(f"The run's agent keeps dying. {self._agents.last_words()}")
+        self.end_agents(patiently=False)
+        self._agents = self._start_agents(self._venue.nodes)
+        node.state, node.silent_s = "starting", 0
+
+    def _note_readiness(self) -> None:
+        self.ready = all(node.state != "starting" for node in self.nodes.values())
+
+
+def _parts(calls: list[p.Call]) -> Iterator[tuple[int, list[p.Call]]]:
+    """No message may pass msgpack's 4 GiB."""
+    start = size = 0
+    for position, call in enumerate(calls):
+        size += len(call.payload)
+        if size > MOST_BATCH_BYTES and position > start:
+            yield start, calls[start:position]
+            start, size = position, len(call.payload)
+    yield start, calls[start:]

@@ -1,0 +1,63 @@
+"""The controller's slow file work, on a thread of its own: the lease, fsync and `status.json`."""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from ranktide.common.run_folder import RunFolder
+
+from ..errors import RunError
+from ..frontend.deadlock_check import THREAD_PREFIX
+from ..resume import lease
+from ..resume.journal import Journal
+from ..status import Status, save
+
+WRITE_EVERY_S = 1
+RENEWALS_PER_PERIOD = 4
+"""`ranktide status` on another machine waits to see one."""
+
+
+class Clerk:
+    def __init__(
+        self,
+        folder: RunFolder,
+        journal: Journal,
+        status: Callable[[], Status],
+        on_error: Callable[[RunError], None],
+    ) -> None:
+        self._folder, self._journal = folder, journal
+        self._status, self._on_error = status, on_error
+        self._ended = threading.Event()
+        # Apart, so that a slow fsync cannot let the lease expire.
+        self._threads = [
+            threading.Thread(
+                target=self._repeat, args=duty, name=f"{THREAD_PREFIX}clerk", daemon=True
+            )
+            for duty in (
+                (lambda: lease.renew(folder), lease.RENEW_EVERY_S / RENEWALS_PER_PERIOD),
+                (self._write, WRITE_EVERY_S),
+            )
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self._ended.set()
+        for thread in self._threads:
+            thread.join(60)
+
+    def _repeat(self, chore: Callable[[], None], every_s: float) -> None:
+        while not self._ended.is_set():
+            try:
+                with suppress(OSError):  # a file server's hiccup; the next round may work
+                    chore()
+            except RunError as error:
+                return self._on_error(error)
+            self._ended.wait(every_s)
+
+    def _write(self) -> None:
+        self._journal.sync()
+        if not self._folder.next_lease.exists():
+            save(self._status(), self._folder)

@@ -1,0 +1,1 @@
+"""Decides when the writers and the consumers of each stream run."""

@@ -1,0 +1,109 @@
+"""The folder that holds runs: each node must read what others write, and the reverse."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..findings import Check, Finding, failed, passed, size_text, warning
+from ..probe_messages import Orders
+
+MEND_MOUNT = "See that the file system is mounted and answers there, or choose another folder."
+_SHARE = (
+    "Work in a folder that every node mounts at the same path, such as the site's scratch, and "
+    "keep --run-dir in one."
+)
+_MAKE_WRITABLE = "Check its owner, its mount and your quota, or choose another folder."
+LITTLE_SPACE_BYTES = 2**30
+_GREETING = "greeting"
+
+
+def prepare(trial: Path, orders: Orders) -> Iterator[Finding]:
+    """In the doctor's process."""
+    try:
+        trial.mkdir(mode=0o700)
+        _write(trial / _GREETING, orders)
+    except (FileNotFoundError, NotADirectoryError):
+        yield failed(
+            Check.FOLDER, f"there is no folder {trial.parent}", "Make it, or name another."
+        )
+        return
+    except OSError as error:
+        yield _unwritable(trial, error)
+        return
+    if (free := shutil.disk_usage(trial).free) < LITTLE_SPACE_BYTES:
+        remedy = "Make room for results, datasets and checkpoints, or choose another folder."
+        yield warning(Check.FOLDER, f"{trial.parent} has only {size_text(free)} free", remedy)
+
+
+def probe_working_directory(orders: Orders) -> Iterator[Finding]:
+    """Tasks start in it."""
+    if not os.path.isdir(orders.cwd):
+        yield failed(Check.FOLDER, f"the current folder, {orders.cwd}, is missing", _SHARE)
+
+
+def probe(orders: Orders) -> Iterator[Finding]:
+    if orders.trial_folder is None:
+        return
+    trial = Path(orders.trial_folder)
+    if not _appears(trial / _GREETING, orders, time.monotonic() + orders.patience_s):
+        text = f"a new file in {trial.parent} was not seen within {orders.patience_s:g} s"
+        yield failed(Check.FOLDER, text, _SHARE)
+        return
+    answer = _answer(trial, orders.own_name)
+    try:
+        _write(answer, orders)
+        before = time.time()
+        os.utime(answer)  # as a lease is renewed
+        with answer.open("rb") as file:
+            stamped = os.fstat(file.fileno()).st_mtime
+    except OSError as error:
+        yield _unwritable(trial, error)
+        return
+    ahead_s = max(0, before - stamped) + min(0, time.time() - stamped)
+    text = f"{trial.parent} can be read and written"
+    yield passed(Check.FOLDER, text, ahead_of_file_server_s=str(ahead_s))
+
+
+def read_answers(trial: Path, orders: Orders, writers: Sequence[str]) -> Iterator[Finding]:
+    """In the doctor's process. A container's overlay keeps a node's writes to itself."""
+    deadline = time.monotonic() + orders.patience_s
+    for name in writers:
+        if not _appears(_answer(trial, name), orders, deadline):
+            text = f"what it writes in {trial.parent} was not seen within {orders.patience_s:g} s"
+            yield failed(Check.FOLDER, text, _SHARE, name)
+
+
+def remove(trial: Path) -> Iterator[Finding]:
+    shutil.rmtree(trial, ignore_errors=True)
+    if os.path.exists(trial):
+        yield failed(Check.FOLDER, f"{trial} could not be removed", _MAKE_WRITABLE)
+
+
+def _answer(trial: Path, node: str) -> Path:
+    return trial / f"{node}.answer"
+
+
+def _write(path: Path, orders: Orders) -> None:
+    """As journals, shards and checkpoints are written."""
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    with draft.open("x") as file:
+        file.write(orders.marker)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _appears(path: Path, orders: Orders, deadline: float) -> bool:
+    """NFS may show a file late."""
+    while not (os.path.exists(path) and path.read_text() == orders.marker):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _unwritable(trial: Path, error: OSError) -> Finding:
+    text = f"{trial.parent} cannot be written: {error.strerror}"
+    return failed(Check.FOLDER, text, _MAKE_WRITABLE)

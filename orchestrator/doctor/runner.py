@@ -1,0 +1,187 @@
+"""The order of the checks. Each later one leaves out the nodes that an earlier one found unfit."""
+
+import dataclasses
+import os
+import secrets
+import shlex
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ranktide.slurm.allocation import Node, job_id_of
+from ranktide.slurm.profiles import Profile
+from ranktide.slurm.text import compress_hostlist, expand_hostlist
+from ranktide.workers.system.processes import kill_marked
+
+from ..errors import RunError
+from ..platforms.detect import Venue, find_venue
+from .checks import clocks, folder, gpus, network, software
+from .findings import IF_SLOW, Check, Finding, failed, failing_nodes, from_error, passed, skipped
+from .isolation import NoAnswer, bounded, in_child
+from .probe_launch import Account, scout
+from .probe_messages import Orders, pack
+
+_SIGNS_OF_NO_PYTHON = ("execve()", "No module named", "error while loading shared", "Traceback")
+_ASK_SLURM = "See whether `scontrol ping` answers, and if not, tell the site."
+
+
+def examine(directory: Path, profile: Profile, timeout_s: float) -> list[Finding]:
+    """Give at least one finding for each check but the profile's."""
+    venue, findings = _find_venue(profile, timeout_s)
+    if venue:
+        findings += _try_nodes(venue, directory, timeout_s)
+    untried = set(Check) - {finding.check for finding in findings} - {Check.PROFILE}
+    return findings + [skipped(check, "no node got so far") for check in untried]
+
+
+def _try_nodes(venue: Venue, directory: Path, timeout_s: float) -> list[Finding]:
+    orders = Orders(
+        errand="inspect",
+        marker=secrets.token_hex(8),
+        secret=secrets.token_hex(32),
+        timeout_s=timeout_s,
+        alike=pack(venue.nodes),
+        local_node=None if venue.allocation else venue.own_node,
+        heterogeneous=bool(venue.allocation and venue.allocation.heterogeneous),
+        cwd=os.getcwd(),
+        launcher=venue.launcher,
+        interface=venue.interface if venue.allocation else None,
+    )
+    try:
+        accounts, findings = _inspect(orders, venue.nodes, directory)
+        if nodes := [node for node in venue.nodes if accounts[node.name].complete]:
+            findings += network.examine(orders, venue, nodes)
+            findings += _launch(orders, _fit_for_mpi(nodes, findings), venue)
+    finally:
+        kill_marked(orders.marker)
+    return findings
+
+
+def _find_venue(profile: Profile, timeout_s: float) -> tuple[Venue | None, list[Finding]]:
+    venue = _ask_for_venue(timeout_s)
+    if isinstance(venue, Finding):
+        fault = venue
+        if _forget_the_job() and isinstance(venue := _ask_for_venue(timeout_s), Venue):
+            return venue, [replace(fault, text=f"{fault.text}. Only this machine was tried")]
+        return None, [fault]
+    if venue.allocation is None:
+        return venue, [_outside_a_job(profile)]
+    # As in the script of `ranktide submit`.
+    launcher, interface = profile.launcher or venue.launcher, profile.interface or venue.interface
+    names = compress_hostlist(node.name for node in venue.nodes)
+    finding = passed(Check.SLURM, f"job {venue.allocation.job_id} has {names}")
+    return dataclasses.replace(venue, launcher=launcher, interface=interface), [finding]
+
+
+def _ask_for_venue(timeout_s: float) -> Venue | Finding:
+    """In a job that takes scontrol, and outside one nvidia-smi. Either may hang."""
+    in_job = job_id_of(os.environ) is not None
+    check, remedy = (Check.SLURM, _ASK_SLURM) if in_job else (Check.GPUS, gpus.CHECK_DRIVER)
+
+    def ask() -> Venue | Finding:
+        try:
+            return find_venue(None)
+        except RunError as error:
+            return from_error(Check.SLURM, error, _ASK_SLURM)
+
+    try:
+        return in_child(ask, timeout_s)
+    except NoAnswer as silence:
+        return silence.finding(check, remedy)
+
+
+def _forget_the_job() -> bool:
+    prefixes = ("SLURM_JOB", "SLURM_ARRAY", "RANKTIDE_WARNING_SIGNAL")
+    names = [name for name in os.environ if name.startswith(prefixes)]
+    for name in names:
+        del os.environ[name]
+    return bool(names)
+
+
+def _outside_a_job(profile: Profile) -> Finding:
+    if not shutil.which("srun"):
+        return skipped(Check.SLURM, "not on PATH, so runs use this machine alone")
+    settings = {"account": profile.account, "partition": profile.partition}
+    options = [f"--{name}={value}" for name, value in settings.items() if value]
+    command = shlex.join(["srun", "--nodes=2", "--ntasks-per-node=2", "--time=10", *options])
+    remedy = f"To try compute nodes, run `{command} ranktide doctor`. For GPUs, add --gres=gpu:1."
+    return skipped(Check.SLURM, "this is no job, so only this machine was tried", remedy)
+
+
+def _inspect(
+    orders: Orders, nodes: Sequence[Node], directory: Path
+) -> tuple[dict[str, Account], list[Finding]]:
+    trial = directory / f".ranktide-doctor-{orders.marker}"
+    in_folder = partial(bounded, Check.FOLDER, limit_s=orders.timeout_s, remedy=folder.MEND_MOUNT)
+    findings: list[Finding] = []
+    try:
+        findings += in_folder(partial(folder.prepare, trial, orders))
+        if not failing_nodes(findings, Check.FOLDER):
+            orders = replace(orders, trial_folder=str(trial))
+        accounts = scout(orders, nodes)
+        reported = [finding for account in accounts.values() for finding in account.findings]
+        answers = [f for f in reported if f.check is Check.FOLDER and f.facts]
+        unseen = in_folder(partial(folder.read_answers, trial, orders, [f.node for f in answers]))
+    finally:
+        findings += in_folder(partial(folder.remove, trial))
+    disproved = failing_nodes(unseen, Check.FOLDER)
+    findings += [f for f in reported if f.check is not Check.FOLDER or f.node not in disproved]
+    findings += unseen
+    for name, account in accounts.items():
+        if account.clock_ahead_s:
+            findings.append(clocks.judge(name, account))
+        if not account.complete:
+            findings.append(_unheard(orders, name, account))
+    if not orders.local_node:
+        [own] = bounded(
+            Check.PYTHON, software.describe_python, orders.timeout_s, software.SAME_PYTHON
+        )
+        findings = software.compare_pythons(own, findings) if own.facts else [*findings, own]
+    return accounts, software.compare_libraries(findings)
+
+
+def _unheard(orders: Orders, node: str, account: Account) -> Finding:
+    words = account.last_words
+    if orders.local_node and account.timed_out:
+        return failed(Check.PYTHON, f"Ranktide did not start: {words}", IF_SLOW, node)
+    if orders.local_node or any(sign in words for sign in _SIGNS_OF_NO_PYTHON):
+        return failed(Check.PYTHON, f"Ranktide does not run:\n{words}", software.SAME_PYTHON, node)
+    remedy = (
+        "The node may be down or cut off: see `sinfo -R`, tell the site, and submit with "
+        f"--exclude. If every node fails, try `srun --overlap hostname` in this job. {IF_SLOW}"
+    )
+    return failed(Check.SLURM, f"a step does not run:\n{words}", remedy, node)
+
+
+def _fit_for_mpi(nodes: Sequence[Node], findings: Sequence[Finding]) -> list[Node]:
+    """MPI would only hang across a broken link, and so hide whether its launcher works."""
+    faults = [f for f in findings if f.check is Check.NETWORK and "peers" in f.facts]
+    links = [{f.node, peer} for f in faults for peer in expand_hostlist(f.facts["peers"])]
+    unfit = failing_nodes(findings, Check.NETWORK) - {fault.node for fault in faults}
+    unfit |= failing_nodes(findings, Check.MPI_LIBRARY)
+    while links := [link for link in links if len(link) > 1 and not link & unfit]:
+        unfit.add(Counter(name for link in links for name in sorted(link)).most_common(1)[0][0])
+    return [node for node in nodes if node.name not in unfit]
+
+
+def _launch(orders: Orders, nodes: Sequence[Node], venue: Venue) -> list[Finding]:
+    if not nodes:
+        return []
+    orders = replace(orders, errand="launch", alike=pack(nodes))
+    [account] = scout(orders, nodes[:1]).values()
+    findings = account.findings
+    if not account.complete:
+        remedy = f"Mend any other failure first. {IF_SLOW}"
+        findings = [failed(Check.MPI_LAUNCHER, f"its trial ended: {account.last_words}", remedy)]
+    for finding in findings:
+        finding.node = ""
+    if failing_nodes(findings, Check.MPI_LAUNCHER):
+        scout(replace(orders, errand="sweep"), nodes)
+    if left_out := [node.name for node in venue.nodes if node not in nodes]:
+        text = f"not tried on {compress_hostlist(left_out)}, for the failures above"
+        findings.append(skipped(Check.MPI_LAUNCHER, text))
+    return findings

@@ -1,0 +1,1 @@
+"""What runs in the workflow's threads: it turns `submit`, `map` and `stream` into calls."""

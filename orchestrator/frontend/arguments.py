@@ -1,0 +1,61 @@
+"""Finds the digest, code, futures and stream ends of a call's arguments."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from ..futures import TaskFuture
+from ..keys.additions import merge_additions
+from ..keys.value_digest import Walker
+from ..randomness.reach import Reach
+from ..stream import Stream, StreamEnd
+from ..workflow_state.modules.module_globals import GlobalsUsed
+from .definitions import unpicklable
+
+if TYPE_CHECKING:
+    from .call_builder import Preparer
+
+
+class Arguments:
+    """What a walk over some arguments found."""
+
+    def __init__(self, preparer: "Preparer", what: str, value: Any) -> None:
+        walker = Walker(as_format_1=preparer.controller.has_format_1)
+        try:
+            self.digest = walker.digest(value)
+        except Exception as error:
+            raise unpicklable(what, error) from error
+        self.plain = walker.plain
+        self.objects = [] if walker.plain else walker.objects()
+        self.code = [preparer.definitions.fingerprint(code) for code in walker.code]
+        self.code_digest = b"".join(fingerprint.digest for fingerprint in self.code)
+        self.additions = walker.additions
+        for code in walker.code_in_options:
+            self.code.append(fingerprint := preparer.definitions.fingerprint(code))
+            self.additions = merge_additions(self.additions, fingerprint.as_additions())
+        if self.code:
+            self.additions = merge_additions(self.additions, *(f.additions for f in self.code))
+        self.needs: tuple[TaskFuture[Any], ...] = ()
+        self.inherited: Sequence[GlobalsUsed] = ()
+        self.ends: list[StreamEnd] = []
+        for found in walker.placeholders:
+            assert isinstance(found, TaskFuture | StreamEnd)
+            owner = found if isinstance(found, TaskFuture) else found.stream
+            if owner._controller is not preparer.controller:
+                raise ValueError(f"{found!r} belongs to another Run. Pass a result instead.")
+            if isinstance(found, StreamEnd):
+                self.ends.append(found)
+        if walker.placeholders:
+            self.needs = tuple(f for f in walker.placeholders if isinstance(f, TaskFuture))
+            self.inherited = preparer.definitions.inherited(c for f in self.needs for c in f._code)
+
+    def streams(self, kind: str) -> list[Stream]:
+        return [end.stream for end in self.ends if end.kind == kind]
+
+    def reach(self, label: str, value: Any) -> Reach:
+        """`value` holds the arguments as their user knows them. It uses up `objects`."""
+        reach = Reach()
+        reach.add(label, value, self.objects)
+        self.objects = []  # some are the walk's own copies, which a long map must not keep
+        for fingerprint in self.code:
+            reach.merge(fingerprint.reach)
+        return reach

@@ -1,0 +1,262 @@
+"""Turns a call into a job, on the caller's thread: pickled arguments, a seed and a key."""
+
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from types import CodeType
+from typing import Any
+
+from msgspec.msgpack import encode
+from msgspec.structs import replace
+
+from ranktide.streams.datasets.parameters import describe, describe_batch
+from ranktide.streams.errors import StreamError
+from ranktide.workers.calls.batches import items_among
+
+from ..control.calls.call import Definition, Job, Plan
+from ..control.calls.internal_calls import Post
+from ..control.controller import Controller
+from ..futures import TaskFuture
+from ..keys.additions import merge_additions
+from ..keys.bytecode import analyse
+from ..keys.call_key import KeyBasis, Option
+from ..randomness.generator_lists import take_tables
+from ..randomness.generators import CallArguments
+from ..randomness.reach import Reach
+from ..randomness.sharing import Sharing
+from ..randomness.workflow_seed import seed_additions, workflow_seed
+from ..resume.training_mode import TrainingMode
+from ..scheduling.events import Demand
+from ..scheduling.resources import Shape
+from ..stream import Stream, StreamEnd
+from ..task import Task
+from .arguments import Arguments
+from .batching import pack
+from .deadlock_check import StreamTies
+from .definitions import Definitions, dump
+from .map_call import Family, MapCall
+
+Planned = tuple[Plan, StreamTies, KeyBasis]
+
+
+class Preparer:
+    def __init__(self, controller: Controller, no_gpus: bool, has_pools: bool) -> None:
+        self.controller = controller
+        self.definitions = Definitions(
+            controller.cwd,
+            controller.reruns,
+            controller.new_blob,
+            controller.book.lookup.inputs,
+            controller.has_format_1,
+        )
+        self.numbers = itertools.count(1)
+        self.sharing = Sharing()
+        self._no_gpus, self._has_pools = no_gpus, has_pools
+        self._families: defaultdict[object, Family] = defaultdict(Family)
+        self._plain_task: Task[..., Any] | None = None
+        self._last_planned: tuple[object, Planned] | None = None
+
+    def submission(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[TaskFuture[Any], Job]:
+        task = self._as_task(function)
+        what = f"An argument of {task.name}"
+        arguments = Arguments(self, what, (task.name, args, _sorted(kwargs)))
+        items = _batch_of_call(task, args, kwargs, arguments) if task._batch else None
+        payload = dump((args, kwargs), what, arguments.plain)
+        plan, ties, basis = self._plan_of_call(task, arguments, list(kwargs))
+        reach = plan.definition.reach
+        if not arguments.plain:
+            reach = arguments.reach("the argument ", CallArguments(task.function, args, kwargs))
+            reach.merge(plan.definition.reach)
+        if reach.draws and reach.generators:
+            self._give_generators(task, reach, CallArguments(task.function, args, kwargs).by_name())
+        # A result that is yet to come may be anything, such as a distribution.
+        seeding = workflow_seed() if reach.draws or arguments.needs else b""
+        seed = self._families[task.name, _own_code(task)].seeds.draw(arguments.digest)
+        future: TaskFuture[Any] = TaskFuture(self.controller, task.name, ties)
+        future._identity = arguments.digest + seed.to_bytes(4)
+        future._number = next(self.numbers)
+        key, former = basis.keys(future._identity, seed_additions(seeding) if seeding else {})
+        future._job = Job(future._number, plan, payload, seed, key, future, 0, arguments.needs)
+        future._job.former, future._job.seeding = former, seeding
+        future._code = plan.definition.code
+        if arguments.needs:
+            future._job.reach = reach
+            future._code += tuple(one.root for one in arguments.inherited)
+        kept = any(stream._shelf for stream in arguments.streams("writer"))
+        if items is not None:
+            future._job.count = len(items)
+            future._job.parameters = encode(describe_batch(*pack(list(items))[1:])) if kept else b""
+        elif kept:
+            future._job.parameters = _parameters_of_call(task, args, kwargs)
+        return future, future._job
+
+    def post(self, name: str, function: Callable[..., None], fresh: bool) -> Post:
+        task = Task(function, {}, is_command=False)
+        task.name = name
+        plan, _, _ = self._plan_of_call(task, Arguments(self, name, ()), [])
+        plan.demand = Demand(Shape(cpus=0, fresh=fresh), kind=name, partners=())
+        return Post(plan, self.numbers)
+
+    def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> MapCall:
+        task = self._as_task(function)
+        what = f"A shared argument of {task.name}"
+        arguments = Arguments(self, what, (task.name, _sorted(shared)))
+        for stream in arguments.streams("reader"):
+            raise StreamError(f"One task reads the stream {stream.name!r}; use submit, not map.")
+        data = dump(self._apart(shared, what) if task._batch else shared, what, arguments.plain)
+        definition = self.definitions.of(task, arguments.code, arguments.inherited)
+        plan, ties, basis = self._plan(task, definition, arguments, list(shared), data)
+        reach = arguments.reach("the shared argument ", CallArguments(task.function, (), shared))
+        reach.merge(plan.definition.reach)
+        family = self._families[arguments.digest, _own_code(task)]
+        tables = []
+        if reach.draws and reach.generators and not task._batch:
+            item = set(CallArguments(task.function, (None,), {}).by_name())
+            tables = take_tables(reach, self.definitions.fingerprint(task.function), shared, item)
+        return MapCall(self, plan, ties, basis, arguments, reach, family, tables)
+
+    def _give_generators(
+        self, task: Task[..., Any], reach: Reach, arguments: Mapping[str, Any]
+    ) -> None:
+        own = Reach()  # `reach` may be the definition's, which later calls need whole
+        own.merge(reach)
+        fingerprint = self.definitions.fingerprint(task.function)
+        for table in take_tables(own, fingerprint, arguments, set(arguments)):
+            own.generators += table.chosen(arguments)
+        self.sharing.give(task.name, own.generators, own.reseeded)
+
+    def _apart(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
+        """The keywords that a worker keeps, and a pickle of those that hold a stream's end."""
+        ends = {name: value for name, value in shared.items() if Arguments(self, what, value).ends}
+        return shared | dict.fromkeys(ends), dump(ends, what)
+
+    def _as_task(self, function: Callable[..., Any]) -> Task[..., Any]:
+        if isinstance(function, Task):
+            return function
+        task = self._plain_task
+        if task is None or task.function is not function:
+            task = self._plain_task = Task(function, {}, is_command=False)
+        return task
+
+    def _plan_of_call(
+        self, task: Task[..., Any], arguments: Arguments, keywords: list[str]
+    ) -> Planned:
+        """A loop of submits with plain data plans only once, which saves a fifth of its time."""
+        definition = self.definitions.of(task, arguments.code, arguments.inherited)
+        if not arguments.plain:
+            return self._plan(task, definition, arguments, keywords, None)
+        inputs, last = (task, definition, self.definitions.generation, keywords), self._last_planned
+        if last is None or last[0] != inputs:
+            last = inputs, self._plan(task, definition, arguments, keywords, None)
+            self._last_planned = last
+        plan, ties, basis = last[1]
+        return replace(plan), ties, basis
+
+    def _plan(
+        self,
+        task: Task[..., Any],
+        definition: Definition,
+        arguments: Arguments,
+        keywords: list[str],
+        shared: bytes | None,
+    ) -> Planned:
+        """Also gives the part of the key that is not about the arguments' values."""
+        reads, writes = arguments.streams("reader"), arguments.streams("writer")
+        _check_ends(task.name, reads, writes)
+        ties = StreamTies.of_task(
+            task.name, (f._ties for f in arguments.needs), {*reads}, {*writes}
+        )
+        for stream in reads:
+            stream._has_reader = True
+        shape = task._shape
+        if shape.gpus or shape.pool or self.definitions.generation:
+            shape = shape._replace(
+                gpus=0 if self._no_gpus else shape.gpus,
+                pool=shape.pool if self._has_pools else None,
+                generation=self.definitions.generation,
+            )
+        plan = Plan(
+            name=task.name,
+            definition=definition,
+            demand=task._demand._replace(shape=shape),
+            retries=task._retries,
+            restarts=task._restarts,
+            timeout_s=task._timeout_s,
+            stall_timeout_s=task._stall_timeout_s,
+            shared=None if shared is None else self.controller.new_blob(shared),
+            reads=tuple(stream._state for stream in reads),
+            writes=tuple(stream._state for stream in writes),
+            batch=task._batch,
+        )
+        if task._batch and self.controller.has_format_1:
+            called = (self.definitions.fingerprint(task.function), *arguments.code)
+            plan.training_mode = TrainingMode(called, arguments.objects, arguments.needs)
+        options: list[Option] = [stream._reader_option() for stream in reads]
+        options += [stream._writer_option() for stream in writes]
+        if definition.sees_keyword_order:
+            options += [(keyword,) for keyword in keywords]
+        code = definition.recipe.digest + arguments.code_digest
+        additions = merge_additions(definition.additions, arguments.additions)
+        return plan, ties, KeyBasis(code, options, additions, self.controller.has_format_1)
+
+
+def _batch_of_call(
+    task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments
+) -> Any:
+    """The items of a submitted batch, or None if a future stands for them."""
+    items = items_among(task.name, task.function, args, kwargs)
+    if isinstance(items, TaskFuture):
+        if not arguments.streams("writer"):
+            return None
+        raise StreamError(
+            f"Each item of {task.name} is a member of its stream, so their number must be known "
+            "now. Pass the future's result() instead."
+        )
+    task._check_batch(items)
+    return items
+
+
+def _parameters_of_call(
+    task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bytes:
+    """The arguments by name. A lone one counts as the item of a map would."""
+    try:
+        named = inspect.signature(task.function).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):  # the task's own failure will say more
+        named = kwargs
+    given = {name: v for name, v in named.items() if not isinstance(v, TaskFuture | StreamEnd)}
+    return encode(describe(next(iter(given.values())) if len(given) == 1 else given))
+
+
+def _own_code(task: Task[..., Any]) -> object:
+    """Editing a task in a notebook starts its count of repeated calls again."""
+    code = getattr(task.function, "__code__", None)
+    return analyse(code).digest if isinstance(code, CodeType) else None
+
+
+def _sorted(keywords: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, keywords[name]) for name in sorted(keywords)) if keywords else ()
+
+
+def _check_ends(name: str, reads: list[Stream], writes: list[Stream]) -> None:
+    for stream in reads:
+        if stream._has_reader:
+            raise StreamError(
+                f"The stream {stream.name!r} has a reader already, so {name} cannot read it too. "
+                + (
+                    "Call run.replay again."
+                    if stream._data
+                    else "Have the writers put their samples on two streams."
+                )
+            )
+    for stream in writes:
+        if stream._data:
+            raise StreamError(f"{name} cannot write to a replay, whose samples come from disk.")
+    for stream in (*reads, *writes):
+        if stream._closed and not stream._data:
+            raise StreamError(
+                f"The stream {stream.name!r} is closed. Submit {name} inside its `with` block."
+            )

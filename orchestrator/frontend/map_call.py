@@ -1,0 +1,147 @@
+"""Turns the items of one map into jobs."""
+
+import pickle
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from msgspec.msgpack import encode
+from xxhash import xxh3_128_digest
+
+from ranktide.streams.datasets.parameters import describe, describe_batch
+from ranktide.streams.errors import StreamError
+
+from ..control.calls.call import Job, Plan
+from ..control.calls.failure import Flaw
+from ..ensemble import Ensemble
+from ..futures import TaskFuture
+from ..keys.additions import Additions, merge_additions
+from ..keys.call_key import KeyBasis
+from ..keys.seeds import Seeds
+from ..randomness.generator_lists import Table
+from ..randomness.reach import Reach
+from ..randomness.workflow_seed import seed_additions, workflow_seed
+from ..scheduling.events import Demand
+from .arguments import Arguments
+from .batching import Packed
+from .deadlock_check import StreamTies
+from .definitions import dump
+
+if TYPE_CHECKING:
+    from .call_builder import Preparer
+
+SCALARS = frozenset({int, float, str})
+EncodedItem = tuple[bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, Additions, Reach]
+"""Its pickle, the digests of its value and code, its futures, parameters, additions and reach."""
+
+
+@dataclass
+class Family:
+    """The submitted calls of one task, or its maps with the same shared arguments."""
+
+    seeds: Seeds = field(default_factory=Seeds)
+    last_feeding: dict[Demand, threading.Event] = field(default_factory=dict)
+
+
+class MapCall:
+    def __init__(
+        self,
+        preparer: "Preparer",
+        plan: Plan,
+        ties: StreamTies,
+        basis: KeyBasis,
+        shared: Arguments,
+        reach: Reach,
+        family: Family,
+        tables: list[Table],
+    ) -> None:
+        self.plan, self.ties, self.family = plan, ties, family
+        self._preparer = preparer
+        self._basis = basis
+        self._shared = shared
+        self._kept = any(stream._shelf for stream in shared.streams("writer"))
+        self._what = f"An item for {plan.name}"
+        self._reach, self._tables = reach, tables
+        self._seeding = workflow_seed()  # now, since items are read while the workflow goes on
+        self._seed_additions = seed_additions(self._seeding)
+
+    def expect(self, size: int | None) -> None:
+        """Refuse what this many items must not share, before any of them runs."""
+        if self._reach.draws and size != 0:
+            to_many = size is None or size > (self.plan.batch or 1)
+            reach = self._reach
+            self._preparer.sharing.give(self.plan.name, reach.generators, reach.reseeded, to_many)
+
+    def encode(self, item: Any) -> EncodedItem | Flaw:
+        for table in self._tables:
+            try:
+                chosen = table.chosen({table.parameter: item})
+                self._preparer.sharing.give(self.plan.name, chosen, self._reach.reseeded)
+            except ValueError as error:
+                return Flaw(error)
+        if type(item) in SCALARS:  # their pickles are as stable as any digest
+            payload = pickle.dumps(item, 5)
+            return payload, payload, b"", (), self._parameters(item), {}, self._reach
+        try:
+            value, canonical = (item[1:], item.canonical()) if self.plan.batch else (item, item)
+            arguments = Arguments(self._preparer, self._what, canonical)
+            if arguments.ends:
+                raise StreamError("Pass a stream's writer as a keyword of map, not in an item.")
+            if needs := arguments.needs:
+                writes = {*self._shared.streams("writer")}
+                StreamTies.of_task(self.plan.name, (f._ties for f in needs), set(), writes)
+            if arguments.code or arguments.inherited:
+                value, added = self._preparer.definitions.with_globals(
+                    self.plan.definition, value, arguments.code, arguments.inherited
+                )
+                if added:
+                    arguments.additions = merge_additions(arguments.additions, added)
+            payload = dump(value, self._what, arguments.plain)
+            parameters = self._parameters(item)
+            reach = self._reach if arguments.plain else self._reach_with(arguments, item)
+        except Exception as error:
+            return Flaw(error)
+        return (
+            payload,
+            arguments.digest,
+            arguments.code_digest,
+            needs,
+            parameters,
+            arguments.additions,
+            reach,
+        )
+
+    def job(self, item: EncodedItem | Flaw, ensemble: Ensemble[Any, Any], index: int) -> Job:
+        number = next(self._preparer.numbers)
+        if isinstance(item, Flaw):
+            return Job(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
+        payload, digest, code, needs, parameters, additions, reach = item
+        identity = xxh3_128_digest(self._shared.digest + digest)
+        seed = self.family.seeds.draw(identity)
+        needs = self._shared.needs + needs
+        seeding = self._seeding if reach.draws or needs else b""
+        if seeding and self._seed_additions:
+            additions = additions | self._seed_additions
+        key, former = self._basis.keys(identity + seed.to_bytes(4) + code, additions)
+        return Job(
+            number, self.plan, payload, seed, key, ensemble, index, needs, None, parameters, former,
+            seeding, reach if needs else None,
+        )  # fmt: skip
+
+    def _reach_with(self, arguments: Arguments, item: Any) -> Reach:
+        if type(item) is Packed:
+            columns = dict(zip(item.names, item.values, strict=True)) if item.names else item.values
+            reach = arguments.reach("the items", columns)
+        else:
+            reach = arguments.reach("the item", item)
+        own = reach.generators[:]
+        reach.merge(self._reach)
+        if reach.draws:
+            generators = own if self._reach.draws else reach.generators  # see `expect`
+            self._preparer.sharing.give(self.plan.name, generators, reach.reseeded)
+        return reach
+
+    def _parameters(self, item: Any) -> bytes:
+        if not self._kept:
+            return b""
+        return encode(describe_batch(*item[1:]) if type(item) is Packed else describe(item))

@@ -1,0 +1,199 @@
+"""Reads the items of a map, only a little ahead of the workers."""
+
+import copy
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+from types import GeneratorType
+from typing import Any, cast
+
+from ..batch_ensemble import BatchEnsemble
+from ..control.calls.call import Job
+from ..control.calls.failure import Flaw
+from ..control.controller import Controller
+from ..ensemble import Ensemble
+from .batching import batches_from, batches_of, is_array
+from .deadlock_check import THREAD_PREFIX
+from .generator_guard import guarded, may_block, outer_values
+from .map_call import SCALARS, EncodedItem, MapCall
+
+READ_AT_ONCE = 256
+AHEAD_ITEMS = 4096
+AHEAD_BATCHES = 32
+AHEAD_BYTES = 256 << 20
+MOST_BYTES_AT_ONCE = 32 << 20
+
+
+def open_items(
+    items: Iterable[Any], batched: bool
+) -> tuple[Iterator[Any], Sequence[Any] | None, int | None]:
+    """An iterator; a sequence in which to look items up later, if there is one; and the size."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(items, pandas.DataFrame):
+        items = _Rows(items)
+    elif isinstance(items, os.PathLike):
+        raise TypeError(f"map takes items, not a file. For its rows, pass read_table({items!r}).")
+    elif isinstance(items, str | bytes | Mapping):
+        raise TypeError(
+            f"map would take a {type(items).__name__} apart into its "
+            f"{'keys' if isinstance(items, Mapping) else 'characters'}. Pass a list of items."
+        )
+    elif isinstance(items, MutableSequence):
+        items = tuple(items)
+    elif 0 < getattr(items, "nbytes", 0) <= AHEAD_BYTES:  # an array, which may be filled again
+        items = copy.deepcopy(items)
+    if isinstance(items, Sequence) or (batched and is_array(items)):
+        known = cast("Sequence[Any]", items)
+        return iter(known), known, len(known)
+    # An Ensemble may not know its length yet, and reading it may block.
+    sized = hasattr(items, "__len__") and not isinstance(items, Ensemble)
+    return iter(items), None, len(items) if sized else None  # type: ignore[arg-type]
+
+
+def _freeze(call: MapCall, items: tuple[Any, ...]) -> deque[EncodedItem | Flaw]:
+    """Pickle a list's items now, as far as memory allows, since the workflow may change them."""
+    frozen: deque[EncodedItem | Flaw] = deque()
+    size = 0
+    if not SCALARS.issuperset(map(type, items)):
+        for item in batches_of(items, call.plan.batch) if call.plan.batch else items:
+            frozen.append(encoded := call.encode(item))
+            size += 0 if isinstance(encoded, Flaw) else len(encoded[0])
+            if size > AHEAD_BYTES:
+                break
+    return frozen
+
+
+class _Rows(Sequence[Any]):
+    """A DataFrame's rows as dicts of Python values, each column keeping its own type."""
+
+    def __init__(self, table: Any) -> None:
+        if not table.columns.is_unique:
+            repeated = table.columns[table.columns.duplicated()][0]
+            raise ValueError(f"The table has two columns named {repeated!r}. Rename or drop one.")
+        self._table = table.copy()
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self._table.iloc[index].to_dict("records")
+        return self._table.iloc[[index]].to_dict("records")[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), AHEAD_ITEMS):
+            yield from self._table.iloc[start : start + AHEAD_ITEMS].to_dict("records")
+
+
+class Feeder:
+    def __init__(self, controller: Controller, call: MapCall, items: Iterable[Any]) -> None:
+        self._controller = controller
+        self._call = call
+        width = call.plan.batch
+        self._iterator, known, size = open_items(items, batched=bool(width))
+        call.expect(size)
+        self._frozen = _freeze(call, known) if isinstance(known, tuple) else deque()
+        self._is_urgent = False  # whether its items depend on variables that may soon change
+        if isinstance(items, GeneratorType) and (values := outer_values(items)):
+            self._iterator, self._is_urgent = guarded(items, values), not may_block(values)
+        self._read: list[Any] | None = [] if known is None else None
+        lookup = self._read if known is None else known
+        assert lookup is not None
+        about = controller, call.plan.name, lookup, size, call.ties
+        self.ensemble: Ensemble[Any, Any]
+        self.ensemble = BatchEnsemble(*about, width=width) if width else Ensemble(*about)
+        if width and self._read is not None:
+            self._iterator = batches_from(self._iterator, width, self._read)
+        elif width:
+            self._iterator = batches_of(lookup, width)
+        self._at_once = max(AHEAD_BATCHES, AHEAD_ITEMS // width) if width else AHEAD_ITEMS
+        self._ahead = max(self._at_once, 4 * controller.cpus)
+        self._payload_bytes = 0
+        self._ended = threading.Event()
+
+    def start(self) -> None:
+        ensemble, plan, family = self.ensemble, self._call.plan, self._call.family
+        self._controller.begin_ensemble(ensemble, plan)
+        # Maps that draw from the same seeds take turns, so that no race decides who gets which.
+        earlier = family.last_feeding.get(plan.demand)
+        if ensemble._size is not None:
+            family.last_feeding[plan.demand] = self._ended
+        its_turn = earlier is None or earlier.is_set()
+        if self._is_urgent or (its_turn and ensemble._size is not None):
+            if self._feed(inline=True):
+                return
+        name = f"{THREAD_PREFIX}feeder"
+        threading.Thread(target=self._feed_all, args=[earlier], name=name, daemon=True).start()
+
+    def _feed_all(self, earlier: threading.Event | None) -> None:
+        ensemble = self.ensemble
+        while earlier and not earlier.wait(0.1) and not ensemble._cancelled:
+            pass
+        while not self._feed(inline=False):
+            with ensemble._changed:
+                ensemble._changed.wait_for(lambda: ensemble._cancelled or self._room() > 0)
+
+    def _room(self) -> int:
+        """How many items to read now. None until half is free, which makes for large batches."""
+        ensemble = self.ensemble
+        ahead = len(ensemble._outcomes) - len(ensemble._finish_order)
+        held = self._payload_bytes - ensemble._settled_payload_bytes
+        if 2 * ahead > self._ahead or (held > AHEAD_BYTES and ahead > 2 * self._controller.cpus):
+            return 0
+        return self._ahead - ahead
+
+    def _feed(self, inline: bool) -> bool:
+        """Tell whether the items have ended."""
+        ensemble = self.ensemble
+        flaw = None
+        try:
+            self._read_some(self._at_once + 1 if inline else self._room())
+            if not ensemble._cancelled:
+                return False
+        except StopIteration:
+            pass
+        except BaseException as error:
+            error.add_note(f"It was raised while reading the items for {self._call.plan.name}.")
+            flaw = Flaw(error)
+        self._ended.set()
+        if not ensemble._cancelled:
+            self._controller.post(lambda book: book.end_ensemble(ensemble, flaw))
+        if flaw and inline:
+            raise flaw.look()
+        return True
+
+    def _read_some(self, count: int) -> None:
+        ensemble, call, read, frozen = self.ensemble, self._call, self._read, self._frozen
+        # An iterator may take long over its next item, and must not hold back those before it.
+        block_size = 1 if read is not None else max(1, READ_AT_ONCE // (call.plan.batch or 1))
+        first, size = len(ensemble._outcomes), 0
+        block: list[Job] = []
+        try:
+            for index in range(first, first + count):
+                if ensemble._cancelled or size > MOST_BYTES_AT_ONCE:
+                    break
+                item = next(self._iterator)
+                if read is not None and not call.plan.batch:
+                    read.append(item)
+                job = call.job(frozen.popleft() if frozen else call.encode(item), ensemble, index)
+                if call.plan.batch:
+                    job.count = item.size
+                block.append(job)
+                size += len(job.payload)
+                if len(block) >= block_size:
+                    self._hand_over(block)
+                    block = []
+        finally:
+            self._payload_bytes += size
+            self._hand_over(block)
+
+    def _hand_over(self, block: list[Job]) -> None:
+        ensemble = self.ensemble
+        # Under the lock, so that a cancel cannot close the books between these lines.
+        with ensemble._changed:
+            if block and not ensemble._cancelled:
+                ensemble._fed = block[-1].first + block[-1].count
+                ensemble._outcomes += [None] * len(block)
+                self._controller.post(lambda book: list(map(book.admit, block)))

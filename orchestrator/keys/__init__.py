@@ -1,0 +1,1 @@
+"""The key and the seed of a call: digests of its code and its arguments."""

@@ -1,0 +1,176 @@
+"""What an object holds that changes its results, and that keys of format 1 left out."""
+
+import functools
+import gc
+import re
+import sys
+from collections.abc import Callable, Iterable
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import Any
+
+from ..user_modules import is_users
+from .inner_functions import writes_of_class
+from .recognition import UNREADABLE, by_class, is_librarys_own, on_failure, package_of
+from .state import without_tallies
+
+Options = dict[str, Any]
+"""Only those that differ from their defaults."""
+
+_WRAPPING_PACKAGES = {"ranktide", "functools", "numba", "jax", "jaxlib"}
+_NUMBA_WITHOUT_EFFECT = {"nopython", "nogil", "cache", "debug"}
+_JIT_OPTIONS = ("static_argnums", "static_argnames", "backend", "compiler_options_kvs")
+# Addresses and counters in the names of numba's and TorchScript's types.
+_SERIALS = re.compile(r"(?:#|0x)[0-9a-f]{6,}|___torch_mangle_\d+\.")
+
+
+def wrapped_by_library(value: Any) -> Any:
+    """The function inside a task, a cache or a compiler, whose own state is mostly history."""
+    wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
+    known = package_of(type(value)) in _WRAPPING_PACKAGES
+    return wrapped if known and not isinstance(value, functools.partial) else None
+
+
+def options_of(value: Any) -> Options:
+    """Those of a wrapper, a tensor, or an object whose pickle is impossible or a mere name."""
+    read = _reader_for(type(value))
+    if read is None and not callable(value):
+        return {}
+    options = _read(read or _options_of_unknown, value)
+    return {} if not options or is_librarys_own(value) else options
+
+
+@on_failure({"unreadable": UNREADABLE})
+def _read(reader: Callable[[Any], Options], value: Any) -> Options:
+    return reader(value)
+
+
+def text_of(thing: object) -> str:
+    return _SERIALS.sub("", str(thing))
+
+
+def _given(**options: Any) -> Options:
+    return {name: value for name, value in options.items() if value}
+
+
+def _public(value: Any) -> Options:
+    return {name: item for name, item in sorted(vars(value).items()) if not name.startswith("_")}
+
+
+def _options_of_unknown(value: Any) -> Options:
+    if (wrapped := wrapped_by_library(value)) is None:
+        attributes = _attributes(value)
+        is_wrapper = "__wrapped__" in attributes or any(map(_may_be_users, attributes.values()))
+        return without_tallies(attributes, writes_of_class(type(value))) if is_wrapper else {}
+    if package_of(type(value)) != "jax":
+        return {}
+    # As custom_jvp and custom_vjp hold their rules. The rest was copied from what they wrap.
+    copied = getattr(wrapped, "__dict__", {})
+    return {name: item for name, item in _public(value).items() if copied.get(name, ()) is not item}
+
+
+def _attributes(value: Any) -> Options:
+    members = (item for base in type(value).__mro__ for item in vars(base).items())
+    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
+    found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
+    found |= getattr(value, "__dict__", {})
+    return {name: found[name] for name in sorted(found.keys() - {"__doc__"})}
+
+
+def _may_be_users(held: Any) -> bool:
+    """Whether it is a function, or a wrapper of one, that no library exports."""
+    is_function = isinstance(held, FunctionType | MethodType | functools.partial)
+    return (is_function or wrapped_by_library(held) is not None) and not is_librarys_own(held)
+
+
+def _numba(flags: Options, signatures: Iterable[object], local_types: Options) -> Options:
+    return _given(
+        **{name: flags[name] for name in sorted(flags.keys() - _NUMBA_WITHOUT_EFFECT)},
+        signatures=[text_of(signature) for signature in signatures],
+        locals={name: text_of(local_types[name]) for name in sorted(local_types)},
+    )
+
+
+def _numba_function(function: Any) -> Options:
+    # Unless signatures were given, those that it has only tell how it has been called.
+    signatures = () if function._can_compile else function.nopython_signatures
+    return _numba(function.targetoptions, signatures, function.locals)
+
+
+def _numba_ufunc(ufunc: Any) -> Options:
+    inner = ufunc._dispatcher
+    options = _numba(inner.targetoptions, ufunc.types if ufunc._frozen else (), inner.locals)
+    return options if ufunc.identity is None else options | {"identity": ufunc.identity}
+
+
+def _numba_generalised_ufunc(ufunc: Any) -> Options:
+    builder = ufunc.gufunc_builder
+    signatures = () if ufunc.is_dynamic else builder._sigs
+    options = _numba(builder.targetoptions, signatures, builder.nb_func.locals)
+    return options | {"layout": builder.signature} | _given(writable=builder.writable_args)
+
+
+def _numba_callback(callback: Any) -> Options:
+    return _numba(callback._compiler.targetoptions, [callback._sig], callback._compiler.locals)
+
+
+def _jax_jit(function: Any) -> Options:
+    info = getattr(function, "_jit_info", None) or SimpleNamespace(**function.__getstate__())
+    return _given(**{name: getattr(info, name, None) for name in _JIT_OPTIONS})
+
+
+def _ufunc(ufunc: Any) -> Options:
+    held = gc.get_referents(ufunc)  # only the garbage collector is told what it was made from
+    if ufunc.__name__.endswith("(vectorized)"):
+        functions, counts = list(filter(callable, held)), (ufunc.nin, ufunc.nout)
+        return {"functions": functions, "counts": counts, "identity": ufunc.identity}
+    if not any(package_of(type(part)) == "numba" for part in held):
+        return {}
+    # numba's target "parallel" keeps only machine code, so the file that made it counts instead.
+    homes = [
+        name
+        for name, module in list(sys.modules.items())
+        if getattr(module, "__dict__", {}).get(ufunc.__name__) is ufunc and is_users(name)
+    ]
+    return {"modules": [sys.modules[name] for name in sorted(homes)], "types": ufunc.types}
+
+
+def _tensor(tensor: Any) -> Options:
+    """The elements of a quantised one say nothing without their scale."""
+    return _public(tensor) | ({"_values": tensor.dequantize()} if tensor.is_quantized else {})
+
+
+def _script_function(function: Any) -> Options:
+    return {"graph": text_of(function.inlined_graph.str(False))}  # without file names and lines
+
+
+def _script_module(compiled: Any) -> Options:
+    module = sys.modules["torch"].jit._recursive.wrap_cpp_module(compiled)
+    options = {
+        "state": dict(module.state_dict()),
+        "modes": [getattr(part, "training", None) for part in module.modules()],
+    }
+    if compiled._has_method("forward"):
+        options |= _script_function(module)
+        options["constants"] = module.code_with_constants[1].const_mapping
+    return options
+
+
+_reader_for: Callable[[type], Callable[[Any], Options] | None] = by_class(
+    {
+        "_thread._local": lambda local: dict(sorted(vars(local).items())),
+        "_struct.Struct": lambda layout: {"format": layout.format},
+        "functools.KeyWrapper": lambda key: {"held": gc.get_referents(key)},
+        "functools._lru_cache_wrapper": lambda cache: _given(
+            typed=cache.cache_parameters()["typed"]
+        ),
+        "jaxlib.PjitFunction": _jax_jit,
+        "numba.CFunc": _numba_callback,
+        "numba.Dispatcher": _numba_function,
+        "numba.DUFunc": _numba_ufunc,
+        "numba.GUFunc": _numba_generalised_ufunc,
+        "numpy.ufunc": _ufunc,
+        "torch.ScriptFunction": _script_function,
+        "torch.ScriptModule": _script_module,
+        "torch.Tensor": _tensor,
+    }
+)

@@ -1,0 +1,41 @@
+"""What a function's compiled code does and refers to. Comments and line numbers do not count."""
+
+import dis
+from functools import lru_cache
+from types import CodeType
+from typing import Any, NamedTuple
+
+from .adapters.inner_functions import nested as nested
+from .value_digest import Walker
+
+
+class Analysis(NamedTuple):
+    digest: bytes
+    lookups: tuple[tuple[str, ...], ...]  # a global's name, and the attributes taken from it
+    imports: tuple[tuple[str, tuple[str, ...], int], ...]  # module, names and level
+
+
+@lru_cache(maxsize=4096)
+def analyse(code: CodeType) -> Analysis:
+    lookups: dict[tuple[str, ...], None] = {}
+    imports = []
+    for part in nested(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for position, step in enumerate(steps):
+            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                chain = [step.argval]
+                while steps[position + len(chain)].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                    chain.append(steps[position + len(chain)].argval)
+                lookups[tuple(chain)] = None
+            elif step.opname == "IMPORT_NAME":
+                level, names = (earlier.argval for earlier in steps[position - 2 : position])
+                imports.append((step.argval, names or (), level))
+    digest = Walker().digest(tuple(_essence(part) for part in nested(code)))
+    return Analysis(digest, tuple(lookups), tuple(imports))
+
+
+def _essence(code: CodeType) -> tuple[Any, ...]:
+    constants = tuple("<code>" if isinstance(c, CodeType) else c for c in code.co_consts)
+    counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
+    names = (code.co_names, code.co_varnames, code.co_freevars)
+    return code.co_code, code.co_exceptiontable, constants, counts, names

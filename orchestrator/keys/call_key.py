@@ -1,0 +1,72 @@
+"""Puts a call's key together, and the keys that journal format 1 may have given the same call."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.msgpack import encode
+from xxhash import xxh3_128_digest
+
+from ..resume.records import Ledger
+from .additions import Additions, digest_additions, merge_additions
+
+Option = tuple[str | None, ...]
+"""Its words in a key, or None for none; then those that the same script gave in format 1."""
+
+
+class FormerKeys(NamedTuple):
+    keys: tuple[bytes, ...]  # the first is for the options as they are now
+    additions: Additions
+    present: tuple[bytes, ...]  # for the options of each of `keys`, the key with the additions
+
+
+class KeyBasis:
+    """What the keys of one `submit` or `map` have in common."""
+
+    def __init__(
+        self, code: bytes, options: Sequence[Option], additions: Additions, has_former: bool
+    ) -> None:
+        """`has_former` says whether the run folder holds anything of format 1."""
+        choices = itertools.product(*(option if has_former else option[:1] for option in options))
+        texts = ("\0".join(words for words in choice if words is not None) for choice in choices)
+        self._prefixes = [xxh3_128_digest(code + t.encode(errors="surrogatepass")) for t in texts]
+        self._additions = additions
+        self._suffix = digest_additions(additions)
+        self._has_former = has_former
+
+    def keys(self, call: bytes, additions: Additions) -> tuple[bytes, FormerKeys | None]:
+        """`call` and `additions` are what only this call has."""
+        if additions:
+            additions = merge_additions(self._additions, additions)
+            suffix = digest_additions(additions)
+        else:
+            additions, suffix = self._additions, self._suffix
+        key = xxh3_128_digest(self._prefixes[0] + call + suffix)
+        if not self._has_former:
+            return key, None
+        former = tuple(xxh3_128_digest(prefix + call) for prefix in self._prefixes)
+        present = tuple(xxh3_128_digest(prefix + call + suffix) for prefix in self._prefixes)
+        return key, FormerKeys(former, additions, present)
+
+
+def with_dependencies(key: bytes, stand_ins: bytes) -> bytes:
+    return xxh3_128_digest(key + stand_ins)
+
+
+def next_key(key: bytes) -> bytes:
+    """For a call whose work under `key` is out of date, though its code and arguments are not."""
+    return xxh3_128_digest(b"changed" + key)
+
+
+def ledgers_key(reader_key: bytes) -> bytes:
+    return xxh3_128_digest(b"ledgers" + reader_key)
+
+
+def lineage(reader_key: bytes, ledgers: dict[str, Ledger]) -> bytes:
+    """A reader's outcome lies under a key that includes its members."""
+    return xxh3_128_digest(reader_key + encode(ledgers))
+
+
+def checkpoint_key(reader_key: bytes, finishes: int) -> bytes:
+    """A reader that has finished, and runs again for other members, starts from nothing."""
+    return xxh3_128_digest(reader_key, finishes)

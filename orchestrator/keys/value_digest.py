@@ -1,0 +1,314 @@
+"""A digest of a value that is the same in every process. Pickle's bytes are not."""
+
+import ctypes
+import functools
+import gc
+import os
+import sys
+from collections.abc import Iterable, Set
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+
+from ranktide.common.stored.names import Name, stored_name
+from ranktide.workers.calls.randomness import library_of_global
+
+from ..randomness.workflow_seed import is_unseeded_global
+from .adapters.arrays import describe_tensor, digest_elements, is_array
+from .adapters.generated import has_fixed_hash
+from .adapters.options import options_of, wrapped_by_library
+from .adapters.pickle_recipes import description_of, lasting_parts, recipe_of
+from .additions import Addition, Additions, digest_additions, merge_additions
+from .user_modules import file_digest, is_users
+
+_SCALARS = frozenset({type(None), bool, int, float, complex})
+_FLAT = _SCALARS | {str, bytes}
+_SORTING_DEPTH = 12
+_COMPILED = ("cython_function_or_method", "fused_cython_function", "fortran")
+_CODE = (FunctionType, type, ModuleType)
+_DATASET = Name("ranktide.streams.datasets.dataset", "Dataset")
+
+
+class Placeholder:
+    """An argument that stands for something which only the controller can supply."""
+
+    _identity: bytes
+
+
+class Walker:
+    """Names functions, classes and modules, and lists them for the caller to look into.
+
+    So a digest does not change when code is edited. The order of a dict's keys counts, since a
+    task can see it.
+    """
+
+    __slots__ = (
+        "_as_format_1",
+        "_digests",
+        "_lenient",
+        "_options",
+        "_sorter",
+        "_tokens",
+        "additions",
+        "code",
+        "mutable",
+        "placeholders",
+        "plain",
+    )
+
+    def __init__(self, lenient: bool = False, as_format_1: bool = False) -> None:
+        """If `lenient`, what cannot be pickled (a lock, an open file) counts by its type alone.
+
+        `as_format_1` lets caches count. A script that fills them alike in each start had stable
+        keys in journal format 1, and a folder of that format must keep them.
+        """
+        self.code: list[Any] = []
+        self.additions: Additions = {}
+        self.placeholders: list[Placeholder] = []
+        self.plain = True  # only built-in data, which the standard pickler handles
+        self.mutable = False
+        self._lenient = lenient
+        self._as_format_1 = as_format_1
+        self._options: Walker | None = None
+        self._sorter: Walker | None = None
+        self._tokens: list[str] = []
+        self._digests: dict[int, tuple[Any, str]] = {}
+
+    def digest(self, value: Any) -> bytes:
+        outer, self._tokens = self._tokens, []
+        try:
+            self._walk(value)
+            return xxh3_128_digest("\0".join(self._tokens).encode(errors="surrogatepass"))
+        finally:
+            self._tokens = outer
+
+    def objects(self) -> list[Any]:
+        """All that it has walked, apart from scalars and tuples."""
+        found = [value for value, _ in self._digests.values()]
+        options = self._options
+        return found if options is None or options is self else found + options.objects()
+
+    @property
+    def code_in_options(self) -> list[Any]:
+        """Like `code`, but only `additions` name it."""
+        return self._options.code if self._options else []
+
+    def _walk(self, value: Any) -> None:
+        kind, emit = type(value), self._tokens.append
+        if kind is str:
+            emit(f"s{len(value)}:{value}")
+        elif kind is int:
+            emit(hex(value))  # repr refuses very long ones
+        elif kind in _SCALARS:
+            emit(repr(value))
+        elif kind is bytes:
+            emit("b" + xxh3_128_digest(value).hex())
+        elif kind is tuple:
+            emit(f"tuple{len(value)}")
+            for item in value:
+                self._walk(item)
+        elif seen := self._digests.get(id(value)):
+            emit(seen[1])
+        else:
+            # The entry keeps the object alive, so that its id is not reused, and ends cycles.
+            self._digests[id(value)] = (value, f"cycle{len(self._digests)}")
+            outer, self._tokens = self._tokens, []
+            try:
+                self._walk_object(value, kind)
+                text = "\0".join(self._tokens).encode(errors="surrogatepass")
+            finally:
+                self._tokens = outer
+            token = xxh3_128_digest(text).hex()
+            self._digests[id(value)] = (value, token)
+            emit(token)
+
+    def _walk_object(self, value: Any, kind: type) -> None:
+        emit, walk = self._tokens.append, self._walk
+        if kind is dict or kind is list:
+            self.mutable = True
+            emit(kind.__name__)
+            for item in value.items() if kind is dict else value:
+                walk(item)
+        elif isinstance(value, set | frozenset):
+            self.mutable = self.mutable or kind is not frozenset
+            if kind not in (set, frozenset):
+                walk((kind, getattr(value, "__dict__", None)))
+            emit(kind.__name__)
+            emit("".join(sorted(self.digest(item).hex() for item in self._in_order(value))))
+        else:
+            self.plain = False
+            if not self._walk_reference(value):
+                self.mutable = True
+                if is_array(kind):
+                    self._walk_array(value)
+                elif tensor := describe_tensor(value):
+                    walk(tensor)
+                    self._add_options(value)
+                else:
+                    walk(self._reduce(value, kind))
+
+    def _walk_reference(self, value: Any) -> bool:
+        emit = self._tokens.append
+        if isinstance(value, Placeholder):
+            emit(f"placeholder{len(self.placeholders)}:{value._identity.hex()}")
+            self.placeholders.append(value)
+        elif stored_name(type(value)) == _DATASET:
+            emit(f"dataset:{value.identity}")  # its pickle has its path, and its folder may move
+        elif isinstance(value, _CODE):
+            emit(f"code{len(self.code)}:{qualname_of(value)}")
+            self.code.append(value)
+        elif isinstance(value, MethodType):
+            self._walk(("method", value.__func__, value.__self__))
+        elif isinstance(value, BuiltinFunctionType):
+            owner = value.__self__  # for pybind11, a capsule that says nothing
+            home = _extensions_holding(value) if is_users(value.__module__) else owner
+            self._walk(("builtin", value.__name__, home))
+        elif type(value).__name__ in _COMPILED:
+            name = getattr(value, "__qualname__", None) or str(value.__doc__)
+            self._walk((name, getattr(value, "__module__", None), _extensions_holding(value)))
+        elif isinstance(value, ctypes.CDLL) and self._lenient:
+            emit(
+                file_digest(value._name).hex()
+                if os.path.isfile(value._name or "")
+                else str(value._name)
+            )
+        elif value is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", self):
+            emit("numpy's global generator")  # scipy's distributions hold it, freshly seeded
+        elif (is_unseeded_global if self._as_format_1 else library_of_global)(value):
+            emit(f"the global {type(value).__name__}")
+        elif isinstance(value, staticmethod | classmethod):
+            self._walk((type(value).__name__, value.__func__))
+        elif isinstance(value, property):
+            self._walk(("property", value.fget, value.fset, value.fdel))
+        elif isinstance(value, functools.cached_property):
+            self._walk(("cached", value.func))
+        elif (wrapped := wrapped_by_library(value)) is not None:
+            self._walk((qualname_of(type(value)), wrapped))
+            self._add_options(value)
+        else:
+            return False
+        return True
+
+    def _walk_array(self, array: Any) -> None:
+        self._walk(("array", str(array.dtype), array.shape))
+        if array.dtype.hasobject:
+            self._walk(array.tolist())
+        elif array.dtype.names:  # the padding between fields is arbitrary
+            self._walk(tuple(array[name] for name in array.dtype.names))
+        elif array.nbytes:
+            self._tokens.append(digest_elements(array))
+
+    def _reduce(self, value: Any, kind: type) -> Any:
+        if description := description_of(value, kind, self._as_format_1):
+            return description
+        try:
+            recipe = recipe_of(value, kind, self._as_format_1)
+        except Exception:
+            if not self._lenient:
+                raise
+            self._add_options(value)
+            return ("opaque", kind)
+        if isinstance(recipe, str):
+            self._add_options(value)
+            return ("named", kind, recipe)
+        return lasting_parts(value, recipe, self._as_format_1, _describe_whole)
+
+    def _add_options(self, value: Any) -> None:
+        """They have a walker of their own, since this one numbers what it meets."""
+        if not (options := options_of(value)):
+            return
+        self.mutable = True
+        if self._options is None:
+            self._options = Walker(lenient=True)
+            self._options._options = self._options
+        if self._options is self:
+            self._walk(options)
+            return
+        name = getattr(value, "__name__", None) or f"a {type(value).__name__}"
+        addition = Addition(self._options.digest(options), alters_results=False)
+        self.additions = merge_additions(self.additions, {f"the options of {name}": addition})
+
+    def _in_order(self, items: Set[Any]) -> Iterable[Any]:
+        """Code, futures and cycles are numbered as they are met, and a set's order varies."""
+        if len(items) < 2 or all(map(_is_flat, items)):
+            return items
+        if self._as_format_1 and all(map(has_fixed_hash, items)):
+            return items
+        self._sorter = self._sorter or _Sorter()
+        return sorted(items, key=self._sorter.digest)
+
+
+class _Sorter(Walker):
+    """Its digests do not depend on what it has met before. It ends cycles by a limit of depth."""
+
+    __slots__ = ("_depth", "_known")
+
+    def __init__(self) -> None:
+        super().__init__(lenient=True)
+        self._options = self
+        self._depth = 0
+        self._known: dict[tuple[int, int], tuple[Any, str]] = {}
+
+    def _walk(self, value: Any) -> None:
+        if type(value) in _FLAT or type(value) is tuple:
+            super()._walk(value)
+        elif self._depth < _SORTING_DEPTH:
+            key = id(value), self._depth
+            if key not in self._known:
+                outer, self._tokens = self._tokens, []
+                self._depth += 1
+                self._walk_object(value, type(value))
+                self._depth -= 1
+                text, self._tokens = "\0".join(self._tokens), outer
+                self._known[key] = value, xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
+            self._tokens.append(self._known[key][1])
+
+    def _walk_reference(self, value: Any) -> bool:
+        if isinstance(value, Placeholder):
+            self._walk(value._identity)
+        elif isinstance(value, _CODE):
+            self._walk((qualname_of(value), getattr(value, "__module__", None)))
+            if isinstance(value, FunctionType):  # lambdas and closures share their names
+                code = value.__code__
+                cells = tuple(gc.get_referents(*value.__closure__ or ()))  # some may be empty
+                self._walk((code.co_code, code.co_consts, code.co_names, value.__defaults__, cells))
+        else:
+            return super()._walk_reference(value)
+        return True
+
+    def _in_order(self, items: Set[Any]) -> Iterable[Any]:
+        return items
+
+
+def _is_flat(value: Any) -> bool:
+    return type(value) in _FLAT or (type(value) is tuple and all(map(_is_flat, value)))
+
+
+def _describe_whole(value: Any) -> object:
+    walker = Walker(lenient=True, as_format_1=True)
+    digest = walker.digest(value)
+    return digest, digest_additions(walker.additions), *walker.code, *walker.code_in_options
+
+
+def qualname_of(code: Any) -> str:
+    """As keys have it."""
+    name = stored_name(code)
+    return name.qualname if name else str(getattr(code, "__qualname__", code.__name__))
+
+
+def _extensions_holding(value: Any) -> tuple[ModuleType, ...]:
+    """The user's compiled modules from which a function came. f2py's do not say."""
+    home = getattr(value, "__module__", None)
+    return tuple(
+        module
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType)
+        and str(vars(module).get("__file__")).endswith(".so")
+        and is_users(name)
+        and (name == home or type(value).__name__ == "fortran")
+    )
+
+
+def digest_of(value: Any) -> bytes:
+    return Walker(lenient=True).digest(value)

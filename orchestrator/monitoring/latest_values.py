@@ -1,0 +1,69 @@
+"""The newest metrics and checkpoint of each task."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ranktide.workers.protocol import messages as p
+
+from ..control.calls.call import Job, Stage
+from ..status import CheckpointStatus, Metric, Save
+
+MOST_METRICS = 32
+"""Names for each task."""
+
+
+class Latest:
+    def __init__(self) -> None:
+        self._logs: defaultdict[str, dict[str, tuple[p.Metrics, float]]] = defaultdict(dict)
+        self._saves: dict[Job, CheckpointStatus] = {}
+        self._last_to_save: dict[str, CheckpointStatus] = {}
+        self._spread_over: dict[Job, frozenset[str]] = {}
+
+    def log(self, logged: p.Metrics) -> None:
+        names, entry = self._logs[logged.task], (logged, time.time())
+        for name in logged.values:
+            if name in names or len(names) < MOST_METRICS:
+                names[name] = entry
+
+    def save(self, job: Job, nodes: Collection[str], saved: p.Saved) -> None:
+        known = self._saves.setdefault(job, CheckpointStatus(job.plan.name, job.number))
+        save = Save(saved.step, time.time() - saved.age_s)
+        if saved.on_disk:
+            known.disk = save
+        else:
+            known.memory, known.parity = save, saved.parity
+            self._spread_over[job] = frozenset(nodes)
+        self._last_to_save[job.plan.name] = known
+
+    def lose_node(self, node: str) -> None:
+        for job, nodes in self._spread_over.items():
+            if node in nodes:
+                self._spread_over[job], known = nodes - {node}, self._saves[job]
+                known.memory = known.memory if known.parity else None
+                known.parity = max(0, known.parity - 1)
+
+    def metrics(self) -> list[Metric]:
+        return [
+            Metric(task, name, _finite(logged.values[name]), logged.step, at)
+            for task, names in self._logs.items()
+            for name, (logged, at) in names.items()
+        ]
+
+    def checkpoints(self) -> list[CheckpointStatus]:
+        self._forget_ended()
+        return [
+            replace(known) for known in self._last_to_save.values() if known.memory or known.disk
+        ]
+
+    def _forget_ended(self) -> None:
+        for job in [job for job in self._saves if job.resolved and job.stage is Stage.IDLE]:
+            self._saves.pop(job).memory = None
+            self._spread_over.pop(job, None)
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

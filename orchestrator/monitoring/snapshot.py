@@ -1,0 +1,129 @@
+"""Sums up the controller's state as a `Status`, at a cost that does not grow with members."""
+
+import time
+from collections import Counter, defaultdict
+
+from msgspec.structs import replace
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.common.text import encodable, first_line
+
+from ..control.calls.internal_calls import PREFIX
+from ..control.calls.table import Book
+from ..control.gangs.dispatcher import Dispatcher
+from ..control.nodes.registry import Fleet
+from ..control.streams.state import Phase, StreamState
+from ..platforms.detect import Venue
+from ..scheduling.pending_reasons import Survey
+from ..scheduling.resources import WHOLE_GPU
+from ..status import BufferStatus, Holder, NodeStatus, Pace, Status, StreamStatus, Tally, at_rest
+from .rates import Meter
+from .wait_reasons import find_waits
+
+STREAM_WINDOW_S = 10
+
+
+class Snapshots:
+    def __init__(
+        self, folder: RunFolder, venue: Venue, book: Book, dispatcher: Dispatcher, fleet: Fleet
+    ) -> None:
+        self._folder, self._venue = folder, venue
+        self._book, self._dispatcher, self._fleet = book, dispatcher, fleet
+        self._began = time.time()
+        self._flows: defaultdict[tuple[str, str], Meter] = defaultdict(
+            lambda: Meter(STREAM_WINDOW_S)
+        )
+
+    def take(self, state: str, reason: str, deadline: float | None) -> Status:
+        book, dispatcher, now = self._book, self._dispatcher, time.monotonic()
+        running: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+        busy: Counter[str] = Counter()
+        for gang in dispatcher.gangs.values():
+            if (job := gang.head) and gang.shape.cpus:
+                if not job.resolved:
+                    running[job.plan.name].append((job.count, now - gang.head_since))
+                for node, slots in gang.slots.items():
+                    busy[node] += len(slots)
+        tasks = {
+            name: _completed(tally, sum(calls for calls, _ in running[name]))
+            for name, tally in book.tallies.items()
+            if not name.startswith(PREFIX)
+        }
+        allocation = self._venue.allocation
+        status = Status(
+            state=state,
+            reason=first_line(reason),
+            directory=encodable(self._folder.root),
+            start=self._folder.start,
+            job_id=allocation.job_id if allocation else None,
+            began=self._began,
+            updated=time.time(),
+            deadline=deadline,
+            tasks=tasks,
+            nodes=self._nodes(busy),
+            streams=[self._stream(stream, now) for stream in book.streams.states],
+            metrics=dispatcher.latest.metrics(),
+            checkpoints=dispatcher.latest.checkpoints(),
+            failures=book.failures.causes_first(),
+        )
+        if not status.live:  # the scheduler may have been cut off halfway through a step
+            return at_rest(status)
+        self._add_outlook(status, running, now)
+        return status
+
+    def _add_outlook(
+        self, status: Status, running: defaultdict[str, list[tuple[int, float]]], now: float
+    ) -> None:
+        book, dispatcher = self._book, self._dispatcher
+        survey = dispatcher.survey()
+        for node in status.nodes:
+            node.busy_gpus = survey.busy_gpus[node.name] / WHOLE_GPU
+        status.holders = _holders(survey)
+        status.waits = find_waits(book, dispatcher, self._fleet, survey)
+        endless = {plan.name for ensemble, plan in book.feeding.items() if ensemble._size is None}
+        for name, tally in status.tasks.items():
+            if tally.ended < tally.total or name in endless:
+                pace = dispatcher.timings[name].pace(now, tally, running[name])
+                status.paces[name] = Pace(pace.calls_per_s, None) if name in endless else pace
+
+    def _nodes(self, busy: Counter[str]) -> list[NodeStatus]:
+        pools = self._venue.pools
+        return [
+            NodeStatus(name, n.state, pools.get(n.node.group), n.node.cpus, busy[name], n.node.gpus)
+            for name, n in self._fleet.nodes.items()
+        ]
+
+    def _stream(self, stream: StreamState, now: float) -> StreamStatus:
+        status = StreamStatus(
+            stream.name, stream.phase.value, stream.enrolled, stream.supplied, stream.failures
+        )
+        status.starved_seconds = stream.starved_seconds
+        status.blocked_seconds = stream.blocked_seconds
+        if stream.phase is Phase.NO_READER and stream.reader:
+            status.state = Phase.WANTED.value
+        if keep := stream.keep:
+            status.kept = keep.stored
+            if keep.active and (stream.phase is Phase.NO_READER or stream.reading_is_over):
+                status.state = "keeping"
+        if stream.phase is Phase.FLOWING:
+            fills, ranks = stream.fills.values(), len(stream.addresses)
+            status.buffer = BufferStatus(
+                sum(fill.held for fill in fills),
+                stream.capacity * ranks,
+                stream.threshold * ranks,
+                self._flows[stream.name, "in"].read(now, sum(f.received for f in fills))[1],
+                self._flows[stream.name, "out"].read(now, sum(f.drawn for f in fills))[1],
+            )
+        return status
+
+
+def _completed(tally: Tally, running: int) -> Tally:
+    return replace(tally, running=running, waiting=tally.total - tally.ended - running)
+
+
+def _holders(survey: Survey) -> list[Holder]:
+    gpus, memory_mb = survey.holders("gpus"), survey.holders("memory")
+    return [
+        Holder(task, cpus, gpus[task] / WHOLE_GPU, memory_mb[task])
+        for task, cpus in survey.holders("cpus").most_common()
+    ]

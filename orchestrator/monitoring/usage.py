@@ -1,0 +1,240 @@
+"""Adds up which tasks hold the nodes, and how much of that time comes to nothing.
+
+It counts when a gang changes task or falls idle, and never for each call.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ranktide.streams.buffers import Reservoir
+from ranktide.workers.protocol.messages import Saved
+from ranktide.workers.protocol.stream_messages import Waited
+
+from ..control.calls.call import Job, Plan
+from ..control.gangs.record import GangRecord
+from ..control.streams.state import StreamState
+from ..report.formats import timeline as r
+from ..scheduling.resources import WHOLE_GPU
+
+
+@dataclass(slots=True)
+class _Node:
+    """A gang claims its share of the CPUs or of the GPUs, whichever is larger.
+
+    Claims that together exceed the node are scaled down to fit it.
+    """
+
+    place: int
+    cpus: int
+    gpus: int
+    claimed: float = 0.0
+    _charged_s: float = 0.0
+    _read_at: float = 0.0
+
+    @property
+    def scale(self) -> float:
+        return 1 / max(1.0, self.claimed)
+
+    def read(self, now: float) -> float:
+        """The node-seconds that a claim of 1 would have cost so far."""
+        self._charged_s += (now - self._read_at) * self.scale
+        self._read_at = now
+        return self._charged_s
+
+
+@dataclass(slots=True)
+class _Stint:
+    """A gang's unbroken time on the jobs of one plan."""
+
+    shares: list[tuple[_Node, int, float]]  # its CPUs there, and its claim
+    gpus: float
+    counted_to: float
+    reading: float = 0.0  # of its nodes, at `counted_to`
+    claiming: bool = False
+    launching: bool = True
+    plan: Plan | None = None  # None while it is idle
+    job: Job | None = None
+    repeats: bool = False  # the job has a result, and runs only to supply its samples again
+    # Moved on by checkpoints, and by waits, which are counted apart:
+    unsaved_since: float = 0.0
+    off_disk_since: float = 0.0
+    # A rank tells of a wait when it is over, which may be hours away, or never.
+    blocked_since: float | None = None
+    counted_ahead_s: float = 0.0
+    parity: int = 0  # of its checkpoint in memory
+
+    @property
+    def nodes(self) -> float:
+        return sum(claim * node.scale for node, _, claim in self.shares)
+
+    def read(self, now: float) -> float:
+        """Give the node-seconds since the last reading."""
+        before = self.reading
+        self.reading = sum(claim * node.read(now) for node, _, claim in self.shares)
+        return self.reading - before
+
+    def claim(self, claiming: bool) -> None:
+        """Call it just after `read`, so that the time before is charged at the old scale."""
+        if claiming != self.claiming:
+            self.claiming = claiming
+            for node, _, claim in self.shares:
+                node.claimed += claim if claiming else -claim
+
+
+class Usage:
+    def __init__(self, nodes: Sequence[r.Node]) -> None:
+        self._nodes = {n.name: _Node(place, n.cpus, n.gpus) for place, n in enumerate(nodes)}
+        self._stints: dict[GangRecord, _Stint] = {}
+        self._written_to: dict[StreamState, float] = {}
+        self._draws: dict[StreamState, tuple[int, int]] = {}
+        self._sample = r.Sample(0)
+
+    def follow(self, gang: GangRecord, now: float) -> None:
+        stint = self._stints.get(gang) or self._begin(gang, now)
+        gone = gang.ending and not gang.unheard
+        if stint.launching:
+            if not gang.ready and not gone:
+                return
+            self._count(stint, now)
+            stint.launching = False
+            stint.claim(False)
+        job = None if gone else gang.head
+        if job is not stint.job:
+            plan, repeats = (job.plan, job.resolved) if job else (None, False)
+            if plan is not stint.plan or repeats != stint.repeats:
+                self._count(stint, now)
+                stint.plan, stint.repeats = plan, repeats
+                stint.claim(plan is not None)
+            stint.job, stint.unsaved_since, stint.off_disk_since = job, now, now
+            stint.counted_ahead_s = 0.0
+        if gang.blocked_on is None:
+            stint.blocked_since = None
+        elif stint.blocked_since is None:
+            stint.blocked_since = now
+        if gone:
+            del self._stints[gang]
+
+    def waited(self, gang: GangRecord, job: Job, wait: Waited, now: float) -> None:
+        if job.plan.servant or not (stint := self._stints.get(gang)):
+            return
+        known_s = min(stint.counted_ahead_s, wait.seconds)
+        stint.counted_ahead_s -= known_s
+        if stint.blocked_since is not None:
+            stint.blocked_since = now
+        self._add_wait(stint, job, wait.stream, wait.reading, wait.seconds - known_s)
+
+    def saved(self, gang: GangRecord, save: Saved, now: float) -> None:
+        if stint := self._stints.get(gang):
+            stint.unsaved_since = now
+            if save.on_disk:
+                stint.off_disk_since = now
+            else:
+                stint.parity = save.parity
+
+    def lose(
+        self, gang: GangRecord, job: Job, own_s: float | None, now: float, memories_lost: int
+    ) -> float:
+        """Give the node-seconds lost. `own_s` is for a job that was too short to be followed."""
+        if (stint := self._stints.get(gang)) is None or stint.repeats:
+            return 0.0
+        seconds = own_s or 0.0
+        if job is stint.job:
+            self._count_open_wait(gang, stint, now)
+            in_memory = memories_lost <= stint.parity
+            seconds = now - (stint.unsaved_since if in_memory else stint.off_disk_since)
+            stint.unsaved_since = stint.off_disk_since = now
+        lost = max(0.0, seconds) * stint.nodes
+        self._sample.lost += lost
+        return lost
+
+    def take(self, now: float) -> r.Sample:
+        """What has been counted since the last call."""
+        for gang, stint in self._stints.items():
+            self._count(stint, now)
+            self._count_open_wait(gang, stint, now)
+            if stint.plan and not stint.repeats:
+                self._sample.unsaved += max(0.0, now - stint.off_disk_since) * stint.nodes
+        sample, self._sample = self._sample, r.Sample(0)
+        return sample
+
+    def _begin(self, gang: GangRecord, now: float) -> _Stint:
+        shape, shares = gang.shape, []
+        for name, slots in gang.slots.items():
+            if cpus := len(slots):
+                node, gpus = self._nodes[name], cpus // shape.cpus * shape.gpus / WHOLE_GPU
+                shares.append((node, cpus, max(cpus / node.cpus, gpus / (node.gpus or 1))))
+        stint = self._stints[gang] = _Stint(shares, shape.gpus * shape.ranks / WHOLE_GPU, now)
+        stint.read(now)
+        stint.claim(True)
+        return stint
+
+    def _count(self, stint: _Stint, now: float) -> None:
+        since, stint.counted_to = stint.counted_to, now
+        sample, seconds, charge = self._sample, now - since, stint.read(now)
+        if stint.launching:
+            sample.launching += charge
+        if not (plan := stint.plan) or not stint.shares:
+            return
+        if (busy := sample.busy.get(plan.name)) is None:
+            busy = sample.busy[plan.name] = [0.0] * len(self._nodes)
+        for_gpus = charge
+        for node, cpus, _ in stint.shares:
+            busy[node.place] += cpus * seconds
+            for_gpus -= cpus / node.cpus * seconds
+        sample.for_gpus[plan.name] = sample.for_gpus.get(plan.name, 0.0) + for_gpus
+        sample.gpu_s += stint.gpus * seconds
+        if stint.repeats:
+            sample.repeated += charge
+        for stream in plan.writes:
+            flow = self._flow(stream.name)
+            flow.kept = stream.keep is not None
+            flow.writing_s += seconds
+            self._written_to[stream] = now
+            if plan.name not in flow.writers:
+                flow.writers.append(plan.name)
+        for stream in plan.reads:
+            flow = self._flow(stream.name)
+            flow.reader = plan.name
+            flow.reading_s += seconds
+            if stream.ended:
+                flow.draining_s += now - max(since, self._written_to.get(stream, since))
+            if isinstance(stream.buffer, Reservoir) and stream.fills:
+                self._count_draws(stream, stream.buffer.min_uses, flow)
+
+    def _count_draws(self, stream: StreamState, min_uses: int, flow: r.Flow) -> None:
+        drawn = sum(fill.drawn for fill in stream.fills.values())
+        owed = sum(fill.received for fill in stream.fills.values()) * min_uses
+        drawn_before, surplus_before = self._draws.get(stream, (0, 0))
+        if drawn < drawn_before:  # a new attempt
+            drawn_before = surplus_before = 0
+        surplus = max(surplus_before, drawn - owed)
+        flow.drawn += drawn - drawn_before
+        flow.surplus += surplus - surplus_before
+        self._draws[stream] = drawn, surplus
+
+    def _count_open_wait(self, gang: GangRecord, stint: _Stint, now: float) -> None:
+        job, end, since = stint.job, gang.blocked_on, stint.blocked_since
+        if job is None or end is None or since is None or job.plan.servant:
+            return
+        stream = (*job.plan.reads, *job.plan.writes)[end]
+        self._add_wait(stint, job, stream.name, end < len(job.plan.reads), now - since)
+        stint.counted_ahead_s += now - since
+        stint.blocked_since = now
+
+    def _add_wait(
+        self, stint: _Stint, job: Job, stream: str, reading: bool, seconds: float
+    ) -> None:
+        flow = self._flow(stream)
+        if reading:
+            flow.starved_s += seconds
+        else:
+            flow.blocked_s += seconds
+        if not job.resolved:
+            self._sample.waited += seconds * stint.nodes
+        if job is stint.job:
+            stint.unsaved_since += seconds
+            stint.off_disk_since += seconds
+
+    def _flow(self, stream: str) -> r.Flow:
+        streams = self._sample.streams
+        return streams.get(stream) or streams.setdefault(stream, r.Flow())

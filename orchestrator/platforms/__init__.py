@@ -1,0 +1,1 @@
+"""Where a run gets its nodes: this machine, or a Slurm job."""

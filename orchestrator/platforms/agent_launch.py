@@ -1,0 +1,86 @@
+"""Starts the agents: one child process locally, or one Slurm step over all nodes."""
+
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.slurm.allocation import Node
+from ranktide.slurm.launch.steps import Launch, agent_step, step_environment
+from ranktide.workers.system.machine import ipv4_addresses
+from ranktide.workers.system.processes import describe_exit, tail
+
+from ..errors import RunError
+from .detect import Venue
+
+EXIT_LIMIT_S = 8
+AGENT = "ranktide.workers.agent.main"
+LOOPBACK = "127.0.0.1"
+
+
+def controller_addresses(venue: Venue) -> tuple[str, list[str]]:
+    """The address to listen on, and those that agents should try, the likeliest first."""
+    others = [node.name for node in venue.nodes if node.name != venue.own_node]
+    if not others:
+        return LOOPBACK, [LOOPBACK]
+    addresses = ipv4_addresses()
+    if venue.interface:
+        if venue.interface not in addresses:
+            raise RunError(
+                f"The interface {venue.interface} has no IPv4 address on {socket.gethostname()}. "
+                f"These have: {', '.join(addresses)}. Correct the profile or RANKTIDE_INTERFACE."
+            )
+        return addresses[venue.interface], [addresses[venue.interface]]
+    routed = []
+    with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((others[0], 9))  # it only asks the kernel for the route
+        routed.append(probe.getsockname()[0])
+    hosts = dict.fromkeys([*routed, *addresses.values()])
+    return "0.0.0.0", [host for host in hosts if not host.startswith("127.")] or [LOOPBACK]
+
+
+class AgentProcess:
+    def __init__(
+        self, folder: RunFolder, venue: Venue, environment: Mapping[str, str], nodes: Sequence[Node]
+    ) -> None:
+        self.nodes = nodes
+        allocation = venue.allocation
+        launch = agent_step(nodes, allocation.heterogeneous) if allocation else Launch([])
+        program = [sys.executable, "-P", "-m", AGENT, str(folder.root), str(folder.start)]
+        self._log = folder.agent_log.open("a+b")
+        try:
+            # In a session of its own, so that Ctrl-C reaches the controller alone.
+            self._process = subprocess.Popen(
+                [*launch.argv, *program],
+                env=step_environment(environment) | launch.env,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._log.close()
+            raise RunError(f"The run's agents could not be started: {error}") from error
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def last_words(self) -> str:
+        code = self._process.poll()
+        ending = "" if code is None else f"Their process {describe_exit(code)}.\n"
+        return f"{ending}{tail(self._log.fileno())}".strip()
+
+    def finish(self, deadline: float) -> None:
+        """An srun that spans a dead node may never exit."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        if not self.has_exited():
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(EXIT_LIMIT_S)
+
+    def close(self) -> None:
+        self._log.close()

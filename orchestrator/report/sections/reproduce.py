@@ -1,0 +1,44 @@
+"""The shell lines that start a run again, and what changed between its starts."""
+
+import os
+import shlex
+
+from ..formats import timeline as r
+
+
+def shell_line(words: list[str]) -> str:
+    return " ".join(map(_quoted, words))
+
+
+def commands(start: r.Start) -> list[str]:
+    """Empty for a run that was started interactively."""
+    if not start.command:
+        return []
+    settings = {name: text for name, text in start.settings.items() if _is_users_own(name)}
+    assignments = [f"{name}={_quoted(text)} " for name, text in settings.items()]
+    return [shell_line(["cd", start.cwd]), "".join(assignments) + shell_line(start.command)]
+
+
+def changes(before: r.Start, after: r.Start) -> list[str]:
+    """What a later start did otherwise, since that may explain results that differ."""
+    old, new = before.software | before.packages, after.software | after.packages
+    found = [
+        f"{name} {old[name]} → {new[name]}" for name in new if old.get(name, new[name]) != new[name]
+    ]
+    if before.command != after.command:
+        found.insert(0, f"the command before was {shell_line(before.command) or 'interactive'}")
+    return found
+
+
+def _is_users_own(variable: str) -> bool:
+    return variable.startswith(("RANKTIDE_", "MPI4PY_"))
+
+
+def _quoted(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # No page could show these characters so that copying keeps them.
+    escaped = (
+        chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in os.fsencode(word)
+    )
+    return f"$'{''.join(escaped)}'"

@@ -1,0 +1,59 @@
+"""Takes a run folder for a new controller: sets an old one aside, or reads its journal."""
+
+import difflib
+import itertools
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from ranktide.common.run_folder import RunFolder
+
+from ..errors import RunError
+from ..platforms.detect import Venue
+from . import lease
+from .answers import Answers
+from .journal import Journal
+from .journal_reader import History
+from .records import NO_KEY, Kind, Rerun, Start
+
+
+def set_aside(root: Path, venue: Venue) -> Path | None:
+    """Give the old folder's new name, if there was a run in it."""
+    if lease.refuse_if_live(root, venue.allocation) is None:
+        return None
+    if Path.cwd().is_relative_to(root):
+        raise RunError(f"--fresh would move {root}, which is the current folder. Start elsewhere.")
+    stem = f"{root.name}.{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (root.with_name(f"{stem}-{n}" if n else stem) for n in itertools.count())
+    aside = root.rename(next(name for name in names if not name.exists()))
+    root.mkdir()
+    # They belong to the job that is starting now.
+    for name in ("submission", "job.log"):
+        if (aside / name).exists() and venue.allocation:
+            (aside / name).rename(root / name)
+    return aside
+
+
+def open_journal(
+    folder: RunFolder, rerun: Collection[str], answers: Answers
+) -> tuple[History, Journal, Answers]:
+    """Also gives the answers that hold for this start."""
+    history = History(folder.root)
+    for name in rerun:
+        if history.recipes and name not in history.recipes:
+            close = difflib.get_close_matches(name, history.recipes, n=1)
+            hint = (
+                f"Did you mean {close[0]}?" if close else f"They are: {', '.join(history.recipes)}."
+            )
+            raise RunError(f"--rerun {name}: no task of that name has run in {folder.root}. {hint}")
+    folder.scratch.mkdir(parents=True, exist_ok=True)
+    journal = Journal(folder)
+    answers = replace(answers, accepted_before=answers.requeued and history.submission_accepted)
+    journal.add(Kind.START, NO_KEY, Start(answers.requeued, answers.accepts_changes))
+    for name in rerun:
+        # Recorded, so that a later plain resume does not go back to the old results.
+        history.reruns[name] += 1
+        journal.add(Kind.RERUN, NO_KEY, Rerun(name))
+    journal.flush()
+    return history, journal, answers

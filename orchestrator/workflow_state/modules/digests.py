@@ -1,0 +1,117 @@
+"""Digests that tell whether a global has changed, or differs from a worker's."""
+
+import copyreg
+import pickle
+import sys
+from functools import lru_cache
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from xxhash import xxh3_128
+
+from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.orchestrator.keys.bytecode import analyse
+from ranktide.orchestrator.keys.user_modules import is_users
+from ranktide.orchestrator.keys.value_digest import Walker, digest_of
+from ranktide.workers.workflow_state.variable_paths import read
+
+_CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
+
+
+def digest_contents(value: Any) -> bytes | None:
+    """It holds only in this process, but is quick enough to take of all globals at each import.
+
+    None if there is no telling, as of a value that is nested too deeply.
+    """
+    if issubclass(type(value), _CODE):  # isinstance would wake a lazy proxy
+        return id(value).to_bytes(8)
+    return _digest(value, lenient=False) or _digest(value, lenient=True)
+
+
+def portable_digest(value: Any) -> bytes:
+    """To compare with a worker's value. Keys' digests know code only by name, as `<lambda>`."""
+    walker = Walker(lenient=True)
+    digests, seen = [walker.digest(value)], set()
+    for code in walker.code:  # it grows as we go
+        if id(code) in seen:
+            continue
+        seen.add(id(code))
+        parts: list[Any] = [getattr(code, "__module__", None)]
+        if isinstance(code, FunctionType) and is_users(code.__module__):
+            cells = [read(cell, "cell_contents") for cell in code.__closure__ or ()]
+            parts += analyse(code.__code__).digest, code.__defaults__, code.__kwdefaults__, cells
+        digests.append(walker.digest(tuple(parts)))
+    return xxh3_128(b"".join(digests)).digest()
+
+
+def _digest(value: Any, lenient: bool) -> bytes | None:
+    sink = _Sink()
+    pickler = (_LenientPickler if lenient else _Pickler)(sink, 5, buffer_callback=sink.take)
+    try:
+        pickler.dump(value)
+    except Exception:
+        return None
+    return sink.hash.digest()
+
+
+class _Sink:
+    def __init__(self) -> None:
+        self.hash = xxh3_128()
+        self.write = self.hash.update
+
+    def take(self, buffer: pickle.PickleBuffer) -> None:
+        self.hash.update(buffer.raw())
+
+
+def _token(*_: Any) -> None:
+    """Stands in a pickle that is never loaded."""
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if value is _token:
+            return NotImplemented
+        kind: type = type(value)
+        if id(value) in _singletons(kind) or issubclass(kind, _CODE):
+            return _token, (id(value),)
+        if is_a(value, "numpy", "memmap"):  # its file may be far larger than memory
+            return _token, (value.filename, value.offset, value.shape)
+        if is_tensor(value):
+            return _token, (digest_of(value),)
+        return NotImplemented
+
+
+class _LenientPickler(_Pickler):
+    """For a value that holds a lock, a file, or the like."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if (reduced := super().reducer_override(value)) is not NotImplemented or value is _token:
+            return reduced
+        kind: type = type(value)
+        if _is_from_library(kind):
+            if digest := _digest(value, lenient=False):
+                return _token, (digest,)
+            # A client or a registry of units fills private caches whenever it is used.
+            public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"}
+            return _token, (id(value),), public
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            return reducer(value) if reducer else value.__reduce_ex__(5)
+        except Exception:
+            return _token, (id(value),), getattr(value, "__dict__", None)
+
+
+@lru_cache(maxsize=1024)
+def _is_from_library(kind: type) -> bool:
+    package = str(kind.__module__).partition(".")[0]
+    return package not in sys.stdlib_module_names and not is_users(kind.__module__)
+
+
+@lru_cache(maxsize=1024)
+def _singletons(kind: type) -> frozenset[int]:
+    """Objects that a library holds itself, such as `mpmath.mp`, are no state of the user's."""
+    if kind.__module__ == "builtins" or is_users(kind.__module__):
+        return frozenset()
+    homes = map(sys.modules.get, (kind.__module__, str(kind.__module__).partition(".")[0]))
+    held = (value for home in homes for value in list(getattr(home, "__dict__", {}).values()))
+    return frozenset(id(value) for value in held if type(value) is kind)

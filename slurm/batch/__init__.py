@@ -1,0 +1,1 @@
+"""Batch jobs: their scripts, and submitting, requeuing and succeeding them."""

@@ -1,0 +1,1 @@
+"""The commands that start agents and MPI ranks."""

@@ -1,0 +1,130 @@
+"""Which launchers suit an MPI library, and which library mpi4py loads."""
+
+import functools
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..commands import run
+from ..errors import MpiNotFound, SlurmError
+from .environment import client_environment, step_environment
+from .launchers import Flavour, identify
+
+# Run in a child, since importing mpi4py.MPI uninitialised would change it for the whole process.
+_PROBE = """
+import ctypes, json, mpi4py
+mpi4py.rc.initialize = False
+from mpi4py import MPI
+found = (ctypes.c_char_p * 4)()  # a Dl_info, which starts with the file's name
+ctypes.CDLL(None).dladdr(ctypes.CDLL(MPI.__file__).MPI_Get_version, found)
+import os
+print("\\n" + json.dumps([*MPI.get_vendor(), os.fsdecode(found[0]), MPI.Get_library_version()]))
+"""
+SLURM_TYPE = re.compile(r"none|pmi2|pmix(_v\d+)?|cray_shasta")
+# Debian gives each library's launcher a suffix, and points the plain name at either.
+_LAUNCHER_NAMES = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra", "mpirun")
+
+
+@dataclass(frozen=True)
+class MpiLibrary:
+    name: str  # mpi4py's word for it, such as "MPICH" or "Open MPI"
+    version: str
+    path: str
+    build: str  # the library's own account of itself
+    env: Mapping[str, str] = field(default_factory=lambda: os.environ, compare=False, repr=False)
+    """The environment in which its programs start."""
+
+    @functools.cached_property
+    def mpiexec(self) -> str | None:
+        """The launcher that belongs to this library. Some, such as Cray's, have only srun."""
+        return next((path for path in self._launchers_nearby() if self._owns(path)), None)
+
+    def slurm_type(self) -> str:
+        """Give the value of `srun --mpi` that starts this library's programs as one world."""
+        offered = slurm_types()
+        suitable = self._suitable_types()
+        if choice := next((kind for kind in suitable if kind in offered), None):
+            return choice
+        needs = f"--mpi={' or '.join(suitable)}" if suitable else "I_MPI_PMI_LIBRARY to be set"
+        raise SlurmError(
+            f"To start under srun, {self.name} {self.version} needs {needs}, and this Slurm offers "
+            f"{', '.join(offered) or 'nothing'}. Load an MPI that was built for this cluster, or "
+            "set `launcher` in the site profile to the library's mpiexec."
+        )
+
+    def rejects(self, mpi: str) -> bool:
+        """Tell whether a Slurm --mpi type or an mpiexec evidently cannot start one world of it."""
+        suitable = self._suitable_types()
+        if mpi == "pmi2" and self.name != "Intel MPI":
+            # Before version 5, Open MPI either was built for it or refuses to start.
+            return self.name == "Open MPI" and int(self.version.split(".")[0]) >= 5
+        if SLURM_TYPE.fullmatch(mpi):
+            return mpi.partition("_v")[0] not in suitable
+        flavour = identify(mpi, self.env).flavour
+        if self.name == "Open MPI":
+            return flavour is not Flavour.OTHER and not self._owns(mpi)
+        return flavour is Flavour.OPEN_MPI and "pmix" not in suitable
+
+    def _suitable_types(self) -> tuple[str, ...]:
+        if self.name == "Open MPI":
+            return ("pmix",)
+        if "CRAY MPICH" in self.build:
+            return ("cray_shasta", "pmi2")
+        if self.name == "Intel MPI":
+            client = self.env.get("I_MPI_PMI_LIBRARY", "")
+            return ("pmix",) if "pmix" in client else ("pmi2",) if client else ()
+        return ("pmix",) if re.search(r"--with-pmi(x(?!=no)|=pmix)", self.build) else ("pmi2",)
+
+    def _launchers_nearby(self) -> Iterator[str]:
+        prefixes = [*Path(self.path).parents[1:4], *Path(self.path).resolve().parents[1:4]]
+        on_path = map(Path, os.get_exec_path(self.env))
+        for folder in [*(prefix / "bin" for prefix in prefixes), *on_path]:
+            for name in _LAUNCHER_NAMES:
+                if os.access(folder / name, os.X_OK):
+                    yield str(folder.resolve() / name)
+
+    def _owns(self, path: str) -> bool:
+        launcher = identify(path, self.env)
+        if self.name == "Open MPI":
+            return str(launcher.open_mpi_major) == self.version.split(".")[0]
+        if self.name == "Intel MPI":
+            return launcher.flavour is Flavour.INTEL
+        return launcher.flavour is Flavour.HYDRA and "CRAY MPICH" not in self.build
+
+
+def find_library() -> MpiLibrary:
+    """Describe the library that mpi4py would load, without loading it into this process."""
+    choices = ("MPI4PY_LIBMPI", "MPI4PY_MPIABI", "LD_LIBRARY_PATH", "PATH")
+    return _probe(tuple(os.environ.get(name) for name in choices))
+
+
+@functools.cache
+def _probe(_cache_key: tuple[str | None, ...]) -> MpiLibrary:
+    env = step_environment(os.environ) | {"MPI4PY_RC_INITIALIZE": "0"}
+    done = run([sys.executable, "-P", "-c", _PROBE], env)
+    if done.returncode:
+        chosen = os.environ.get("MPI4PY_LIBMPI")
+        remedy = (
+            f"Correct or unset MPI4PY_LIBMPI, which is {chosen!r}."
+            if chosen
+            else "Load your site's MPI module, or run: pip install 'ranktide[mpich]'"
+        )
+        cause = done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}"
+        raise MpiNotFound(f"mpi4py cannot load an MPI library ({cause}). {remedy}")
+    name, version, path, build = json.loads(done.stdout.splitlines()[-1])
+    return MpiLibrary(name, ".".join(map(str, version)), os.path.abspath(path), build)
+
+
+@functools.cache
+def slurm_types() -> tuple[str, ...]:
+    """Give the values that `srun --mpi` takes here."""
+    done = run(["srun", "--mpi=list"], client_environment(os.environ))
+    if done.returncode:
+        raise SlurmError(f"`srun --mpi=list` failed: {done.stderr.strip()}")
+    listing = done.stdout + done.stderr
+    plain = re.findall(r"^(?:srun:)?\s*(\w+)$", listing, re.MULTILINE)
+    return tuple(dict.fromkeys([*plain, *re.findall(r"\bpmix_v\d+", listing)]))

@@ -1,0 +1,1 @@
+"""Making a reader's batches, on one rank or on several."""

@@ -1,0 +1,110 @@
+"""The ranks of one reader: agreeing at each step, and lending each other samples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..errors import StreamError
+from ..samples import Batch
+from .planning import Standing
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_MESSAGE_BYTES = 1 << 30  # below the 32-bit counts of older MPI libraries
+
+
+class Act(IntEnum):
+    BATCHES = 1
+    PEEK = 2
+    LEAVE = 3
+    DRAIN = 4
+
+
+#: What a rank is doing, with how many samples, for how many steps (0 for no limit).
+Call = tuple[Act, int, int]
+_CALL_FIELDS = 3
+
+
+class Team:
+    """With no communicator, a team of one that never touches MPI."""
+
+    def __init__(self, comm: MPI.Comm | None) -> None:
+        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        self._discord: str | None = None
+        if comm is not None and self.size > 1:
+            self._comm, request = comm.Idup()
+            _complete([request])
+
+    def agree(self, call: Call, standing: Standing) -> list[Standing]:
+        """Every rank's standing. Raises on all ranks if they are not making the same call."""
+        if self.size == 1:
+            return [standing]
+        if not self._discord:
+            standings = self._gather(call, standing)
+        if self._discord:
+            raise StreamError(self._discord)
+        return standings
+
+    def leave(self) -> None:
+        """Wait for the other ranks to leave. One that wants another batch is told why it cannot."""
+        if self.size > 1:
+            if not self._discord:
+                self._gather((Act.LEAVE, 0, 0), [0] * len(Standing._fields))
+            self._comm.Free()
+
+    def exchange(
+        self, outgoing: Sequence[tuple[int, Batch]], incoming: Sequence[tuple[int, Batch]]
+    ) -> None:
+        """Send batches to ranks, and fill blank ones from ranks. Pairs match in order."""
+        if outgoing or incoming:
+            _complete(
+                _post(self._comm.Irecv, incoming) + _post(self._comm.Isend, outgoing),
+            )
+
+    def _gather(self, call: Call, standing: Sequence[int]) -> list[Standing]:
+        mine = np.array([*call, *standing], np.int64)
+        everyone = np.empty((self.size, len(mine)), np.int64)
+        _complete([self._comm.Iallgather(mine, everyone)])
+        rows = everyone.tolist()
+        for rank, row in enumerate(rows):
+            if tuple(row[:_CALL_FIELDS]) != call:
+                self._discord = (
+                    f"Reader rank {self.rank} {_describe(*call)}, but rank {rank} "
+                    f"{_describe(*row[:_CALL_FIELDS])}. All ranks must make the same calls, and "
+                    "stop after the same batch."
+                )
+        return [Standing._make(row[_CALL_FIELDS:]) for row in rows]
+
+
+def _describe(act: int, count: int, steps: int) -> str:
+    if act == Act.BATCHES:
+        return f"wants a batch of {count}" + (f" with steps={steps}" if steps else "")
+    if act == Act.DRAIN:
+        return "is computing statistics"
+    return f"called peek({count})" if act == Act.PEEK else "has returned"
+
+
+def _post(
+    start: Callable[..., MPI.Request], batches: Sequence[tuple[int, Batch]]
+) -> list[MPI.Request]:
+    requests = []
+    for peer, batch in batches:
+        for array in (batch.member, batch.index, *(batch[name] for name in sorted(batch))):
+            flat = array.reshape(-1).view(np.uint8)
+            for at in range(0, len(flat), _MESSAGE_BYTES):
+                requests.append(start(flat[at : at + _MESSAGE_BYTES], peer, 0))
+    return requests
+
+
+def _complete(requests: list[MPI.Request]) -> None:
+    from ranktide.collectives.waiting import wait_for
+
+    # No deadline: a peer may train for as long as its task allows, and its death ends this rank.
+    test_all = type(requests[0]).Testall
+    wait_for(lambda: test_all(requests), math.inf)

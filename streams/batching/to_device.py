@@ -1,0 +1,105 @@
+"""Turning a batch of arrays into what the task asked for: arrays, or tensors on a device."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..samples import Array, Batch
+
+if TYPE_CHECKING:
+    import torch
+
+#: Starts a batch's conversion, on any thread. The task's thread calls the result for the batch.
+Delivery = Callable[[Batch], Callable[[], Batch]]
+
+# One is filled while the other's copy may still be under way.
+_PINNED_SETS = 2
+
+
+def delivery_to(device: Any) -> Delivery:
+    if device is None:
+        return lambda batch: lambda: batch
+    require_torch()
+    import torch
+
+    target = torch.device(device)
+    if target.type == "cuda":
+        return Upload(target)
+    on_cpu = target.type == "cpu"
+
+    def as_tensors(batch: Batch) -> Callable[[], Batch]:
+        for name, array in batch.items():
+            batch[name] = _tensor(array) if on_cpu else _tensor(array).to(target)
+        return lambda: batch
+
+    return as_tensors
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ImportError(
+            "torch is not installed; add it with: pip install 'ranktide[torch]'", name="torch"
+        )
+
+
+class Upload:
+    """Copies batches to a GPU on a stream of its own, through pinned buffers that it reuses.
+
+    The tensors on the GPU are new for each batch, so the task may keep them.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        import torch
+
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        # Plain "cuda" would mean another GPU on another thread.
+        self._device = self._stream.device
+        self._pinned: deque[tuple[dict[str, torch.Tensor], torch.cuda.Event]] = deque()
+
+    def __call__(self, batch: Batch) -> Callable[[], Batch]:
+        import torch
+
+        pinned: dict[str, torch.Tensor] = {}
+        if len(self._pinned) == _PINNED_SETS:
+            pinned, last_copied = self._pinned.popleft()
+            last_copied.synchronize()
+        fields = {}
+        # Buffers made in the task's inference mode could not be refilled from another thread.
+        with (
+            torch.inference_mode(False),
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),
+        ):
+            for name, array in batch.items():
+                source = _tensor(array)
+                if name not in pinned or pinned[name].shape != source.shape:
+                    # The task may have made its GPU the default device.
+                    pinned[name] = torch.empty(
+                        source.shape, dtype=source.dtype, device="cpu", pin_memory=True
+                    )
+                fields[name] = pinned[name].copy_(source).to(self._device, non_blocking=True)
+            copied = self._stream.record_event()
+        self._pinned.append((pinned, copied))
+
+        def hand_over() -> Batch:
+            training = torch.cuda.current_stream(self._device)
+            training.wait_event(copied)
+            for tensor in fields.values():
+                # Or its memory could go to the next copy while a kernel still reads it.
+                tensor.record_stream(training)
+            return Batch.of(fields, batch.member, batch.index)
+
+        return hand_over
+
+
+def _tensor(array: Array) -> torch.Tensor:
+    import torch
+
+    if array.dtype.kind == "V":  # bfloat16, the only such type that a stream carries
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

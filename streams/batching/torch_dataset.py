@@ -1,0 +1,74 @@
+"""A reader's batches as torch's `IterableDataset`. Importing this imports torch."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NoReturn
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from ..errors import StreamError
+from ..samples import Batch
+from .loops import Steps
+
+if TYPE_CHECKING:
+    from ..reader import Reader
+
+_NO_WORKERS = (
+    "A stream's dataset works only in its task's own process, which assembles the batches "
+    "already; use DataLoader(dataset, batch_size=None) with num_workers=0."
+)
+
+
+class _InProcess(IterableDataset[Batch]):
+    def __reduce__(self) -> NoReturn:
+        raise StreamError(_NO_WORKERS)
+
+    @staticmethod
+    def _refuse_worker() -> None:
+        if get_worker_info() is not None:
+            raise StreamError(_NO_WORKERS)
+
+
+class Batches(_InProcess):
+    """Every batch until the stream ends.
+
+    Lightning fetches one batch ahead from a dataset that has no length, and drops it when it stops.
+    So a batch counts as used only once the next is asked for. Until then a checkpoint leaves it
+    owed, and a new iterator gives it again.
+    """
+
+    def __init__(self, reader: "Reader", batches: Iterator[Batch]) -> None:
+        self._reader, self._batches = reader, batches
+        self._in_doubt: Batch | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._refuse_worker()
+        if self._in_doubt is not None:
+            yield self._in_doubt
+        for batch in self._batches:
+            self._in_doubt, self._reader._latest_in_doubt = batch, True
+            yield batch
+        self._in_doubt, self._reader._latest_in_doubt = None, False
+
+
+class CountedBatches(_InProcess):
+    """Epochs of `steps` batches. A new iterator finishes the epoch that another one left."""
+
+    def __init__(self, new_loop: Callable[[], Steps], steps: int) -> None:
+        self._new_loop, self._steps = new_loop, steps
+        self._loop, self._given = new_loop(), 0
+
+    def __len__(self) -> int:
+        """What the next iterator will give."""
+        return self._steps if self._epoch_is_over() else len(self._loop) - self._given
+
+    def __iter__(self) -> Iterator[Batch]:
+        self._refuse_worker()
+        if self._epoch_is_over():
+            self._loop, self._given = self._new_loop(), 0
+        for batch in self._loop:
+            self._given += 1
+            yield batch
+        self._loop, self._given = self._new_loop(), 0
+
+    def _epoch_is_over(self) -> bool:
+        return 0 < self._given == len(self._loop)

@@ -1,0 +1,1 @@
+"""What `put` demands of a sample."""

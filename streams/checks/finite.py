@@ -1,0 +1,81 @@
+"""Finding NaNs and infinities in samples, at the least cost to those that have none."""
+
+import cmath
+import inspect
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..blocks import Box
+from ..errors import StreamError
+from ..samples import Array
+from ..schema import DTYPES, Field
+
+try:
+    from .._native import is_finite
+except ImportError:  # Ranktide may have been installed where there is no C compiler
+    is_finite = None  # type: ignore[assignment]
+
+QuickTest: TypeAlias = Callable[[Array], Any]
+
+REMEDY = (
+    "If such values are meant, as in a land mask, give {call} finite=False, or a list of the "
+    "fields to check."
+)
+
+# For more elements BLAS would wake its threads, which takes far longer than the sum.
+_MOST_SUMMED = 8192
+# Only plain arrays come here, and numpy's search for other kinds would be a quarter of the cost.
+_vdot = inspect.unwrap(np.vdot)
+
+
+class BadValue(NamedTuple):
+    field: str
+    value: Any
+    place: list[int]
+
+
+def first_bad_value(arrays: Mapping[str, Array], names: Iterable[str]) -> BadValue | None:
+    for name in names:
+        array = arrays[name]
+        if array.dtype.kind not in "biu" and not (good := np.isfinite(array)).all():
+            place = np.unravel_index(good.argmin(), array.shape)
+            return BadValue(name, array[place], list(map(int, place)))
+    return None
+
+
+def refusal_of(
+    bad: BadValue, box: Box | None, index: int, leading_axes: int, width: int
+) -> StreamError:
+    """`index` is that of the first sample that was put, and `width` that of a batch, or 0."""
+    name, value, place = bad
+    index, place = index + sum(place[:leading_axes]), place[leading_axes:]
+    sample = f"{index // width} of the batch's item {index % width}" if width else index
+    if box:
+        place = [axis + offset for axis, offset in zip(place, box.offset, strict=True)]
+    return StreamError(
+        f"Field {name!r} of sample {sample} is {value}{f' at {place}' if place else ''}, and this "
+        "stream takes only finite values. The solver may have diverged. "
+        + REMEDY.format(call="run.stream")
+    )
+
+
+def quick_test(field: Field) -> QuickTest | None:
+    """A test that is false for an array with a bad value, or None if the field can hold none.
+
+    It may also be false for values that are merely huge, so `first_bad_value` decides.
+    """
+    if field.dtype.kind in "biu":
+        return None
+    if is_finite is not None:
+        return partial(is_finite, DTYPES.index(field.dtype.name))
+    if field.dtype.char not in "fdFD" or math.prod(field.shape) > _MOST_SUMMED:
+        return lambda array: np.isfinite(array).all()
+    isfinite: Callable[[Any], bool] = cmath.isfinite if field.dtype.kind == "c" else math.isfinite
+    if not field.shape:
+        return isfinite
+    # Any NaN or infinity shows in the sum of squares. Unlike `dot`, `vdot` warns of no overflow.
+    return lambda array: isfinite(_vdot(array, array))

@@ -1,0 +1,33 @@
+"""A stream's `finite` option. It needs no numpy, so that a controller need not wait for that."""
+
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+from ..errors import StreamError
+
+#: Whether all fields must be finite, or the sorted names of the only ones that must.
+Finite: TypeAlias = bool | tuple[str, ...]
+
+
+def parse_finite(finite: bool | Iterable[str]) -> Finite:
+    if isinstance(finite, bool):
+        return finite
+    if isinstance(finite, Iterable) and not isinstance(finite, str | dict):
+        names = list(finite)
+        if all(isinstance(name, str) and name for name in names):
+            return tuple(sorted(set(map(str, names)))) or False
+    raise TypeError(
+        f"finite is True, False or a list of the fields to check, such as ['u'], not {finite!r}."
+    )
+
+
+def fields_to_check(finite: Finite, fields: Collection[str], *, whole: bool = True) -> list[str]:
+    """`whole` says that `fields` are all of a sample's, so that a name which it lacks is a slip."""
+    if isinstance(finite, bool):
+        return list(fields) if finite else []
+    if whole and (unknown := [name for name in finite if name not in fields]):
+        raise StreamError(
+            f"finite lists the field {unknown[0]!r}, but the sample's fields are "
+            f"{', '.join(map(repr, fields))}. Correct the name."
+        )
+    return [name for name in fields if name in finite]

@@ -1,0 +1,47 @@
+"""What the ends of a stream put in a checkpoint. docs/stream-protocol.md describes it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..samples import Array, Batch
+from ..schema import Schema
+
+#: One rank's share of a checkpoint: arrays and plain values.
+Part: TypeAlias = dict[str, Any]
+Parts: TypeAlias = Sequence[Mapping[str, Any]]
+
+READER_FORMAT = "stream reader 1"
+GIVEN_FORMAT = "Reader.of 1"
+WRITER_FORMAT = "stream writer 1"
+HOLDING_WRITER_FORMAT = "atomic writer 1"
+
+
+def foreign(parts: Parts, expected: str, *others: str) -> str | None:
+    """Why these parts cannot be read, if they are of another kind or version."""
+    for part in parts:
+        if (found := part.get("format")) not in (expected, *others):
+            return f"it holds a stream in the format {found!r}, where {expected!r} is needed"
+    return None
+
+
+def byte_array(data: bytes | bytearray) -> Array:
+    return np.frombuffer(data, np.uint8).copy()
+
+
+def rosters(parts: Parts) -> list[bytes]:
+    keyed = (item for part in parts for item in part.items())
+    return sorted({token.tobytes() for key, token in keyed if key.startswith("roster ")})
+
+
+def pack_peek(peeked: Batch, schema: Schema) -> Part:
+    records = np.empty((len(peeked.index), schema.record_bytes), np.uint8)
+    for name, column in schema.columns(records).items():
+        column[...] = peeked[name]
+    return {"peeked": records, "peeked_identities": np.stack([peeked.member, peeked.index])}
+
+
+def unpack_peek(parts: Parts, schema: Schema) -> Batch:
+    [part] = [part for part in parts if "peeked" in part]
+    return Batch.of(schema.columns(part["peeked"].copy()), *part["peeked_identities"].copy())

@@ -1,0 +1,47 @@
+"""Lending a member's place on a stream to a program that its task has started."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..checks.finite_option import Finite
+from ..sending.connection import Waiting
+
+
+@dataclass(frozen=True)
+class Route:
+    """The ranks of one reader, in order, and the numbers that a writer opens with there."""
+
+    addresses: Sequence[bytes]
+    secret: bytes
+    member: int
+    attempt: int
+
+
+@dataclass
+class Turn:
+    """What a program needs to write as a member, and what came of it."""
+
+    #: With none, the program only counts its samples.
+    routes: Sequence[Route]
+    number: int
+    first_index: int
+    #: The hash of the member's samples so far, from which each rank's digest goes on.
+    seed: int
+    finite: Finite
+    #: To be held while the program's rank 0 is blocked on the stream.
+    waiting: Waiting
+
+    next_index: int | None = None
+    digests: Sequence[int] = ()
+    difference: str | None = None
+    failure: str | None = None
+
+    def report(
+        self, next_index: int, digests: Sequence[int], difference: str | None = None
+    ) -> None:
+        """The program closed the stream. `difference` says how it departed from an earlier try."""
+        self.next_index, self.digests, self.difference = next_index, digests, difference
+
+    def spoil(self, reason: str) -> None:
+        """The program opened the stream and did not close it, so the writer cannot go on."""
+        self.failure = reason

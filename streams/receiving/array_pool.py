@@ -1,0 +1,38 @@
+"""Memory for large arrays that come and go, since new pages cost more than filling them."""
+
+import weakref
+from collections import defaultdict, deque
+
+import numpy as np
+
+from ..protocol.wire import LARGE_SAMPLE_BYTES
+from ..samples import Array
+
+
+class Recycler:
+    """Keeps the memory of up to `most_idle` arrays of each size for later ones."""
+
+    def __init__(self, most_idle: int) -> None:
+        self._idle: dict[int, deque[memoryview]] = defaultdict(lambda: deque(maxlen=most_idle))
+
+    def empty(self, nbytes: int) -> Array:
+        idle = self._idle[nbytes]
+        buffer = idle.pop() if idle else np.empty(nbytes, np.uint8).data
+        # What lies beneath this array is not one, so every later view keeps this one alive.
+        owner = np.frombuffer(buffer, np.uint8)
+        weakref.finalize(owner, idle.append, buffer)
+        return owner
+
+    def clear(self) -> None:
+        for idle in self._idle.values():
+            idle.clear()
+
+    def gather(self, column: Array, rows: Array) -> Array:
+        """The same as `column[rows]`."""
+        if (row_bytes := column[:1].nbytes) < LARGE_SAMPLE_BYTES:
+            return column[rows]
+        owner = self.empty(len(rows) * row_bytes)
+        gathered: Array = owner.view(column.dtype).reshape(len(rows), *column.shape[1:])
+        for place, row in enumerate(rows.tolist()):
+            gathered[place] = column[row]
+        return gathered

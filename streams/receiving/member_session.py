@@ -1,0 +1,264 @@
+"""One turn of one member, as a reader rank sees it. Hold the store's lock for every call."""
+
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from ..errors import StreamError
+from ..protocol import wire
+from ..protocol.block_layout import Layout, check_together, uneven
+from ..protocol.wire import Kind
+from ..samples import Array
+from .credit import Account, Credit
+from .ledger import Entry
+from .sample_buffer import Store
+
+#: How long the ranks of a member wait for one of them.
+RANK_PATIENCE_S = 600.0
+#: How long they go on after one has hung up, so that its own error is the first to be reported.
+HANG_UP_GRACE_S = 5.0
+
+
+class Seat(Protocol):
+    """One rank's connection."""
+
+    account: Account
+
+    def send(self, data: bytes) -> None: ...
+
+
+class Arrival:
+    """A place for consecutive samples, which enter the store only once they are whole."""
+
+    def __init__(self, store: Store, count: int) -> None:
+        assert store.schema
+        self._store, self._record_bytes = store, store.schema.record_bytes
+        direct = count == 1 and self._record_bytes >= wire.LARGE_SAMPLE_BYTES
+        self._slot: int | None = None
+        if direct and (landing := store.reserve()):
+            self._slot, self.octets = landing
+        else:
+            self.octets = np.empty(count * self._record_bytes, np.uint8)
+
+    def enter(self, member: int, first: int) -> None:
+        # What a failed member left in flight must not upset the count that the ranks agreed on.
+        if self._store.policy.ended:
+            raise StreamError("The stream has ended.")
+        if self._slot is None:
+            self._store.add(self.octets.reshape(-1, self._record_bytes), member, first)
+        else:
+            slot, self._slot = self._slot, None
+            self._store.land(slot, self.octets, member, first)
+
+    def abandon(self) -> None:
+        if self._slot is not None:
+            self._store.abandon(self._slot)
+            self._slot = None
+
+
+class _Assembly(Arrival):
+    def __init__(self, store: Store, layouts: dict[int, Layout]) -> None:
+        super().__init__(store, 1)
+        #: A rank that has sent its part may move its blocks before the others have sent theirs.
+        self.layouts = layouts
+        self.missing = set(layouts)
+        self.digests = [0] * len(layouts)
+        self.begun_at = time.monotonic()
+
+
+class Party:
+    """The connections of a member's ranks, and the samples that they are putting together."""
+
+    def __init__(self, store: Store, credit: Credit, member: int, entry: Entry, size: int) -> None:
+        self.member, self.entry, self.size = member, entry, size
+        self.seats: dict[int, Seat] = {}
+        #: Why all its ranks are to be refused.
+        self.failure: str | None = None
+        self._store, self._credit = store, credit
+        self._joined: set[int] = set()
+        self._layouts: dict[int, Layout] = {}
+        self._covers = False
+        self._ended: dict[int, int] = {}
+        self._offers: dict[int, int] = {}
+        self._offered_at = 0.0
+        self._held_request = 0
+        self._ack_due = False
+        self._assemblies: dict[int, _Assembly] = {}
+        # The room for the samples being assembled outlasts rank 0's releases, and its connection.
+        self._room = Account(lambda frame: None)
+        self._hung_up: tuple[int, float] | None = None
+
+    def join(self, seat: Seat, rank: int, size: int) -> None:
+        if size != self.size:
+            self.failure = f"Ranks of one writer give its size as both {self.size} and {size}."
+        elif rank in self._joined:
+            self.failure = f"Two processes of member {self.member} both say they are rank {rank}."
+        if self.failure:
+            raise StreamError(self.failure)
+        self._joined.add(rank)
+        self.seats[rank] = seat
+
+    def leave(self, rank: int) -> None:
+        del self.seats[rank]
+        if rank not in self._ended:
+            self._hung_up = self._hung_up or (rank, time.monotonic())
+        if not self.seats and self._assemblies:
+            while self._assemblies:
+                self._assemblies.popitem()[1].abandon()
+            self._credit.release(self._room)
+
+    def welcome(self, rank: int) -> bytes:
+        entry = self.entry
+        hashed, digest = entry.hashed, entry.digest
+        if rank:
+            alike = len(entry.rank_digests) == self.size
+            hashed, digest = (hashed, entry.rank_digests[rank]) if alike else (0, 0)
+        return wire.frame(Kind.WELCOME, hashed, digest, entry.entered.encode())
+
+    def describe(self, rank: int, layout: Layout) -> None:
+        store = self._store
+        if rank and not layout.boxes:
+            raise StreamError(f"Rank {rank} puts no block, and only rank 0 puts whole samples.")
+        if rank == 0 and store.schema is None:
+            store.adopt(layout.schema)
+        elif rank == 0 and store.schema:
+            if difference := store.schema.difference(layout.schema, "the stream's first sample"):
+                raise StreamError(difference)
+        self._layouts[rank], self._covers = layout, False
+        # No offer need follow: the other ranks would skip whatever rank 0 had sent whole by then.
+        if 0 in self._layouts and not self._splits(0):
+            check_together(self._layouts)
+
+    def ask(self, rank: int, count: int) -> None:
+        if rank:
+            raise StreamError(f"Rank {rank} asked for credit, which only rank 0 may.")
+        if 0 in self._offers:
+            self._held_request += count
+        else:
+            self._credit.ask(self.seats[0].account, count)
+
+    def offer(self, rank: int, index: int) -> None:
+        if not self._splits(rank):
+            raise StreamError("A sample was offered before any table of its blocks.")
+        if not self._offers:
+            self._offered_at = time.monotonic()
+        elif (other := next(iter(self._offers.values()))) != index:
+            raise StreamError(f"Ranks of one writer are at samples {other} and {index} at once.")
+        self._offers[rank] = index
+        self._check_offers()
+        if len(self._offers) == self.size:
+            self._offers.clear()
+            held, self._held_request = self._held_request, 0
+            if held and 0 in self.seats:
+                self.ask(0, held)
+
+    def end(self, rank: int, index: int) -> None:
+        self._ended[rank] = index
+        self._check_offers()
+        if rank == 0 and self._assemblies:
+            self._ack_due = True
+        else:
+            self.seats[rank].send(wire.frame(Kind.ACK))
+
+    def check_new(self, account: Account, first: int, count: int) -> None:
+        if count > account.credit:
+            raise StreamError(f"{count} samples came on credit for {account.credit}.")
+        if self.entry.has_any(first, first + count) or (
+            self._assemblies and any(first <= index < first + count for index in self._assemblies)
+        ):
+            raise StreamError(f"Samples from index {first} of member {self.member} came twice.")
+
+    def take_block(self, rank: int, index: int, length: int, digest: int) -> Iterator[memoryview]:
+        """Yields each buffer that it wants filled from the rank's connection."""
+        if not self._splits(rank) or length != (layout := self._layouts[rank]).payload_bytes:
+            raise StreamError(f"A frame of {length} bytes does not hold rank {rank}'s blocks.")
+        if rank == 0:
+            self._begin(index)
+        assembly = self._assemblies.get(index)
+        if not assembly or rank not in assembly.missing or assembly.layouts[rank] is not layout:
+            raise StreamError(f"Rank {rank}'s blocks of sample {index} were not asked for.")
+        assembly.digests[rank] = digest
+        for target in self._targets(layout, assembly.octets):
+            if target.flags.c_contiguous:
+                yield target.reshape(-1).data
+            else:
+                staged = np.empty(target.size, np.uint8)
+                yield staged.data
+                target[...] = staged.reshape(target.shape)
+        assembly.missing.remove(rank)
+        if not assembly.missing:
+            assembly.enter(self.member, index)
+            del self._assemblies[index]
+            self.entry.record(index, index + 1, assembly.digests[0], assembly.digests)
+            self._credit.spend(self._room, 1)
+            if self._ack_due and not self._assemblies and 0 in self.seats:
+                self._ack_due = False
+                self.seats[0].send(wire.frame(Kind.ACK))
+
+    def tick(self, now: float) -> None:
+        """Let idle room lapse, and set `failure` if a rank has been missed for too long."""
+        for seat in self.seats.values():
+            self._credit.lapse_if_idle(seat.account, now)
+            self._room.active_at = max(self._room.active_at, seat.account.active_at)
+        self._credit.lapse_if_idle(self._room, now)
+        if self._hung_up and now - self._hung_up[1] > HANG_UP_GRACE_S:
+            if fields := self._split_fields():
+                self.failure = (
+                    f"Rank {self._hung_up[0]} left without closing the stream, so no more samples "
+                    f"of {fields} can be completed."
+                )
+        elif self._offers and now - self._offered_at > RANK_PATIENCE_S:
+            self._miss(set(range(self.size)) - set(self._offers), min(self._offers.values()))
+        for index, assembly in self._assemblies.items():
+            if now - assembly.begun_at > RANK_PATIENCE_S:
+                self._miss(assembly.missing, index)
+
+    def _splits(self, rank: int) -> bool:
+        return rank in self._layouts and bool(self._layouts[rank].boxes)
+
+    def _split_fields(self) -> str:
+        return next((each.split_fields for each in self._layouts.values() if each.boxes), "")
+
+    def _miss(self, ranks: set[int], index: int) -> None:
+        self.failure = (
+            f"Rank {min(ranks)} has not put its block of {self._split_fields()} for sample {index} "
+            f"after {RANK_PATIENCE_S:.0f} s. Every rank must put every sample, at the same point "
+            "in the program; if it is only slow, put a barrier first."
+        )
+
+    def _check_offers(self) -> None:
+        if not self._offers:
+            return
+        ahead, index = next(iter(self._offers.items()))
+        for behind, count in self._ended.items():
+            if count <= index:
+                raise StreamError(uneven(self._layouts[ahead].split_fields, ahead, behind, count))
+
+    def _check_cover(self) -> None:
+        if not self._covers:
+            if len(self._layouts) < self.size:
+                raise StreamError("Blocks came before all ranks had offered theirs.")
+            check_together(self._layouts)
+            self._covers = True
+
+    def _begin(self, index: int) -> None:
+        account = self.seats[0].account
+        self.check_new(account, index, 1)
+        self._check_cover()
+        self._assemblies[index] = _Assembly(self._store, dict(self._layouts))
+        self._credit.transfer(account, self._room)
+        for rank, seat in self.seats.items():
+            if rank:
+                seat.send(wire.frame(Kind.PULL, index))
+
+    def _targets(self, layout: Layout, record: Array) -> Iterator[Array]:
+        schema = self._store.schema
+        assert schema
+        for piece in layout.pieces:
+            if piece.nbytes:
+                field, start = schema.fields[piece.name], schema.offsets[piece.name]
+                whole = record[start : start + field.nbytes].reshape(*field.shape, -1)
+                box = layout.boxes.get(piece.name)
+                yield whole[box.slices] if box else whole

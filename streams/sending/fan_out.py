@@ -1,0 +1,88 @@
+"""A sink that sends every sample to each of a member's readers."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+
+from ..protocol.block_layout import Layout
+from ..protocol.checkpoint_parts import Part, Parts
+from ..protocol.digest import Digest
+from ..protocol.routes import Route, Turn
+from ..samples import Array
+from .coalescer import Outbox, difference_notice
+from .sender import Sender
+from .timed_host import TimedHost
+
+
+class Dispatch:
+    """All ranks serve the readers in one order, so none waits at one for a rank at another."""
+
+    def __init__(
+        self, label: str, routes: Sequence[Route], rank: int, size: int, host: TimedHost
+    ) -> None:
+        self._label, self._routes, self._host = label, routes, host
+        self._rank, self._size = rank, size
+        self.begin_turn(0, 0, Digest())
+
+    def begin(self, layout: Layout) -> None:
+        for outbox in self._outboxes:
+            outbox.begin(layout)
+
+    def extend(self, samples: Mapping[str, Array], count: int) -> None:
+        for outbox in self._outboxes:
+            outbox.extend(samples, count)
+
+    def position(self) -> Part:
+        positions = [outbox.position() for outbox in self._outboxes]
+        return positions[0]  # each has hashed the same samples
+
+    def obstacle(self, parts: Parts) -> str | None:
+        reasons = (outbox.obstacle(parts[0]) for outbox in self._outboxes if self._rank == 0)
+        return next(filter(None, reasons), None)
+
+    def resume(self, parts: Parts) -> None:
+        own = parts[self._rank if len(parts) == self._size else 0]
+        for outbox in self._outboxes:
+            # If rank 0 puts alone, the others have counted nothing.
+            outbox.resume({**own, "index": parts[0]["index"]})
+
+    def step_aside(self) -> tuple[Sequence[Route], int]:
+        self.finish(last=False)
+        self.close()
+        return self._routes, self.digest.whole()
+
+    def step_in(self, ended: Turn, index: int) -> None:
+        if ended.difference:
+            self._host.differs(difference_notice(self._label, ended.difference))
+        self.begin_turn(ended.number + 1, index, self.digest.after_program(ended.digests))
+
+    def next_turn(self, index: int, *, alone: bool) -> None:
+        """Go on from `index`, with all the member's ranks or as its only one."""
+        self.close()
+        self.begin_turn(self._turn + 1, index, self.digest, alone=alone)
+
+    def begin_turn(self, number: int, index: int, digest: Digest, *, alone: bool = False) -> None:
+        rank, size = (0, 1) if alone else (self._rank, self._size)
+        self._turn = number
+        self._senders = [
+            Sender(route, number, rank, size, index, deepcopy(digest)) for route in self._routes
+        ]
+        self._outboxes = [Outbox(self._label, sender, self._host) for sender in self._senders]
+        # A loop over a lone reader would be a twentieth of a small sample's cost.
+        self.append = self._outboxes[0].append if len(self._routes) == 1 else self._append_to_each
+
+    @property
+    def digest(self) -> Digest:
+        return self._senders[0].digest if self._senders else Digest()
+
+    def finish(self, *, last: bool) -> None:
+        """Wait until every reader has everything. `last` says that the member has no more."""
+        for outbox in self._outboxes:
+            outbox.finish(last=last)
+
+    def close(self) -> None:
+        while self._outboxes:
+            self._outboxes.pop().close()
+
+    def _append_to_each(self, sample: Mapping[str, Array]) -> None:
+        for outbox in self._outboxes:
+            outbox.append(sample)

@@ -1,0 +1,298 @@
+"""Sending one attempt's samples to whichever reader ranks have room, each sample once."""
+
+import select
+import time
+from collections.abc import Callable
+
+from ranktide.common.index_set import IndexSet
+
+from ..errors import StreamError
+from ..protocol import wire
+from ..protocol.block_layout import Layout
+from ..protocol.digest import Digest
+from ..protocol.routes import Route
+from ..protocol.wire import Kind
+from .connection import Link, Waiting
+
+#: The bytes of the records from one place up to another.
+Records = Callable[[int, int], list[memoryview]]
+
+# How far ahead of its samples a writer in full flow asks, so that it never waits for an answer.
+_WINDOW_BYTES = 8 << 20
+_SMALLEST_SHARE = 8
+_EVERY_BIT = (1 << 64) - 1
+
+
+class Sender:
+    """Not thread-safe, but for `interrupt`."""
+
+    def __init__(
+        self, route: Route, turn: int, rank: int, size: int, index: int, digest: Digest
+    ) -> None:
+        self.opened = False
+        #: Set if this attempt is found to differ from an earlier one.
+        self.difference: str | None = None
+        self._links = [
+            Link(reader_rank, wire.Address.decode(address), route.secret)
+            for reader_rank, address in enumerate(route.addresses)
+        ]
+        self._route = route
+        self._identity = turn, rank, size
+        self._leads, self._alone = rank == 0, size == 1
+        self._turn = route.member % len(self._links)
+        self._index = index
+        self._digest = digest
+        self._knows_ledger = False
+        self._all_new_from = 0
+        self._entered = IndexSet()
+        #: Earlier attempts' digests of their first so many samples, the next one due last.
+        self._checks: list[tuple[int, int]] = []
+        #: The index that a checkpoint gave, if anything had been hashed by then.
+        self._resumed_at = -1
+        #: Spoils the digests sent after a difference, so that later attempts find one too.
+        self._spoiler = 0
+        self._poller = select.poll()
+        self._by_descriptor: dict[int, Link] = {}
+
+    def open(self, layout: Layout | None, waiting: Waiting) -> None:
+        """Fence earlier attempts on every rank, and learn which of their samples entered.
+
+        It may be called again with another layout.
+        """
+        schema, table = (layout.schema.encode(), layout.encode_table()) if layout else (b"", b"")
+        payload = wire.OPENING.pack(*self._identity, len(schema)) + schema + table
+        opening = wire.frame(Kind.OPEN, self._route.member, self._route.attempt, payload)
+        with waiting():
+            if not self.opened:
+                for link in self._links:
+                    link.greet()
+                for link in self._links:
+                    link.prove()
+            # Rank 0 rules on the schema first, or two members could each convince a different rank.
+            for links in self._links[:1], self._links[1:]:
+                for link in links:
+                    link.open(opening)
+                for link in links:
+                    self._learn(*link.welcome())
+        for link in self._links:
+            assert link.connection
+            self._poller.register(link.connection, select.POLLIN)
+            self._by_descriptor[link.connection.fileno()] = link
+        if layout:
+            self._record_bytes = layout.schema.record_bytes
+            self._window = max(4, min(_WINDOW_BYTES // self._record_bytes, 1 << 18))
+        self.opened = True
+
+    def is_missed(self, *, last: bool) -> bool:
+        """Whether the reader needs to hear of this turn's end, though it has had no samples."""
+        return not self._alone or (last and (self._index > 0 or self._route.attempt > 1))
+
+    @property
+    def digest(self) -> Digest:
+        """Of the member's samples so far."""
+        return self._digest
+
+    def first_missing(self, waiting: Waiting) -> int:
+        """The first index that the reader neither holds nor has in its ledger."""
+        if not self.opened:
+            self.open(None, waiting)
+        self._await_ledger(waiting)
+        return self._entered.first_missing()
+
+    def resume(self, index: int, digest: Digest) -> None:
+        """Go on from an earlier attempt's position, which is at most `first_missing`."""
+        self._index, self._digest = index, digest
+        # The reader may hold just these samples, but from another attempt than the one that saved.
+        self._resumed_at = index if digest.value else -1
+        self._checks = [check for check in self._checks if self._can_check(check[0])]
+        self._compare()
+
+    def send(self, count: int, records: Records, waiting: Waiting, *, flowing: bool) -> None:
+        """Send the next `count` samples. `flowing` says that more are expected at once."""
+        if not self._knows_ledger:
+            self._await_ledger(waiting)
+        stale = time.monotonic() - wire.WRITER_LEASE_S
+        for link in self._links:
+            # A request alone holds no room, and releasing it would lose its place in the queue.
+            if link.active_at < stale and (link.credit or not flowing):
+                link.release(waiting)
+        share = min(
+            max(-(-count // len(self._links)), _SMALLEST_SHARE),
+            wire.samples_per_frame(self._record_bytes),
+        )
+        start = 0
+        while start < count:
+            skip, size = self._next_run(count - start)
+            if not skip:
+                link = self._link_with_credit(min(size, share), waiting)
+                size = min(size, share, link.credit)
+            parts = records(start, start + size)
+            self._digest.update(parts, self._record_bytes)
+            if not skip:
+                self._send_frame(link, size, parts, waiting, flowing)
+            start += size
+            self._index += size
+            self._compare()
+        if not flowing:
+            self.release(waiting)
+
+    def send_at_once(self, parts: list[memoryview], waiting: Waiting) -> bool:
+        """A short cut for one sample in full flow. False means that it has to go by `send`."""
+        link = self._links[self._turn % len(self._links)]
+        if (
+            self._index < self._all_new_from
+            or not link.credit
+            or time.monotonic() - link.active_at > wire.WRITER_LEASE_S
+        ):
+            return False
+        self._digest.update(parts, self._record_bytes)
+        self._send_frame(link, 1, parts, waiting, flowing=True)
+        self._index += 1
+        self._turn += 1
+        return True
+
+    def send_blocks(self, parts: list[memoryview], waiting: Waiting) -> None:
+        """Send this rank's part of the next sample, once all ranks have theirs in hand."""
+        self._await_ledger(waiting)
+        self._digest.absorb(parts)
+        if not self._entered.run_at(self._index)[0]:
+            self._turn = (self._route.member + self._index) % len(self._links)
+            link = self._reserve(waiting) if self._leads else self._await_pull(waiting)
+            length = sum(map(len, parts))
+            head = wire.HEADER.pack(
+                Kind.BLOCK, length, self._index, self._digest.value ^ self._spoiler
+            )
+            link.send([head, *parts], waiting)
+            self.release(waiting)
+        self._index += 1
+        self._compare()
+
+    def release(self, waiting: Waiting) -> None:
+        for link in self._links:
+            link.release(waiting)
+
+    def finish(self, waiting: Waiting, *, last: bool) -> None:
+        """Return once every sample has entered the reader."""
+        if self._checks and last:
+            self.difference = (
+                f"made {self._index} samples, where an earlier attempt made at least "
+                f"{self._checks[0][0]}"
+            )
+        for link in self._links:
+            link.acknowledged = False
+            link.send([wire.frame(Kind.END, self._index, not last)], waiting)
+        with waiting():
+            for link in self._links:
+                while not link.acknowledged:
+                    link.receive()
+        for link in self._links if last else ():
+            link.say_done(self._index)
+
+    def interrupt(self) -> None:
+        for link in self._links:
+            link.interrupt()
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+    def _learn(self, hashed: int, digest: int, entered: bytes) -> None:
+        self._entered.add_encoded(entered)
+        if self._can_check(hashed):
+            self._checks = sorted({*self._checks, (hashed, digest)}, reverse=True)
+            self._compare()
+        self._all_new_from = max(self._all_new_from, hashed, self._entered.stop)
+
+    def _can_check(self, hashed: int) -> bool:
+        return hashed > self._index or hashed == self._index == self._resumed_at
+
+    def _await_ledger(self, waiting: Waiting) -> None:
+        # Every rank restores the whole ledger, and one that never reads never sends it.
+        while not self._knows_ledger:
+            if ledger := next((link.ledger for link in self._links if link.ledger), None):
+                self._learn(*ledger)
+                self._knows_ledger = True
+            else:
+                with waiting():
+                    self._listen(None)
+
+    def _reserve(self, waiting: Waiting) -> Link:
+        host = self._links[self._turn]
+        host.send([wire.frame(Kind.OFFER, self._index), host.request(1)], waiting)
+        # This is a wait for the other ranks: were one to hang, the task must still time out.
+        while host.answer_due:
+            self._listen(None)
+        link = self._link_with_credit(1, waiting)
+        link.credit -= 1
+        return link
+
+    def _await_pull(self, waiting: Waiting) -> Link:
+        self._links[self._turn].send([wire.frame(Kind.OFFER, self._index)], waiting)
+        # Rank 0 shows the wait if it is for room. Otherwise it is for rank 0, which may hang.
+        while not (pulling := [link for link in self._links if link.pulled is not None]):
+            self._listen(None)
+        link = pulling[0]
+        index, link.pulled = link.pulled, None
+        if index != self._index:
+            raise StreamError(f"The reader wants sample {index}, and this rank has {self._index}.")
+        return link
+
+    def _next_run(self, most: int) -> tuple[bool, int]:
+        """Whether the next samples have entered already, and how many can be treated alike."""
+        entered, change = self._entered.run_at(self._index)
+        if change is not None:
+            most = min(most, change - self._index)
+        if self._checks:
+            most = min(most, self._checks[-1][0] - self._index)
+        return entered, most
+
+    def _compare(self) -> None:
+        while self._checks and self._checks[-1][0] == self._index:
+            if self._checks.pop()[1] != self._digest.value:
+                self.difference = (
+                    f"differs from an earlier attempt within samples 0 to {self._index - 1}"
+                )
+                if not self._alone:
+                    self.difference += ", unless it only splits them over its ranks in another way"
+                self._checks.clear()
+                self._spoiler = _EVERY_BIT
+
+    def _send_frame(
+        self, link: Link, count: int, parts: list[memoryview], waiting: Waiting, flowing: bool
+    ) -> None:
+        link.credit -= count
+        head = wire.HEADER.pack(
+            Kind.DATA, count * self._record_bytes, self._index, self._digest.value ^ self._spoiler
+        )
+        if flowing and (ahead := link.credit + link.asked) <= self._window // 2:
+            head = link.request(self._window - ahead) + head
+        link.send([head, *parts], waiting)
+
+    def _link_with_credit(self, wanted: int, waiting: Waiting) -> Link:
+        link = self._choose(wanted, waiting)
+        if link is None:
+            self._listen(0)
+            link = self._choose(wanted, waiting)
+        while link is None:
+            with waiting():
+                self._listen(None)
+            link = self._choose(wanted, waiting)
+        return link
+
+    def _choose(self, wanted: int, waiting: Waiting) -> Link | None:
+        """Ranks take turns, and one that has said that it is full is passed over."""
+        for step in range(len(self._links)):
+            rank = (self._turn + step) % len(self._links)
+            link = self._links[rank]
+            if link.credit:
+                self._turn = rank + 1
+                return link
+            if not link.asked:
+                link.send([link.request(wanted)], waiting)
+            if link.answer_due:
+                break
+        return None
+
+    def _listen(self, timeout_ms: int | None) -> None:
+        for descriptor, _ in self._poller.poll(timeout_ms):
+            self._by_descriptor[descriptor].receive()

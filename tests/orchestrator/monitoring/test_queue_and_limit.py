@@ -1,0 +1,57 @@
+"""What is made of Slurm's words about a job that waits, and of its silence about one that runs."""
+
+import signal
+import threading
+import time
+from queue import SimpleQueue
+from types import SimpleNamespace
+
+import pytest
+
+from ranktide.orchestrator.cli.run_lookup.queue_reasons import needs_a_person, why_pending
+from ranktide.orchestrator.platforms import time_limit
+
+
+# As Slurm 22.05 spells them.
+@pytest.mark.parametrize(
+    ("reason", "words", "stuck"),
+    [
+        (None, "to consider it", False),
+        ("Dependency", "for another job", False),
+        ("DependencyNeverSatisfied", "in vain", True),
+        ("JobHeldUser", "scontrol release 7", False),
+        ("launch failed requeued held", "scontrol release 7", True),
+        ("job_requeued_in_held_state", "scontrol release 7", True),
+        ("ReqNodeNotAvail, Reserved for maintenance", "A shorter --time", False),
+        ("ReqNodeNotAvail, UnavailableNodes:n[1-2]", "down, drained or reserved", False),
+        ("QOSMaxWallDurationPerJobLimit", "limit for one job", True),
+        ("AssocMaxGRESPerNode", "limit for one job", True),
+        ("QOSMinGRES", "with more", True),
+        ("QOSNotAllowed", "partition refuses", True),
+        ("QOSMaxNodePerUserLimit", "until other jobs end", False),
+        ("MaxGRESPerAccount", "until other jobs end", False),
+        ("{job} of a later Slurm", "man squeue", False),
+    ],
+)
+def test_a_reason_for_pending_is_explained(reason, words, stuck):
+    assert words in why_pending("7", reason) and needs_a_person(reason) is stuck
+
+
+def test_a_run_stops_for_its_time_limit_while_slurm_gives_no_answer(monkeypatch):
+    asked, answer, stops = threading.Event(), threading.Event(), SimpleQueue()
+
+    def end_time(_):
+        asked.set()
+        answer.wait(60)
+
+    monkeypatch.setattr(time_limit.queue, "end_time", end_time)
+    monkeypatch.setattr(time_limit, "PATIENCE_S", 0.01)
+    allocation = SimpleNamespace(job_id="7", is_batch=False, end_time=time.time())
+    venue = SimpleNamespace(allocation=allocation, warning_signal=signal.SIGUSR1)
+    watch = time_limit.Curfew(None, venue, 0, stops.put)
+    watch.start()
+    try:
+        assert stops.get(timeout=30).reason == "its time limit is near" and asked.wait(30)
+    finally:
+        answer.set()
+        watch.close()

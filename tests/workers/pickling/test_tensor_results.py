@@ -1,0 +1,74 @@
+import dataclasses
+import pickle
+
+import pytest
+
+from ranktide.workers.pickling.results import describe_failure, dump_result
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@dataclasses.dataclass
+class Fit:
+    best: object
+
+
+def test_a_view_is_stored_as_its_own_elements_at_any_depth(torch):
+    whole = torch.arange(250_000.0).reshape(500, 500)
+    with torch.inference_mode():
+        inferred = (whole * 2)[7]
+    views = [whole[3], whole[:, 9], whole[2, 2], whole[:0], whole[4:6].T, whole[1].expand(2, 500)]
+    views += [inferred, (whole * 1j).conj()[5], whole.bfloat16()[8]]
+    for view in views:
+        data = dump_result({"fits": [Fit((view,))]})
+        [back] = pickle.loads(data)["fits"][0].best
+        assert len(data) < 6000 and back.dtype == view.dtype and torch.equal(back, view)
+    assert len(describe_failure(ValueError(whole[0]), 0).exception) < 6000
+
+
+def test_a_tensor_keeps_its_class_attributes_and_identity(torch):
+    class Tagged(torch.Tensor):
+        pass
+
+    row = torch.ones(300, 300).as_subclass(Tagged)[0]
+    row.unit = "K"
+    data = dump_result([row, row])
+    first, second = pickle.loads(data)
+    assert len(data) < 6000 and first is second and (type(first), first.unit) == (Tagged, "K")
+
+
+def test_leaves_take_gradients_and_computed_tensors_are_detached(torch):
+    net = torch.nn.Linear(3, 3)
+    net.weight = net.tied = torch.nn.Parameter(torch.rand(90_000)[:9].view(3, 3))
+    leaf = torch.rand(90_000)[:3].requires_grad_()
+    data = dump_result((net, leaf, output := net(leaf)))
+    back, back_leaf, back_output = pickle.loads(data)
+    assert len(data) < 6000 and back.weight is back.tied
+    assert type(back.weight) is torch.nn.Parameter and back.weight.requires_grad
+    assert back_leaf.requires_grad and back_output.numpy().tolist() == output.tolist()
+    assert torch.equal(back(back_leaf), output) and output.grad_fn
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sparse_and_meta_tensors_keep_their_layout(torch):
+    values = torch.arange(90_000.0)[1:3]
+    coo = torch.sparse_coo_tensor([[0, 1], [1, 0]], values, (2, 2))
+    for sparse in (coo, coo.to_sparse_csr()):
+        back = pickle.loads(data := dump_result(sparse))
+        assert back.layout == sparse.layout and back.to_dense().tolist() == [[0, 1], [2, 0]]
+        assert len(data) < 6000
+    assert pickle.loads(dump_result(torch.empty(9, 9, device="meta")[0])).is_meta
+
+
+def test_a_jax_array_keeps_its_precision_and_is_free_to_move():
+    jax = pytest.importorskip("jax")
+    with jax.enable_x64(True):
+        data = dump_result(Fit([jax.numpy.full((300, 300), 1 / 3)[0], jax.random.key(3)]))
+    row, key = pickle.loads(data).best
+    assert len(data) < 6000 and row.tolist() == [1 / 3] * 300
+    assert row.device.platform == "cpu" and not row.committed and key == jax.random.key(3)

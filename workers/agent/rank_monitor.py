@@ -1,0 +1,134 @@
+"""An agent's watch over the ranks of one gang: how long each has been quiet, and where it is."""
+
+from collections.abc import Callable, Sequence
+
+from ..ipc.progress_page import Reading, ask_for_stacks, read_page, read_stacks
+from ..protocol import watchdog_messages as wm
+from ..protocol.base import Message
+from ..system.processes import marked_programs, process_state
+from .rank_connection import RankConnection
+
+REPORT_EVERY_S = 0.5
+IMPORT_ALLOWANCE_S = 300
+"""No limit counts imports, unless they take this much longer."""
+STALE_AFTER_S = 1  # a rank writes its page several times as often, if it can
+ANSWER_WITHIN_S = 3
+MOST_PROGRAMS = 256
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self.mark = (0.0, 0.0)
+        self.quiet_s = self.stopped_s = 0.0
+        self.asked = False
+
+    def advance(self, reading: Reading, stopped: bool, elapsed_s: float) -> None:
+        mark, self.mark = self.mark, (reading.ticket, reading.beats)
+        moved = mark != self.mark or reading.stream_waits
+        self.quiet_s = 0 if moved else self.quiet_s + elapsed_s
+        self.asked = self.asked and not moved
+        self.stopped_s = self.stopped_s + elapsed_s if stopped else 0
+
+
+def _imports(rank: RankConnection, reading: Reading, clock: _Clock, stale: bool) -> bool:
+    """Loading a library holds the GIL, but so may whatever came right after the import."""
+    if not (reading.importing and stale and 0 < reading.limit_s <= clock.quiet_s):
+        return bool(reading.importing)
+    if not clock.asked:
+        clock.asked = True
+        ask_for_stacks(rank.page, rank.pid)
+        return True
+    stacks = read_stacks(rank.page)
+    return not stacks or "<frozen importlib" in stacks.rpartition("\n\n")[2]
+
+
+class Vitals:
+    def __init__(
+        self,
+        gang: int,
+        marker: str,
+        alone: bool,
+        connections: Sequence[RankConnection],
+        tell: Callable[[Message], None],
+    ) -> None:
+        self._gang, self._marker, self._alone = gang, marker, alone
+        self._connections, self._tell = connections, tell
+        self._clocks: dict[RankConnection, _Clock] = {}
+        self._looked_at = 0.0
+        self._told_of_stop = False
+        self._answers_due: float | None = None
+        self._answers: list[str] = []
+
+    def check(self, now: float) -> None:
+        if self._answers_due is not None:
+            self._collect(now, self._answers_due)
+        elif (elapsed_s := now - self._looked_at) >= REPORT_EVERY_S:
+            self._looked_at = now
+            # A longer gap means that this process stood still too, as in a suspended job.
+            self._look(now, min(elapsed_s, 2 * REPORT_EVERY_S))
+
+    def examine(self, now: float) -> None:
+        for connection in self._ranks():
+            ask_for_stacks(connection.page, connection.pid)
+        self._answers_due, self._answers = now + ANSWER_WITHIN_S, []
+
+    def _ranks(self) -> list[RankConnection]:
+        return [c for c in self._connections if c.open and c.rank is not None]
+
+    def _look(self, now: float, elapsed_s: float) -> None:
+        pulses, matters = [], self._told_of_stop
+        for connection in self._ranks():
+            reading, clock = read_page(connection.page), self._clocks.get(connection)
+            if clock is None:
+                clock = self._clocks[connection] = _Clock()
+            stale = now - reading.noted_at > STALE_AFTER_S
+            clock.advance(reading, stale and process_state(connection.pid) in "Tt", elapsed_s)
+            quiet_s = clock.quiet_s
+            if reading.loading or _imports(connection, reading, clock, stale):
+                quiet_s = max(0, quiet_s - IMPORT_ALLOWANCE_S)
+            totals = int(reading.collectives), reading.waited_s, reading.excused_s
+            rank, ticket = connection.rank or 0, int(reading.ticket)
+            frozen_s, on_stream = min(quiet_s, now - reading.noted_at), bool(reading.stream_waits)
+            pulses.append(
+                wm.Pulse(rank, ticket, quiet_s, clock.stopped_s, *totals, frozen_s, on_stream)
+            )
+            if ticket and self._alone:
+                matters |= 0 < reading.limit_s <= quiet_s
+            elif ticket:
+                matters |= bool(reading.limit_s or reading.collectives)
+        self._told_of_stop = any(pulse.stopped_s for pulse in pulses)
+        if matters or self._told_of_stop:
+            self._tell(wm.Pulses(self._gang, pulses))
+
+    def _collect(self, now: float, due: float) -> None:
+        ranks = self._ranks()
+        earlier, self._answers = self._answers, [read_stacks(rank.page) for rank in ranks]
+        states = [process_state(rank.pid) for rank in ranks]
+        # The main thread comes last, and ends where the interpreter entered our module.
+        answered = all(
+            state in "Tt" or stacks.endswith(("_run_module_as_main\n", "...\n"))
+            for state, stacks in zip(states, self._answers, strict=True)
+        )
+        if now < due and not (answered and earlier == self._answers):
+            return
+        findings = []
+        for rank, state, stacks in zip(ranks, states, self._answers, strict=True):
+            page = read_page(rank.page)
+            findings.append(
+                wm.Finding(
+                    rank=rank.rank or 0,
+                    pid=rank.pid,
+                    state=state,
+                    stacks=stacks,
+                    ticket=int(page.ticket),
+                    returned=bool(page.returned),
+                    collectives=int(page.collectives),
+                    last_collective=page.last_collective.rstrip(b"\0").decode(errors="replace"),
+                    current=now - page.noted_at <= STALE_AFTER_S,
+                )
+            )
+        pids = {rank.pid for rank in ranks}
+        programs = [wm.Program(*one) for one in marked_programs(self._marker) if one[0] not in pids]
+        programs.sort(key=lambda program: program.state not in "Tt")
+        self._tell(wm.Examined(self._gang, findings, programs[:MOST_PROGRAMS]))
+        self._answers_due = None

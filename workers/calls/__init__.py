@@ -1,0 +1,1 @@
+"""What a rank does for one call: it loads the code, binds the arguments and serves its streams."""

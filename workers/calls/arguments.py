@@ -1,0 +1,130 @@
+"""Gives a call the results and stream ends that its pickled arguments stand for."""
+
+import pickle
+from collections.abc import Callable
+from contextlib import ExitStack
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from ranktide.common.stored import pickles
+
+from ..protocol import messages as p
+from ..rank.ring import MpiRing
+from .stream_host import StreamHost
+
+if TYPE_CHECKING:
+    from ranktide.streams.endpoints import Holder
+
+    from ..rank.runtime import RankSeat
+
+HELD_BACK = "held-back"
+"""The folder, among a call's checkpoints, for the samples of atomic streams that they refer to."""
+
+current: "Binder | None" = None
+
+
+def bound(kind: str, name: int | str) -> Any:
+    """What a future or a stream end turns into when a rank unpickles it."""
+    if current is None:
+        raise RuntimeError("A future or a stream end works only as an argument of a task.")
+    return current.resolve(kind, name)
+
+
+class Binder(ExitStack):
+    """Leaving it normally flushes the writers, and waits until their samples are acknowledged."""
+
+    def __init__(self, seat: "RankSeat", call: p.Call, blobs: dict[int, bytes]) -> None:
+        super().__init__()
+        assert call.bindings is not None
+        self._seat = seat
+        self._call = call
+        self._bindings = call.bindings
+        self._blobs = blobs
+        self._resolved: dict[tuple[str, int | str], Any] = {}
+        self._outermost = self.enter_context(ExitStack())
+        self._holder: Holder | None = None
+        # Writers end after readers, which a rank may need in order to reach its own end.
+        self._writers = self.enter_context(ExitStack())
+        self._stops: list[Callable[[], None]] = []
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> bool | None:
+        if kind is None:
+            self.callback(self.stop_putting)
+        return super().__exit__(kind, error, traceback)
+
+    def stop_putting(self) -> None:
+        """Say that this rank has put its last, so that one that puts more fails at once."""
+        for stop in self._stops:
+            stop()
+
+    def resolve(self, kind: str, name: int | str) -> Any:
+        if (kind, name) not in self._resolved:
+            if isinstance(name, int):
+                value = pickles.loads(self._blobs[self._bindings.results[name]])
+            else:
+                value = self._open_reader(name) if kind == "reader" else self._open_writer(name)
+            self._resolved[kind, name] = value
+        return self._resolved[kind, name]
+
+    def stream_ends(self) -> dict[tuple[str, str], Any]:
+        return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
+
+    def _open_writer(self, name: str) -> Any:
+        from ranktide.streams.endpoints import Crew, Holder, Route, label_of, writing_to
+        from ranktide.streams.protocol.labels import width_of
+
+        seat, bindings = self._seat, self._bindings
+        binding = bindings.writers[name]
+        position = len(bindings.readers) + list(bindings.writers).index(name)
+        host = StreamHost(seat, self._call.ticket, name, position)
+        self._writers.callback(host.forget)
+        ring = MpiRing(seat.lockstep, self._call.ticket) if seat.lockstep else None
+        crew = Crew(seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address, ring)
+        if binding.atomic and self._holder is None:
+            saved = seat.checkpoint_directory() / HELD_BACK
+            self._holder = self._outermost.enter_context(Holder(crew, seat.folder.root, saved))
+        end = writing_to(
+            label_of(name, binding.member, self._call.attempt),
+            [Route(to.addresses, to.secret, to.member, to.attempt) for to in binding.destinations],
+            crew,
+            host,
+            finite=binding.finite,
+            holder=self._holder if binding.atomic else None,
+        )
+        writer, stop = self._writers.enter_context(end)
+        if binding.batched:
+            writer._take_batch(width_of(binding.member))
+        self._stops.append(stop)
+        return writer
+
+    def _gather(self, value: Any) -> list[Any]:
+        if (lockstep := self._seat.lockstep) is None:
+            return [value]
+        lockstep.agree(False)  # it sleeps, where MPI's own wait would spin
+        return lockstep.world.allgather(value)
+
+    def _open_reader(self, name: str) -> Any:
+        from ranktide.streams.endpoints import reading
+
+        seat, readers = self._seat, self._bindings.readers
+        host = StreamHost(seat, self._call.ticket, name, list(readers).index(name))
+        self.callback(host.forget)
+        end = reading(
+            name,
+            pickle.loads(readers[name].buffer),
+            secret=readers[name].secret,
+            bind=seat.address,
+            comm=seat.comm() if seat.size > 1 else None,
+            supply=host.supply,
+            host=host,
+            member_period=readers[name].member_period,
+            most_bytes=readers[name].most_bytes,
+        )
+        reader, address = self.enter_context(end)
+        host.listen_at(address)
+        return reader

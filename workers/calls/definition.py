@@ -1,0 +1,18 @@
+"""What a worker needs to make a task's function."""
+
+from ..protocol.base import Record
+
+
+class Definition(Record):
+    """It travels as a blob."""
+
+    name: str
+    function: bytes  # pickled together with one that has the script's globals, if those are needed
+    script_globals: bytes  # those that each call gets anew, pickled by name, or empty
+    sources: int  # the blob that holds the user's modules
+    search_path: list[bytes]
+    script_lines: bytes  # pickled, by file
+    library_state: bytes  # a LibraryState, pickled
+    inert: bool  # whether its code has no way to a library's settings
+    module_globals: bytes  # a Globals, pickled, or empty
+    environment: dict[bytes, bytes | None]  # what the workflow has changed since the run began

@@ -1,0 +1,120 @@
+"""What one end of a stream needs from the controller, on behalf of one call."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, cast
+
+import msgspec
+
+from ranktide.streams.protocol.host import Supply
+from ranktide.streams.protocol.labels import first_of
+from ranktide.streams.protocol.stopwatch import Stopwatch
+
+from ..protocol import messages as p
+from ..protocol import stream_messages as sm
+from ..task_context import context
+
+if TYPE_CHECKING:
+    from ..rank.runtime import RankSeat
+
+SUPPLY_AGE_S = 0.02
+
+
+def current_seat() -> "RankSeat":
+    """For Ranktide's own jobs, which only ever run on a rank."""
+    return cast("RankSeat", context()._seat)
+
+
+class StreamHost:
+    def __init__(self, seat: "RankSeat", ticket: int, name: str, position: int) -> None:
+        """`position` counts the call's readers, and then its writers."""
+        self._seat, self._ticket, self._name, self._position = seat, ticket, name, position
+        self._held_address: bytes | None = None
+        self._inquiries = 0
+        self._reading = False
+        self._supply, self._supply_until = Supply(0, None, False), 0.0
+        self._waits, self._told_s = Stopwatch(), 0.0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self._seat.waiting_on_stream(self._position), self._waits.running():
+            yield
+        self._tell_waits(1.0)
+
+    def stopping(self) -> bool:
+        return self._seat.stopping()
+
+    def notify(self, text: str) -> None:
+        self._seat.channel.send(p.Notice(text))
+
+    def saves_at_stop(self) -> None:
+        if self._seat.rank == 0:
+            self._seat.channel.send(sm.SavesAtStop(self._ticket, self._name))
+
+    def differs(self, text: str) -> None:
+        self._seat.channel.send(sm.Differs(self._ticket, self._name, text))
+
+    def supply(self) -> Supply:
+        # A trainer asks at every step, and looking costs a short step several percent.
+        if (now := time.monotonic()) >= self._supply_until:
+            self._tell_waits(1.0)
+            word = self._latest()
+            self._supply = Supply(word.finished, word.total, word.ended)
+            self._supply_until = now + SUPPLY_AGE_S
+        return self._supply
+
+    def listen_at(self, address: bytes) -> None:
+        """Writers start at once, unless a checkpoint may show that some are not needed."""
+        self._held_address, self._reading = address, True
+        if not self._seat.checkpoint_directory().exists():
+            self.announce([])
+
+    def announce(self, complete: Sequence[tuple[int, int]]) -> None:
+        if address := self._held_address:
+            self._held_address = None
+            ranges = [(int(start), int(stop)) for start, stop in complete]
+            message = sm.Listening(self._ticket, self._name, self._seat.rank, address, ranges)
+            self._seat.channel.send(message)
+
+    def roster(self, members: Iterable[int]) -> bytes:
+        unlisted = list(map(first_of, members))
+
+        def lists_them(word: sm.StreamSupply) -> bool:
+            bounds = msgspec.msgpack.decode(word.roster)[0] if word.roster else []
+            return bool(word.roster) and all(bisect_right(bounds, n) % 2 for n in unlisted)
+
+        # A member's first samples can overtake the controller's word of it.
+        return self._await(lists_them).roster
+
+    def check_rosters(self, tokens: Sequence[bytes]) -> str | None:
+        self._inquiries += 1
+        if self._seat.rank == 0:
+            self._seat.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
+        with self.waiting():
+            word = self._await(lambda word: len(word.verdicts) >= self._inquiries)
+        return word.verdicts[self._inquiries - 1] or None
+
+    def forget(self) -> None:
+        self._tell_waits(0.001)
+        self._seat.channel.supplies.pop((self._ticket, self._name), None)
+
+    def _tell_waits(self, least_s: float) -> None:
+        if not self._seat.rank and (more_s := self._waits.seconds - self._told_s) >= least_s:
+            self._told_s += more_s
+            self._seat.channel.send(sm.Waited(self._ticket, self._name, self._reading, more_s))
+
+    def _latest(self) -> sm.StreamSupply:
+        channel = self._seat.channel
+        channel.poll()
+        return channel.supplies.get((self._ticket, self._name)) or _NO_WORD
+
+    def _await(self, condition: Callable[[sm.StreamSupply], bool]) -> sm.StreamSupply:
+        """The controller answers or ends this rank, so there is no need of a deadline."""
+        while not condition(word := self._latest()):
+            time.sleep(0.002)
+        return word
+
+
+_NO_WORD = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])

@@ -1,0 +1,1 @@
+"""How an agent serves and frees its node's checkpoint memory."""

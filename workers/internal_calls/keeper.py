@@ -1,0 +1,184 @@
+"""The job that writes a kept stream's shards. The controller says which deliveries count."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ranktide.streams.buffers import Fifo
+from ranktide.streams.checks.finite_option import Finite
+from ranktide.streams.datasets.catalogue import SHARDS, Kept
+from ranktide.streams.datasets.files import writing_to
+from ranktide.streams.datasets.finite_note import write_finite
+from ranktide.streams.datasets.settings import Keep
+from ranktide.streams.datasets.writing import folder as folders
+from ranktide.streams.datasets.writing.shard_writer import SHARD_BYTES, ShardWriter
+from ranktide.streams.receiving.array_pool import Recycler
+from ranktide.streams.receiving.sample_buffer import Store
+from ranktide.streams.receiving.server import Receiver
+from ranktide.streams.samples import Batch
+
+from ..calls.stream_host import current_seat
+from ..protocol import messages as p
+from ..protocol import stream_messages as sm
+
+if TYPE_CHECKING:
+    from ..rank.runtime import RankSeat
+
+BUFFER = Fifo(1 << 16)
+BUFFER_BYTES = 96 << 20
+"""Writers go on filling it while a shard is written."""
+PIECES = 24
+POLL_S = 0.02
+LONGEST_SEAL_S = 600.0
+STOPPING_SEAL_S = 0.5
+
+
+def keep(
+    stream: str, folder: Path, settings: Keep, finite: Finite, secret: bytes, first_seal_s: float
+) -> None:
+    seat = current_seat()
+    write_finite(folder, finite)
+    store = Store(BUFFER, 0, most_bytes=BUFFER_BYTES)
+    with (
+        closing(Receiver(store, secret, seat.address)) as receiver,
+        closing(ShardWriter(folder, settings)) as shards,
+    ):
+        with store.lock:
+            store.settle()
+            store.start()
+        Keeper(seat, stream, folder, store, shards, first_seal_s).serve(receiver)
+
+
+class Keeper:
+    def __init__(
+        self,
+        seat: "RankSeat",
+        stream: str,
+        folder: Path,
+        store: Store,
+        shards: ShardWriter,
+        first_seal_s: float,
+    ) -> None:
+        assert seat.call is not None
+        self._seat, self._subject = seat, (seat.call.ticket, stream)
+        self._folder, self._store, self._shards = folder, store, shards
+        self._first_seal_s = first_seal_s
+        self._began = self._waiting_since = time.monotonic()
+        self._recycler = Recycler(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
+        self._lots = 0
+        self._keys: dict[int, str] = {}
+        self._widths: dict[int, int] = {}
+        self._known_shards: set[str] = set()
+        self._outdated: list[int] = []
+        self._dropped: set[int] = set()
+
+    def serve(self, receiver: Receiver) -> None:
+        store = self._store
+        self._survey(receiver.address.encode())
+        while True:
+            flowing = receiver.wait(lambda: store.available() >= self._piece, POLL_S)
+            # Orders first: a delivery that they accept has then entered the store whole.
+            orders = self._new_orders()
+            self._take_samples(leave_rest=flowing and not orders)
+            if orders:
+                self._obey(orders)
+                if orders.end:
+                    return
+            if self._shards.waiting and self._has_waited_enough():
+                self._seal()
+
+    def _survey(self, address: bytes) -> None:
+        with writing_to(self._folder):
+            (self._folder / SHARDS).mkdir(parents=True, exist_ok=True)
+        found = folders.survey(self._folder)
+        self._known_shards.update(found.shards, found.damaged)
+        for name in found.damaged:
+            text = f"{self._folder / SHARDS / name} cannot be read, so its members run again."
+            self._seat.channel.send(p.Notice(text))
+        self._seat.channel.send(sm.Surveyed(*self._subject, address, self._note(found.kept)))
+
+    def _new_orders(self) -> sm.Orders | None:
+        channel = self._seat.channel
+        channel.poll()
+        word = channel.supplies.get(self._subject)
+        if word is None or word.finished == self._lots:
+            return None
+        self._lots = word.finished
+        return msgspec.msgpack.decode(word.orders, type=sm.Orders)
+
+    @property
+    def _piece(self) -> int:
+        return max(1, self._store.policy.capacity // PIECES)
+
+    def _take_samples(self, leave_rest: bool) -> None:
+        """In pieces, since each stays in memory until all of its members are sealed."""
+        store = self._store
+        with store.lock:
+            count, piece = store.available(), self._piece
+        pieces, rest = divmod(count, piece)
+        for _ in range(pieces):
+            with store.lock:
+                batch = store.take(piece, self._recycler)
+            self._add(batch)
+        if rest and not leave_rest:
+            with store.lock:
+                batch = store.take(rest)
+            self._add(batch)
+
+    def _add(self, batch: Batch) -> None:
+        # The last samples of a dead writer can come after the word of its death.
+        if self._dropped and (late := self._dropped.intersection(batch.member.tolist())):
+            wanted = [delivery not in late for delivery in batch.member.tolist()]
+            batch = batch.converted(lambda array: array[wanted])
+        self._shards.add(batch)
+
+    def _obey(self, orders: sm.Orders) -> None:
+        shards = self._shards
+        if orders.reopen:
+            folders.reopen(self._folder)
+        self._outdated += orders.set_aside
+        for member in orders.set_aside:
+            self._keys.pop(member, None)
+        self._dropped.update(orders.drop)
+        for delivery in orders.drop:
+            shards.drop(delivery)
+        for delivery, member, width, key, packed in orders.accept:
+            if not shards.waiting:
+                self._waiting_since = time.monotonic()
+            parameters = msgspec.msgpack.decode(packed)
+            if width:
+                shards.accept_batch(delivery, range(member, member + width), key.hex(), parameters)
+            else:
+                shards.accept(delivery, member, key.hex(), parameters)
+            if shards.full:
+                self._seal()
+        if orders.seal or orders.end:
+            self._seal()
+        if orders.end is sm.Ending.COMPLETE:
+            folders.finish(self._folder, self._keys, self._widths, self._known_shards)
+        self._seat.channel.send(sm.Obeyed(*self._subject))
+
+    def _has_waited_enough(self) -> bool:
+        """The wait grows with the run, so that a slow solver does not get a file per member."""
+        now = time.monotonic()
+        patience_s = min(max(self._first_seal_s, (now - self._began) / 4), LONGEST_SEAL_S)
+        if self._seat.dashboard.stopping:
+            patience_s = STOPPING_SEAL_S
+        return now - self._waiting_since >= patience_s
+
+    def _seal(self) -> None:
+        if self._outdated:
+            folders.set_aside(self._folder, self._outdated, self._known_shards)
+            self._outdated = []
+        if sealed := self._shards.seal():
+            self._known_shards.add(sealed[0].shard)
+            members = self._note({kept.member: kept for kept in sealed})
+            self._seat.channel.send(sm.Sealed(*self._subject, members))
+
+    def _note(self, members: dict[int, Kept]) -> list[sm.KeptRow]:
+        self._keys |= {number: kept.key for number, kept in members.items()}
+        self._widths |= {number: kept.width for number, kept in members.items()}
+        return [sm.KeptRow(*kept) for kept in members.values()]

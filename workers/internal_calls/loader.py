@@ -1,0 +1,81 @@
+"""The job that sends members from disk to a stream's reader."""
+
+import pickle
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ranktide.streams.checks.finite import REMEDY, BadValue, first_bad_value
+from ranktide.streams.checks.finite_option import Finite, fields_to_check
+from ranktide.streams.datasets.catalogue import Kept
+from ranktide.streams.datasets.dataset import Dataset
+from ranktide.streams.datasets.writing.folder import read_member
+from ranktide.streams.endpoints import writing
+from ranktide.streams.errors import StreamError
+from ranktide.streams.protocol.labels import first_of, identify, label_for, width_of
+from ranktide.streams.samples import Array
+
+from ..calls.stream_host import StreamHost, current_seat
+from ..protocol import stream_messages as sm
+
+
+class _Shelved(NamedTuple):
+    """Some members of a dataset that may still be growing."""
+
+    folder: Path
+    members: dict[int, Kept]
+
+    def _pieces(self, first: int, width: int) -> Iterator[dict[str, Array]]:
+        return read_member(self.folder, self.members[first])
+
+
+@lru_cache(1)  # so that a dataset reads its catalogue once for all the jobs of a replay
+def _unpickle(source: bytes) -> Dataset | _Shelved:
+    if isinstance(found := pickle.loads(source), Dataset):
+        return found
+    folder, rows = found
+    return _Shelved(folder, {row.member: Kept(*row) for row in rows})
+
+
+def load(
+    stream: str, source: bytes, period: int, finite: Finite, destinations: list[sm.Destination]
+) -> None:
+    """`source` is a pickled Dataset, or a folder with the rows of some members."""
+    seat = current_seat()
+    assert seat.call is not None
+    host = StreamHost(seat, seat.call.ticket, stream, 0)
+    members = _unpickle(source)
+    for to in destinations:
+        with writing(
+            stream,
+            to.addresses,
+            member=to.member,
+            attempt=to.attempt,
+            rank=0,
+            secret=to.secret,
+            host=host,
+            finite=False,
+        ) as out:
+            first, width = first_of(to.member), width_of(to.member)
+            first, place = first % period if period else first, 0
+            for piece in members._pieces(first, width):
+                if bad := first_bad_value(piece, fields_to_check(finite, piece)):
+                    member, index = identify(label_for(first, width), place + bad.place[0])
+                    raise _not_finite(bad, member, index, is_replay=bool(period))
+                out.put_many(**piece)
+                place += len(next(iter(piece.values())))
+
+
+def _not_finite(bad: BadValue, member: int, index: int, is_replay: bool) -> StreamError:
+    """A member may have been kept before its stream checked anything."""
+    remedy = (
+        "Replay dataset.select(...) without that member."
+        if is_replay
+        else "Use --rerun with the name of its task, so that it fails if it diverges again."
+    )
+    return StreamError(
+        f"Field {bad.field!r} of sample {index} of the kept member {member} holds {bad.value}, and "
+        f"this stream takes only finite values. {remedy} "
+        + REMEDY.format(call="run.replay" if is_replay else "run.stream")
+    )

@@ -1,0 +1,1 @@
+"""The sockets, pipes and shared pages between an agent and its ranks."""

@@ -1,0 +1,122 @@
+"""A file in memory through which an agent watches one rank.
+
+Its first page holds numbers that the rank keeps up to date, and the rank's stacks follow when the
+agent asks for them. Both can be read while the rank holds the GIL, and the page even while it is
+stopped.
+"""
+
+import faulthandler
+import mmap
+import os
+import signal
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from .memfd import memory_file
+
+STACK_SIGNAL = signal.SIGRTMAX - 3
+
+
+class Reading(NamedTuple):
+    ticket: float  # 0 between calls
+    limit_s: float
+    returned: float
+    beats: float  # changes with every sign of progress
+    loading: float  # the call's function and arguments
+    importing: float  # only a thread clears it, and so not while the GIL is held
+    stream_waits: float  # how many threads wait on a stream
+    noted_at: float  # when the rank last wrote the rest
+    collectives: float
+    waited_s: float
+    excused_s: float
+    last_collective: bytes
+
+
+_TEXT_BYTES = 256
+_LAYOUT = struct.Struct(f"={len(Reading._fields) - 1}d{_TEXT_BYTES}s")
+_TICKET, _LIMIT, _RETURNED, _BEATS, _LOADING, _IMPORTING, _STREAM_WAITS, _NOTED_AT = range(8)
+_NOTES = struct.Struct(f"=4d{_TEXT_BYTES}s")
+
+
+def new_page() -> int:
+    fd = memory_file("pulse")
+    os.write(fd, bytes(mmap.PAGESIZE))
+    return fd
+
+
+def read_page(fd: int) -> Reading:
+    return Reading._make(_LAYOUT.unpack(os.pread(fd, _LAYOUT.size, 0)))
+
+
+def ask_for_stacks(fd: int, pid: int) -> None:
+    os.ftruncate(fd, os.lseek(fd, mmap.PAGESIZE, os.SEEK_SET))
+    with suppress(ProcessLookupError):
+        os.kill(pid, STACK_SIGNAL)
+
+
+def read_stacks(fd: int) -> str:
+    return os.pread(fd, 1 << 18, mmap.PAGESIZE).decode(errors="replace")
+
+
+class PulsePage:
+    """The rank's side."""
+
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, mmap.PAGESIZE)
+        self._cells = memoryview(self._memory).cast("d")
+        self._lock = threading.Lock()
+        self._stream_waited_s = 0.0
+        self._waiting_since = 0.0
+        # Its handler is C that needs no GIL.
+        faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
+
+    def begin(self, ticket: int, limit_s: float) -> None:
+        cells = self._cells
+        cells[_LIMIT], cells[_RETURNED], cells[_LOADING], cells[_TICKET] = limit_s, 0, 1, ticket
+
+    def mark_loaded(self) -> None:
+        self._cells[_BEATS] += 1
+        self._cells[_LOADING] = 0
+
+    def mark_returned(self) -> None:
+        self._cells[_RETURNED] = 1
+        self._cells[_BEATS] += 1
+
+    def end(self) -> None:
+        self._cells[_TICKET] = 0
+
+    def beat(self) -> None:
+        self._cells[_BEATS] += 1
+
+    def show_importing(self, importing: bool) -> None:
+        self._cells[_IMPORTING] = importing
+
+    @contextmanager
+    def waiting_on_stream(self) -> Iterator[None]:
+        """Several threads may wait at once."""
+        cells = self._cells
+        with self._lock:
+            if not cells[_STREAM_WAITS]:
+                self._waiting_since = time.monotonic()
+            cells[_STREAM_WAITS] += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                cells[_BEATS] += 1
+                cells[_STREAM_WAITS] -= 1
+                if not cells[_STREAM_WAITS]:
+                    self._stream_waited_s += time.monotonic() - self._waiting_since
+
+    def note(self, collectives: int, last: str, waited_s: float, crowded_s: float) -> None:
+        with self._lock:
+            now = time.monotonic()
+            excused_s = crowded_s + self._stream_waited_s
+            if self._cells[_STREAM_WAITS]:
+                excused_s += now - self._waiting_since
+        notes = now, collectives, waited_s, excused_s, last.encode(errors="replace")
+        _NOTES.pack_into(self._memory, 8 * _NOTED_AT, *notes)

@@ -1,0 +1,1 @@
+"""How functions, classes, results and errors travel between the workflow and the ranks."""

@@ -1,0 +1,91 @@
+"""Pickles what a task returns or raises, for the workflow's process."""
+
+import io
+import pickle
+import socket
+import sys
+import traceback
+from types import FunctionType
+from typing import Any
+
+from ranktide.common.stored.pickles import reduce_ours
+
+from ..errors import Permanent
+from ..protocol.messages import Failure
+from . import classes
+from .tensors import reduce_tensor
+from .values import Pickler, check_size, dump_for_workers, rebuild_exception, workflow_attribute
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class _HomewardPickler(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # A copy of the script's class would be another class there, or on resume an outdated one.
+        if (
+            (value in classes.received if isinstance(value, type) else type(value) is FunctionType)
+            and value.__module__ == "__main__"
+            and "<" not in value.__qualname__
+        ):
+            return workflow_attribute, (value.__qualname__,)
+        for reduce in (reduce_tensor, reduce_ours):
+            if (recipe := reduce(value)) is not NotImplemented:
+                return recipe
+        return super().reducer_override(value)
+
+
+def dump_result(value: Any) -> bytes:
+    if type(value) in PLAIN_TYPES:
+        return check_size(pickle.dumps(value, 5), "The task's result")
+    file = io.BytesIO()
+    try:
+        _HomewardPickler(file, 5).dump(value)
+    except Exception as error:
+        raise TypeError(
+            f"The task's result cannot be pickled: {error}. Return plain data, or save it under "
+            "context().directory and return the path."
+        ) from error
+    return check_size(file.getvalue(), "The task's result")
+
+
+class _WithoutInit:
+    """Pickles an exception whose `__init__` does not take what it passes on to its base."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_exception, (type(self._error), self._error.args, vars(self._error))
+
+
+def describe_failure(error: BaseException, rank: int) -> Failure:
+    text = "".join(traceback.format_exception(error))
+    if not isinstance(error, Exception):
+        # Raised by result(), it would end the workflow without a word.
+        error = RuntimeError(f"The task ended by {error!r}. Return a value, or raise an Exception.")
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    permanent = isinstance(error, Permanent)
+    secondary = isinstance(error, ConnectionError) or type(error).__module__.startswith(
+        ("mpi4py", "torch.distributed", "ranktide.collectives")
+    )
+    texts = _clean(summary), _clean(text)
+    place = rank, socket.gethostname()
+    failure = Failure(_dump_exception(error), *texts, permanent, secondary, *place)
+    errors = sys.modules.get("ranktide.collectives.errors")
+    failure.out_of_step = bool(errors and isinstance(error, errors.CollectiveMismatch))
+    return failure
+
+
+def _dump_exception(error: BaseException) -> bytes:
+    try:
+        try:
+            faithful = str(pickle.loads(dump_for_workers(error))) == str(error)
+        except Exception:
+            faithful = False
+        return dump_result(error if faithful else _WithoutInit(error))
+    except Exception:
+        return b""
+
+
+def _clean(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

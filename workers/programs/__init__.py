@@ -1,0 +1,1 @@
+"""Running programs that are not Python on a task's ranks."""

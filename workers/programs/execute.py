@@ -1,0 +1,253 @@
+"""`context().execute`: runs a program that is not Python on a task's ranks."""
+
+import errno
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.launch.environment import step_environment
+
+from .. import task_context
+from ..errors import CommandFailed
+from ..protocol.messages import GangPlan, Site
+from ..rank.torchrun_env import Rendezvous
+from ..system.processes import MARKER_VARIABLE, describe_exit, tail
+from ..uses import recorder
+from .launch import ProgramRanks
+from .request import argument_list, find_program, shell_lines, variables
+from .setup_shell import SetupShell
+from .writers import TICKET_VARIABLE, current_writers, fail_if_left_empty
+
+if TYPE_CHECKING:
+    from .stream_broker import ProgramStreams
+
+LOOK_EVERY_S = 0.03  # shorter than any MPI takes to start
+TERMINATION_GRACE_S = 5
+# The status of srun is often that of the ranks which it ended afterwards, and that of MPICH's
+# launcher is a signal's bare number. Both say more in words.
+_FIRST_ENDING = re.compile(r"(?:srun: error: (?=\S+: tasks? )|EXIT STRING: )(.+)")
+
+
+@dataclass(frozen=True)
+class ProgramHost:
+    """Where programs may run. With no plan, that is one process on this machine."""
+
+    site: Site | None = None
+    plan: GangPlan | None = None
+    count_steps: Callable[[int], None] = lambda steps: None
+    address: str = "127.0.0.1"
+    """At which the task's other nodes reach this one."""
+
+
+class Completed:
+    """A program that has ended.
+
+    A million silent programs must not leave a million folders. So an empty output is made a file
+    again only when the task asks for its path, or for the folder's, or returns this object.
+    """
+
+    def __init__(
+        self, returncode: int, directory: Path, stdout: Path, stderr: Path, *, lazy: bool = False
+    ) -> None:
+        self.returncode = returncode
+        self._directory, self._stdout, self._stderr, self._lazy = directory, stdout, stderr, lazy
+
+    @property
+    def directory(self) -> Path:
+        if self._lazy and not os.listdir(self._directory):
+            self._existing(self._stdout)  # an empty folder is removed after the task
+        return self._directory
+
+    @property
+    def stdout(self) -> Path:
+        return self._existing(self._stdout)
+
+    @property
+    def stderr(self) -> Path:
+        return self._existing(self._stderr)
+
+    def _existing(self, output: Path) -> Path:
+        if self._lazy and not output.exists():
+            output.touch()
+        return output
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Completed, (self.returncode, self._directory, self.stdout, self.stderr)
+
+    def __repr__(self) -> str:
+        return f"Completed(returncode={self.returncode}, directory={self._directory!r})"
+
+
+def execute(
+    host: ProgramHost,
+    directory: Path,
+    ordinal: int,
+    argv: Sequence[str | float | os.PathLike[str]],
+    env: Mapping[str, str] | None,
+    setup: str | Sequence[str] | None,
+    mpi: str | os.PathLike[str] | None,
+    check: bool,
+) -> Completed:
+    words, added, lines = argument_list(argv), variables(env), shell_lines(setup)
+    paths = directory / f"stdout-{ordinal}.txt", directory / f"stderr-{ordinal}.txt"
+    with ExitStack() as cleanup:
+        stdout, stderr = (cleanup.enter_context(open(path, "w+b", 0)).fileno() for path in paths)
+        execution = _Execution(host, directory, words, stdout, stderr, cleanup)
+        try:
+            code = execution.run(added, lines, os.fspath(mpi) if mpi else None)
+        except SlurmError as error:
+            raise CommandFailed(f"{words[0]} could not be launched. {error}") from None
+        if execution.streams:
+            execution.streams.check(crashed=check and code != 0)
+        if check and code:
+            raise execution.failure(words[0], code)
+        for fd, path in zip((stdout, stderr), paths, strict=True):
+            if not os.fstat(fd).st_size:
+                path.unlink(missing_ok=True)
+    return Completed(code, directory, *paths, lazy=True)
+
+
+@dataclass
+class _Execution:
+    """The program stays in the worker's process group, and so ends with it."""
+
+    host: ProgramHost
+    directory: Path
+    argv: list[str]
+    stdout: int
+    stderr: int
+    cleanup: ExitStack
+    ranks: ProgramRanks | None = None
+    streams: "ProgramStreams | None" = None
+
+    def run(self, added: dict[str, str], setup: str, mpi: str | None) -> int:
+        site, plan = self.host.site, self.host.plan
+        # An agent finds by the marker what it must end, so nothing that a task says removes it.
+        marker = {name: os.environ[name] for name in [MARKER_VARIABLE] if name in os.environ}
+        cwd, argv, shell = self.directory, self.argv, None
+        rendezvous = Rendezvous(plan, self.host.address, added)
+        env = step_environment(os.environ) | rendezvous.of_rank(0) | {"PWD": str(cwd)}
+        env.pop(TICKET_VARIABLE, None)
+        marker |= self._offer_streams()
+        env |= added | marker
+        if setup:
+            shell = SetupShell(setup, cwd, env, self.stdout, self.stderr)
+            self.cleanup.callback(shell.close)
+            self.cleanup.callback(_end, shell.process)
+            cwd, env = self._await_setup(shell)
+            env |= marker
+            argv = [self._find(cwd, env), *argv[1:]]
+        if recorder.current:
+            recorder.current.ran(self.argv, str(cwd), env, setup)
+        launch_env: dict[str, str] = {}
+        if site and plan and (plan.ranks > 1 or mpi):
+            argv = [self._find(cwd, env), *argv[1:]]
+            self.ranks = ProgramRanks(site, plan, argv, cwd, env)
+            self.cleanup.callback(self.ranks.close)
+            launch = self.ranks.launch(mpi, shell.limits() if shell else "", rendezvous)
+            argv, launch_env = launch.argv, launch.env
+            if launch.steps:
+                self.host.count_steps(launch.steps)
+        if shell:
+            shell.become(argv, launch_env | marker)
+            return self._wait(shell.process)
+        return self._wait(self._start(argv, env | launch_env))
+
+    def failure(self, what: str, code: int) -> CommandFailed:
+        message = f"{what} {describe_exit(code)}"
+        if self.ranks and (
+            ending := _FIRST_ENDING.search(tail(self.stderr, 60) + tail(self.stdout))
+        ):
+            message += f" ({ending[1].strip()})"
+        elif code - 128 in signal.valid_signals():
+            meaning = f"signal {code - 128} ({signal.strsignal(code - 128)})"
+            message += f", which is how shells and launchers report {meaning}"
+        message += f". Its files are in {self.directory}"
+        complaint = tail(self.stderr)
+        # A launcher's own words can fill stderr, while the solver's went to stdout.
+        if (self.ranks or not complaint) and (said := tail(self.stdout)):
+            message += f"\nThe end of its stdout:\n{said}"
+        if complaint:
+            message += f"\nThe end of its stderr:\n{complaint}"
+        return CommandFailed(message, code)
+
+    def _offer_streams(self) -> dict[str, str]:
+        writers, named = current_writers()
+        if not writers:
+            return {}
+        from .stream_broker import ProgramStreams
+
+        for name, writer in writers.items():
+            fail_if_left_empty(name, writer)
+        site, progress = self.host.site, task_context.context().progress
+        scratch = RunFolder.at(site.directory, site.start).scratch if site else None
+        streams = ProgramStreams(writers, named, self.host.address, scratch, progress, self.stderr)
+        self.streams = self.cleanup.enter_context(streams)
+        return {TICKET_VARIABLE: streams.ticket}
+
+    def _await_setup(self, shell: SetupShell) -> tuple[Path, dict[str, str]]:
+        if surroundings := shell.surroundings():
+            return surroundings
+        if code := shell.process.wait():
+            raise self.failure(f"The setup for {self.argv[0]}", code)
+        raise CommandFailed(
+            f"The setup for {self.argv[0]} ended its shell, so the program did not start. "
+            f"Take `exit` and `exec` out of it. Its files are in {self.directory}"
+        )
+
+    def _find(self, cwd: Path, env: Mapping[str, str]) -> str:
+        site = self.host.site
+        return find_program(self.argv[0], cwd, env, Path(os.fsdecode(site.cwd)) if site else None)
+
+    def _start(self, argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
+        try:
+            process = subprocess.Popen(
+                argv,
+                cwd=self.directory,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=self.stdout,
+                stderr=self.stderr,
+            )
+        except OSError as error:
+            path = self._find(self.directory, env)
+            remedies: dict[int | None, str] = {
+                errno.ENOEXEC: "Give a script a #! line, or build a binary for this machine.",
+                errno.E2BIG: "Pass long arguments and variables in a file.",
+            }
+            remedy = remedies.get(error.errno, "")
+            raise CommandFailed(f"{path} could not start: {error}. {remedy}".strip()) from None
+        self.cleanup.callback(_end, process)
+        return process
+
+    def _wait(self, process: subprocess.Popen[bytes]) -> int:
+        if self.streams:
+            return self.streams.attend(process, self._look_at_ranks)
+        while self.ranks and self.ranks.in_doubt:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(LOOK_EVERY_S)
+            self.ranks.check_running()
+        return process.wait()
+
+    def _look_at_ranks(self) -> float | None:
+        if not (self.ranks and self.ranks.in_doubt):
+            return None
+        self.ranks.check_running()
+        return LOOK_EVERY_S
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """After an error. Only a launcher that is asked politely takes its ranks with it."""
+    process.terminate()
+    try:
+        process.wait(TERMINATION_GRACE_S)
+    except subprocess.TimeoutExpired:
+        process.kill()

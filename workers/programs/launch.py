@@ -1,0 +1,198 @@
+"""Starts a program on a task's ranks, with a launcher that suits the program's own MPI."""
+
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+from ranktide.common.run_folder import RunFolder
+from ranktide.slurm.errors import MpiNotFound
+from ranktide.slurm.launch.launchers import Flavour, identify
+from ranktide.slurm.launch.library import SLURM_TYPE, MpiLibrary, find_library
+from ranktide.slurm.launch.linkage import linked_library, loaded_libraries
+from ranktide.slurm.launch.mpi import gang_launch, rank_environment
+from ranktide.slurm.launch.steps import Launch
+
+from ..agent.launch_command import slurm_layout
+from ..errors import CommandFailed
+from ..protocol.messages import GangPlan, Site
+from ..rank.torchrun_env import Rendezvous
+from ..system.processes import MARKER_VARIABLE
+from .request import candidates
+from .setup_shell import PLAIN_BASH, exports
+from .writers import TICKET_VARIABLE
+
+_LAUNCHER_NAME = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun")
+# SLURM_PROCID comes last: under an mpiexec, it numbers the launcher's helpers.
+_RANK = "${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${PMIX_RANK:-${PALS_RANKID:-${SLURM_PROCID-}}}}}"
+# MPICH's launcher overlooks a rank that fails before MPI_Init, and the others then wait for ever.
+# So the shell stays, leaves warnings to the program, and aborts the world in the rank's name.
+_UNDER_HYDRA = """trap : HUP INT TERM USR1 USR2
+{command} && exit
+status=$?
+trap '' PIPE
+{{ echo "cmd=abort exitcode=$status" >&"$PMI_FD"; }} 2>/dev/null
+exit $status
+"""
+_MOST_SCRIPT_BYTES = 1 << 16
+_MOST_WORDS = 300
+
+
+class ProgramRanks:
+    """One launch. Its ranks run a script in the run's scratch folder, which becomes the program.
+
+    The launcher thus sees none of the user's arguments, some of which it would take for its own.
+    """
+
+    def __init__(
+        self, site: Site, plan: GangPlan, argv: list[str], cwd: Path, env: Mapping[str, str]
+    ) -> None:
+        """`argv` starts with an absolute path. `cwd` and `env` are as `setup` left them."""
+        self._site, self._plan, self._argv, self._cwd, self._env = site, plan, argv, cwd, env
+        self._name = os.path.basename(argv[0])
+        self._files: list[str] = []
+        self._launcher = ""
+        self.in_doubt = False
+        """Whether the program's MPI is yet to be seen, and `check_running` should be called."""
+
+    def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> Launch:
+        """Give the command, and variables to add. Each rank first runs the lines of `prelude`."""
+        site, plan, env = self._site, self._plan, self._env
+        if _LAUNCHER_NAME.fullmatch(self._name):
+            raise CommandFailed(
+                f"Each of the task's ranks would run {self._name}. Start argv with the program "
+                "itself: execute adds the launcher, which `mpi` can name."
+            )
+        library = linked_library(self._argv[0], env)
+        self.in_doubt = library is None and plan.ranks > 1
+        if mpi and site.allocation is None and SLURM_TYPE.fullmatch(mpi):
+            mpi = None  # the same workflow runs on a laptop
+        if mpi:
+            self._check_stated(mpi, library)
+        else:
+            library = library or self._library_of_wrapped_program()
+            mpi = self._site_launcher(library)
+        if library and not mpi and site.allocation is None and library.mpiexec is None:
+            raise MpiNotFound(
+                f"{self._name} uses {_describe(library)}, whose mpiexec is neither beside it nor "
+                "on PATH. Load its module in `setup`, or give its path as `mpi`."
+            )
+        layout, heterogeneous = slurm_layout(site, plan)
+        launch = gang_launch(
+            layout,
+            cpus_per_rank=plan.cpus_per_rank,
+            heterogeneous=heterogeneous,
+            mpi=mpi,
+            needs_status=True,
+            library=library,
+            env=env,
+        )
+        types = (word.removeprefix("--mpi=") for word in launch.argv if word.startswith("--mpi="))
+        self._launcher = next(types) if launch.argv[0] == "srun" else launch.argv[0]
+        added = rank_environment(any(berth.oversubscribed for berth in plan.berths), env)
+        if launch.steps and not candidates("srun", self._cwd, env):
+            # `module purge` has unloaded Slurm's own module.
+            srun_folder = os.path.dirname(shutil.which("srun") or "")
+            added["PATH"] = os.pathsep.join([*os.get_exec_path(env), srun_folder])
+        argv = [*launch.argv, *PLAIN_BASH, self._write_script(prelude, rendezvous)]
+        return Launch(argv, added | launch.env, launch.steps)
+
+    def check_running(self) -> None:
+        """Look at what rank 0 has loaded, and refuse an MPI that the launcher does not suit."""
+        with suppress(FileNotFoundError, ValueError):  # rank 0 has yet to write it
+            pid = int(Path(self._files[1]).read_text())
+            if libraries := loaded_libraries(pid, self._env):
+                self.in_doubt = False
+                if all(library.rejects(self._launcher) for library in libraries):
+                    raise self._mismatch(self._launcher, libraries[0])
+
+    def close(self) -> None:
+        for path in self._files:
+            Path(path).unlink(missing_ok=True)
+
+    def _check_stated(self, mpi: str, library: MpiLibrary | None) -> None:
+        if library and self._plan.ranks > 1 and library.rejects(mpi):
+            raise self._mismatch(mpi, library)
+        if self._flavour(mpi) is Flavour.GFORKER:
+            raise CommandFailed(f"{mpi} reports success when a rank is killed. Use mpiexec.hydra.")
+
+    def _flavour(self, mpi: str) -> Flavour | None:
+        return None if SLURM_TYPE.fullmatch(mpi) else identify(mpi, self._env).flavour
+
+    def _site_launcher(self, library: MpiLibrary | None) -> str | None:
+        """The profile's launcher was chosen for the library that mpi4py loads."""
+        launcher = self._site.launcher
+        if not launcher or (library and not os.path.samefile(library.path, find_library().path)):
+            return None
+        if not SLURM_TYPE.fullmatch(launcher):
+            launcher = identify(launcher).path  # on our own PATH, not on the program's
+        return None if self._flavour(launcher) is Flavour.GFORKER else launcher
+
+    def _library_of_wrapped_program(self) -> MpiLibrary | None:
+        """Guess from the programs that are named in the arguments, or in a wrapper script."""
+        texts = [word[:_MOST_SCRIPT_BYTES] for word in self._argv[1:]]
+        for word in self._argv[:2]:  # the second, for `bash wrapper.sh`
+            if os.path.isfile(path := os.path.join(self._cwd, word)):
+                with suppress(OSError), open(path, "rb") as file:
+                    if b"\0" not in (data := file.read(_MOST_SCRIPT_BYTES)):
+                        texts.append(re.sub(r"(?m)^\s*#.*", "", os.fsdecode(data)))
+        words = dict.fromkeys([*self._argv[1:], *re.findall(r"[\w./+-]+", " ".join(texts))])
+        for word in islice(words, _MOST_WORDS):
+            for path in candidates(word, self._cwd, self._env)[:1]:
+                if os.access(path, os.X_OK) and (library := linked_library(path, self._env)):
+                    return library
+        return None
+
+    def _mismatch(self, mpi: str, library: MpiLibrary) -> CommandFailed:
+        launcher = f"srun --mpi={mpi}" if SLURM_TYPE.fullmatch(mpi) else mpi
+        remedy = repr(library.mpiexec) if library.mpiexec else "a Slurm type that suits it"
+        return CommandFailed(
+            f"{self._name} uses {_describe(library)}, which {launcher} does not suit: each of "
+            f"its {self._plan.ranks} ranks would fail, or run alone as rank 0. Set `mpi` to "
+            f"{remedy}."
+        )
+
+    def _write_script(self, prelude: str, rendezvous: Rendezvous) -> str:
+        env, scratch = self._env, RunFolder.at(self._site.directory, self._site.start).scratch
+        fd, path = tempfile.mkstemp(prefix=f"gang{self._plan.gang}.", suffix=".sh", dir=scratch)
+        self._files += [path, f"{path}.pid"]
+        # Some launchers put their own folder first on PATH, and Slurm sets the GPUs anew.
+        kept = {
+            name: env[name] for name in ("PATH", MARKER_VARIABLE, TICKET_VARIABLE) if name in env
+        }
+        users_gpus = env.get("CUDA_VISIBLE_DEVICES")
+        if users_gpus == os.environ.get("CUDA_VISIBLE_DEVICES"):
+            users_gpus = None
+        taskset = shlex.quote(shutil.which("taskset") or "taskset")
+        shares = [share for b in self._plan.berths for share in zip(b.cores, b.gpus, strict=True)]
+        cases = ""
+        for rank, (cores, gpus) in enumerate(shares):
+            visible = ",".join(gpus) if users_gpus is None else users_gpus
+            cases += f"{rank})\n{exports({'CUDA_VISIBLE_DEVICES': visible})}"
+            cases += exports(rendezvous.for_script(rank, env))
+            if cores:  # a site's cgroup may keep a step off them, which is no reason to fail
+                cases += f"{taskset} -pc {','.join(map(str, cores))} $$ &>/dev/null\n"
+            if rank == 0 and self.in_doubt:
+                cases += f"echo $$ >{shlex.quote(self._files[1])}\n"
+            cases += ";;\n"
+        hydra = self._flavour(self._launcher) in (Flavour.HYDRA, Flavour.INTEL)
+        start = _UNDER_HYDRA if hydra else "exec {command}\n"
+        unknown = "The launcher told this process no rank. Set mpi to one that suits the program."
+        with open(fd, "wb") as file:
+            script = (
+                f"{prelude}{exports(kept)}"
+                f'case "{_RANK}" in\n{cases}*) echo "{unknown}" >&2; exit 1;;\n'
+                f"esac\ncd {shlex.quote(str(self._cwd))} || exit\n"
+                + start.format(command=shlex.join(self._argv))
+            )
+            file.write(os.fsencode(script))
+        return path
+
+
+def _describe(library: MpiLibrary) -> str:
+    return f"{library.name} {library.version}".strip() + f" ({library.path})"

@@ -1,0 +1,184 @@
+"""Lends a task's writers to a program that uses the C client, and sees that it finishes them.
+
+Samples go from the program's ranks straight to the reader. Only terms and outcomes pass here.
+"""
+
+import os
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ranktide.streams.errors import StreamError
+from ranktide.streams.protocol import wire
+from ranktide.streams.sending import coalescer
+from ranktide.streams.writer import Writer
+
+from .listener import Caller, Door, Kind
+from .writer_handoff import Loan, counted
+
+#: How long a program may go on once its stream has failed, to report that in its own way.
+FAILED_GRACE_S = 10.0
+#: A rank that vanishes may have lost its node, which the controller must have time to find.
+VANISHED_GRACE_S = 60.0
+#: How often stderr is searched for the errors of ranks that could not reach the task.
+SEARCH_EVERY_S = 2.0
+_UNREPORTED = b"\nRanktide stream error: "
+
+
+class ProgramStreams(ExitStack):
+    """A writer is lent only once a rank asks for it, so other programs leave it untouched."""
+
+    def __init__(
+        self,
+        writers: Mapping[str, Writer],
+        named: bool,
+        address: str,
+        folder: Path | None,
+        progress: Callable[[], None],
+        stderr: int,
+    ) -> None:
+        """Unless the writers are `named` as their streams are, a lone one answers to any name."""
+        super().__init__()
+        self._writers, self._named, self._progress = writers, named, progress
+        self._loans: dict[str, Loan] = {}
+        self._claims: dict[Caller, tuple[Loan, int]] = {}
+        self._failure: str | None = None
+        self._vanished = False
+        self._stderr, self._searched = stderr, 0
+        self._give_up_at: float | None = None
+        self._door = Door(address, self._obey, self._note_hang_up)
+        self.callback(self._door.close)
+        fd, self.ticket = tempfile.mkstemp(prefix="streams.", suffix=".ticket", dir=folder)
+        self.callback(Path(self.ticket).unlink, missing_ok=True)
+        with open(fd, "wb") as file:
+            file.write(self._door.secret + counted(self._door.address.encode()))
+
+    def attend(self, process: subprocess.Popen[bytes], look: Callable[[], float | None]) -> int:
+        """Serve the program until it ends. `look` gives the seconds until its next call."""
+        self._door.wake_on(self._signal_of_end(process))
+        search_at = time.monotonic() + SEARCH_EVERY_S
+        while (code := process.poll()) is None:
+            if (now := time.monotonic()) >= search_at:
+                search_at = now + SEARCH_EVERY_S
+                if not self._failure and (error := self._unreported_error()):
+                    self._fail(error)
+            pauses = [search_at - now, look()]
+            pauses += [loan.tend_clock() for loan in self._loans.values()]
+            if self._give_up_at is not None:
+                if (left := self._give_up_at - time.monotonic()) <= 0:
+                    raise StreamError(f"{self._failure} The program went on, so it was ended.")
+                pauses.append(left)
+            self._door.serve(min(pause for pause in pauses if pause is not None))
+        return code
+
+    def check(self, crashed: bool) -> None:
+        """Raise if a stream has failed. A program's crash is a better cause than its traces."""
+        if crashed and self._vanished:
+            return
+        self._failure = self._failure or self._unreported_error()
+        if not self._failure and not crashed:
+            reasons = (loan.unfinished() for loan in self._loans.values())
+            self._failure = next(filter(None, reasons), None)
+        if self._failure:
+            raise StreamError(self._failure)
+
+    def _signal_of_end(self, process: subprocess.Popen[bytes]) -> int:
+        readable, writable = os.pipe()
+        self.callback(os.close, readable)
+
+        def watch() -> None:
+            with suppress(ChildProcessError):
+                os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            os.close(writable)
+
+        threading.Thread(target=watch, name="program-watcher", daemon=True).start()
+        return readable
+
+    def _obey(self, caller: Caller, kind: int, a: int, b: int, payload: bytes) -> None:
+        text = payload.decode(errors="replace")
+        if caller not in self._claims:
+            if kind == Kind.CLAIM:
+                self._claim(caller, text, a, b)
+            return
+        loan, rank = self._claims[caller]
+        if kind == Kind.WAITING:
+            loan.note_waiting(bool(a), b / 1e6)
+            self._progress()
+        elif kind == Kind.CLOSED:
+            loan.note_closed(rank, a, b, int.from_bytes(payload, "little"))
+            del self._claims[caller]
+            caller.send(wire.Kind.ACK)
+        elif kind == Kind.FAILED:
+            if a and not self._failure:
+                # As a Python writer does, leave it to the controller to end this attempt uncharged.
+                loan.note_waiting(True)
+                time.sleep(coalescer.ORPHAN_PATIENCE_S)
+                text = f"It lost its reader. {text} See the reader task's log for why."
+            caller.send(wire.Kind.ACK)
+            self._fail(f"Stream {loan.name!r} failed in rank {rank} of the program. {text}")
+
+    def _claim(self, caller: Caller, name: str, rank: int, ranks: int) -> None:
+        if len(self._writers) == 1 and not (name and self._named):
+            [name] = self._writers
+        if refusal := self._failure or self._objection(name, rank, ranks):
+            caller.send(wire.Kind.REFUSE, refusal.encode())
+            self._fail(refusal)
+            return
+        if name not in self._loans:
+            turn = self.enter_context(self._writers[name]._lend())
+            self._loans[name] = Loan(name, turn, ranks)
+            self.callback(lambda: self._loans[name].settle(self._failure))
+        loan = self._loans[name]
+        loan.opened.add(rank)
+        self._claims[caller] = loan, rank
+        caller.send(Kind.TERMS, loan.terms())
+
+    def _objection(self, name: str, rank: int, ranks: int) -> str | None:
+        if name not in self._writers:
+            return (
+                f"The program opened {f'stream {name!r}' if name else 'a stream with no name'}, "
+                f"but the task writes to {' and '.join(map(repr, self._writers))}. "
+                "Give ranktide_open the stream's name."
+            )
+        if (loan := self._loans.get(name)) and loan.ranks != ranks:
+            return (
+                f"Stream {name!r} was opened for {loan.ranks} ranks and for {ranks}. "
+                "Give ranktide_open the same number on every rank."
+            )
+        if loan and rank in loan.opened:
+            return (
+                f"Stream {name!r} was opened twice as rank {rank} of {ranks}. A program opens it "
+                "once on each rank, with that rank's own number. If this one does, its ranks each "
+                "ran alone: give `execute` the `mpi` that suits it."
+            )
+        return None
+
+    def _note_hang_up(self, caller: Caller) -> None:
+        if caller in self._claims and not self._failure:
+            loan, rank = self._claims[caller]
+            self._vanished = True
+            self._fail(loan.left_open(rank), VANISHED_GRACE_S)
+
+    def _fail(self, reason: str, grace_s: float | None = None) -> None:
+        if not self._failure:
+            self._failure = reason
+            self._give_up_at = time.monotonic() + (grace_s or FAILED_GRACE_S)
+        # This ends the other ranks' waits.
+        for caller, (loan, _) in self._claims.items():
+            self._door.hang_up(caller)
+            loan.note_waiting(False)
+        self._claims.clear()
+
+    def _unreported_error(self) -> str | None:
+        """Only what is new is searched, since a solver may print gigabytes."""
+        while len(text := os.pread(self._stderr, 1 << 20, self._searched)) >= len(_UNREPORTED):
+            if (start := text.find(_UNREPORTED)) >= 0:
+                rest = os.pread(self._stderr, 4096, self._searched + start + len(_UNREPORTED))
+                cause = rest.partition(b"\n")[0].decode(errors="replace").strip()
+                return f"A stream failed in the program. {cause}"
+            self._searched += len(text) - len(_UNREPORTED) + 1
+        return None

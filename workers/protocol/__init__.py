@@ -1,0 +1,1 @@
+"""The control messages between the controller, agents and ranks."""

@@ -1,0 +1,356 @@
+"""Control messages: controller to agent to rank, and back.
+
+The controller and its agents always come from one installation, so there is no version here.
+A ticket numbers one call within one gang. A blob is bytes that travel to each node once.
+"""
+
+import signal
+
+from msgspec import Raw, Struct
+
+from .base import Message, Record
+from .stream_messages import Bindings, StreamReport, StreamSupply
+from .use_messages import Used
+from .watchdog_messages import Examine, Examined, Imported, Prepare, Pulses
+
+
+class Berth(Record):
+    """What a gang holds on one node. The lists have an entry for each rank there."""
+
+    node: str
+    cores: list[list[int]]  # empty lists when slots outnumber cores: nothing is pinned then
+    gpus: list[list[str]]
+    threads: int
+    oversubscribed: bool
+
+
+class GangPlan(Record):
+    gang: int
+    berths: list[Berth]  # rank 0 is on the first node, whose agent runs the launcher
+    cpus_per_rank: int
+    command: bool  # one process, which starts programs on the berths
+    standby: int = 0  # the standby process that its ranks may be forked from
+
+    @property
+    def ranks(self) -> int:
+        return sum(len(berth.cores) for berth in self.berths)
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.command else self.ranks
+
+
+class Site(Record):
+    """What is the same for all of a run's agents and ranks."""
+
+    directory: bytes
+    start: int  # the controller's journal segment
+    cwd: bytes
+    allocation: bytes | None  # a pickled Allocation, under Slurm
+    launcher: str | None
+    warning_signal: int = signal.SIGUSR1
+
+
+class AgentOrders(Struct):
+    """Written by the controller, as JSON in the run's scratch folder."""
+
+    marker: str
+    hosts: list[str]
+    port: int
+    heartbeat_s: float
+    node_timeout_s: float
+    interface: str | None
+    local_node: str | None  # set outside Slurm, where the agent is the controller's child
+    controller_pid: int
+    controller_node: str
+    warning_signal: int
+
+
+class Leeway(Record):
+    """What a worker may go on after, when a call has failed on it."""
+
+    failures: int  # so many in a row, besides the first
+    device_errors: bool
+
+
+class Call(Record):
+    ticket: int
+    number: int
+    attempt: int
+    seed: int
+    key: bytes  # names its checkpoints
+    definition: int
+    shared: int  # the blob of a map's keywords, or 0 when `payload` is (args, kwargs)
+    payload: bytes
+    timeout_s: float
+    stall_timeout_s: float
+    bindings: Bindings | None
+    seeding: bytes = b""
+    """The workflow's seed for the global generators. Empty for a call that cannot draw."""
+    holders: tuple[tuple[str, str, int], ...] = ()
+    """Nodes outside the gang that may hold its checkpoints, with host and port."""
+    resizable: bool = False
+    """Whether a later attempt may have another number of ranks."""
+    leeway: Leeway | None = None
+
+
+# From the controller to an agent.
+
+
+class Welcome(Message):
+    site: Site
+
+
+class Rejoin(Message):
+    """The controller has given this agent up: end every rank, and say hello again."""
+
+
+class Shutdown(Message):
+    pass
+
+
+class Stopping(Message):
+    """The allocation is about to end. An agent sends it too, when Slurm signals its node."""
+
+    warning: bool = False  # and not SIGTERM
+
+
+class FreeCheckpoints(Message):
+    """No attempt will restore from this directory's memory."""
+
+    directory: bytes
+
+
+class Blob(Message):
+    id: int
+    data: bytes
+
+
+class Forget(Message):
+    blobs: list[int]
+
+
+class StartGang(Message):
+    plan: GangPlan
+
+
+class EndGang(Message):
+    gang: int
+    gently: bool
+    at_once: bool = False  # its job will start again, so nobody reads the launcher's last words
+
+
+class Assign(Message):
+    gang: int
+    first_ticket: int
+    count: int
+    blobs: list[int]
+    calls: Raw  # a list of Call, which the agent passes on unread
+
+
+class Recall(Message):
+    """Give back the calls that have not started."""
+
+    gang: int
+
+
+ToAgent = (
+    Welcome
+    | Rejoin
+    | Shutdown
+    | Stopping
+    | FreeCheckpoints
+    | Blob
+    | Forget
+    | StartGang
+    | EndGang
+    | Assign
+    | Recall
+    | StreamSupply
+    | Examine
+    | Prepare
+)
+
+
+# Between an agent and its ranks.
+
+
+class Setup(Message):
+    site: Site
+    plan: GangPlan
+    node: str
+    address: str
+
+
+class Calls(Message):
+    calls: list[Call]
+
+
+class Quit(Message):
+    pass
+
+
+ToRank = Setup | Blob | Forget | Calls | StreamSupply | Quit
+
+
+# From a rank, through its agent, to the controller.
+
+
+class Ready(Message):
+    """From rank 0, once all ranks are up."""
+
+    mpi: str = ""  # the library and its version, if they have loaded one
+
+
+class Done(Message):
+    """From rank 0, once every rank has returned."""
+
+    ticket: int
+    value: bytes | None  # None when a rank saw `stopping`, and the result is not to be trusted
+    seconds: float
+    last: bool = False  # the gang takes no more calls
+
+
+class Failure(Record):
+    exception: bytes
+    summary: str
+    traceback: str
+    permanent: bool
+    secondary: bool  # the kind of error that a rank gets when another one has died
+    rank: int
+    host: str
+    printed: bool = False
+    out_of_step: bool = False  # a collective found that the ranks make different calls
+
+
+class Failed(Message):
+    ticket: int
+    failure: Failure
+    seconds: float
+    last: bool = False  # the gang takes no more calls
+    damaging: bool = False  # its device or its MPI library has failed
+    origin: str = ""  # the error's class, and where it was raised
+
+
+class Holding(Message):
+    ticket: int
+    rank: int
+    checkpoint_bytes: int
+
+
+class Saved(Message):
+    """From rank 0: a checkpoint is safe at one level."""
+
+    ticket: int
+    step: int
+    on_disk: bool
+    parity: int = 0
+    age_s: float = 0  # of one that an earlier attempt left
+
+
+class Metrics(Message):
+    task: str
+    number: int
+    attempt: int
+    rank: int
+    step: int
+    values: dict[str, float]
+
+
+class Notice(Message):
+    text: str
+
+
+class StepsUsed(Message):
+    count: int
+
+
+class Unfit(Message):
+    """The gang came up wrong, and launching it again would not help."""
+
+    reason: str
+
+
+FromRank = (
+    Ready
+    | Done
+    | Failed
+    | StreamReport
+    | Holding
+    | Saved
+    | Metrics
+    | Notice
+    | StepsUsed
+    | Unfit
+    | Imported
+    | Used
+)
+
+
+# From an agent to the controller.
+
+
+class Hello(Message):
+    node: str
+    cores: list[int]
+    gpus: list[str]
+    memory_mb: int
+    step: int  # its Slurm step, which tells how many the job has used
+    chunk_address: tuple[str, int] | None = None  # where it serves its checkpoint memory
+
+
+class Heartbeat(Message):
+    pass
+
+
+class Reports(Message):
+    gang: int
+    items: list[FromRank]
+
+
+class Returned(Message):
+    gang: int
+    tickets: list[int]
+
+
+class TimedOut(Message):
+    gang: int
+    ticket: int
+
+
+class Blocked(Message):
+    """A call has waited on this stream for a while or, with None, does so no more."""
+
+    gang: int
+    ticket: int
+    stream: int | None  # counting its readers and then its writers
+
+
+class Broken(Message):
+    """A rank or the launcher ended unasked. `GangGone` follows."""
+
+    gang: int
+    rank: int | None
+
+
+class GangGone(Message):
+    gang: int
+    started: bool  # whether rank 0 became ready; only the first node knows
+    unstarted: list[int]
+    next_ticket: int  # calls from this one on never reached the agent's gang
+    ending: str  # how the launcher ended, and what it said
+
+
+ToController = (
+    Hello
+    | Heartbeat
+    | Stopping
+    | Reports
+    | Returned
+    | TimedOut
+    | Blocked
+    | Broken
+    | GangGone
+    | Pulses
+    | Examined
+)

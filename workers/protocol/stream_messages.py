@@ -1,0 +1,160 @@
+"""The control messages that concern streams. Agents pass them on unread."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from msgspec import field
+
+from .base import Message, Record
+
+
+class Destination(Record):
+    """The ranks of one reader, and the numbers that a writer opens with there."""
+
+    addresses: list[bytes]
+    secret: bytes
+    member: int
+    attempt: int
+
+
+class WriterBinding(Record):
+    member: int
+    destinations: list[Destination]  # empty when the stream does not need this member's samples
+    atomic: bool = False
+    finite: bool | tuple[str, ...] = False
+    batched: bool = False  # then `member` is the label of the batch
+
+
+class ReaderBinding(Record):
+    buffer: bytes
+    secret: bytes
+    member_period: int = 0  # in a replay, what each epoch adds to the members' numbers
+    most_bytes: int | None = None
+
+
+class Bindings(Record):
+    """What the futures and stream ends among a call's arguments stand for."""
+
+    results: dict[int, int]  # job number to blob
+    writers: dict[str, WriterBinding]
+    readers: dict[str, ReaderBinding]
+
+
+class StreamSupply(Message):
+    gang: int
+    ticket: int
+    stream: str
+    finished: int
+    total: int | None
+    ended: bool
+    roster: bytes
+    verdicts: list[str]  # on each Inquiry so far: empty, or why the checkpoint is outdated
+    orders: bytes = b""  # for a keeper, whose `finished` counts the lots of Orders so far
+
+
+class Listening(Message):
+    ticket: int
+    stream: str
+    rank: int
+    address: bytes
+    complete: list[tuple[int, int]]  # ranges of the members that its checkpoint holds whole
+
+
+class Inquiry(Message):
+    """Are the members in a checkpoint's rosters still the same?"""
+
+    ticket: int
+    stream: str
+    tokens: list[bytes]
+
+
+class Ending(IntEnum):
+    COMPLETE = 1
+    INCOMPLETE = 2
+
+
+class Orders(Record):
+    """What a keeper is to do, in this order."""
+
+    reopen: bool = False  # the dataset is no longer complete
+    set_aside: list[int] = field(default_factory=list)  # members
+    drop: list[int] = field(default_factory=list)  # deliveries
+    accept: list[tuple[int, int, int, bytes, bytes]] = field(default_factory=list)
+    """Each is a delivery, and its member's number, width (0 unless a batch), key and parameters."""
+    seal: bool = False
+    end: Ending | None = None
+
+
+class KeptRow(NamedTuple):
+    """A dataset's `Kept`, for processes that have no need of h5py."""
+
+    member: int
+    key: str
+    length: int
+    shard: str
+    start: int
+    width: int = 1
+
+
+class Surveyed(Message):
+    """A keeper's first word: where it listens, and the members on disk."""
+
+    ticket: int
+    stream: str
+    address: bytes
+    members: list[KeptRow]
+
+
+class Obeyed(Message):
+    ticket: int
+    stream: str
+
+
+class Sealed(Message):
+    """These members are now in a shard that has its final name."""
+
+    ticket: int
+    stream: str
+    members: list[KeptRow]
+
+
+class SavesAtStop(Message):
+    """The reader saves when the allocation ends, even if it is starved."""
+
+    ticket: int
+    stream: str
+
+
+class Differs(Message):
+    """A writer's samples are not those that its earlier attempt sent."""
+
+    ticket: int
+    stream: str
+    text: str
+
+
+class Waited(Message):
+    """More time that rank 0 of a call has waited on a stream."""
+
+    ticket: int
+    stream: str
+    reading: bool
+    seconds: float
+
+
+class Filled(Message):
+    """The samples in one reader rank's buffer, and its totals for this attempt."""
+
+    ticket: int
+    stream: str
+    rank: int
+    held: int
+    received: int
+    drawn: int
+    capacity: int
+
+
+StreamReport = (
+    Listening | Inquiry | Surveyed | Obeyed | Sealed | SavesAtStop | Differs | Waited | Filled
+)
+"""From a rank to the controller. Each has the ticket of its call."""

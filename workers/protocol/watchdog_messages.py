@@ -1,0 +1,77 @@
+"""Control messages about progress, hangs and standby processes."""
+
+from .base import Message, Record
+
+
+class Pulse(Record):
+    """One rank, as its agent sees it. Only differences between its totals mean anything."""
+
+    rank: int
+    ticket: int  # 0 between calls
+    quiet_s: float  # since its last progress
+    stopped_s: float  # since a signal or a debugger stopped it
+    collectives: int
+    waited_s: float  # for other ranks, in collectives
+    excused_s: float  # for a stream, or for a core on a shared machine
+    frozen_s: float = 0  # the part of quiet_s for which none of its threads has had a turn
+    on_stream: bool = False  # it waits for one
+
+
+class Pulses(Message):
+    gang: int
+    pulses: list[Pulse]
+
+
+class Examine(Message):
+    """The gang seems to hang. The agent answers with `Examined`."""
+
+    gang: int
+
+
+class Finding(Record):
+    rank: int
+    pid: int
+    state: str  # the letter that ps shows
+    stacks: str  # as faulthandler prints them; empty if the rank did not answer
+    ticket: int
+    returned: bool
+    collectives: int
+    last_collective: str
+    current: bool  # false if the rank has not run the thread that notes those two for a while
+
+
+class Program(Record):
+    """A process that a task started."""
+
+    pid: int
+    name: str
+    state: str
+
+
+class Examined(Message):
+    gang: int
+    ranks: list[Finding]
+    programs: list[Program]
+
+
+class Imports(Record):
+    """What a rank has imported, and under which conditions."""
+
+    steps: list[tuple[str, dict[bytes, bytes | None]]]
+    """Modules in order, each with the variables that had been set or unset since the last."""
+    files: dict[str, bytes]  # of the top-level packages
+    environment: dict[bytes, bytes]  # what libraries and the interpreter read as they load
+
+
+class Imported(Message):
+    """From rank 0 of a call that has run for a while with torch loaded."""
+
+    ticket: int
+    imports: Imports
+
+
+class Prepare(Message):
+    """Keep a process ready that has made these imports."""
+
+    standby: int
+    imports: Imports

@@ -1,0 +1,87 @@
+"""A rank's end of the socket to its agent."""
+
+import fcntl
+import os
+import signal
+import socket
+import threading
+from collections import deque
+
+import msgspec
+
+from ..agent.rank_listener import peer_is_this_user
+from ..ipc.framing import GREETING, Unframer, agent_address, frame, rank_token
+from ..protocol import messages as p
+from ..protocol import stream_messages as sm
+
+_decode = msgspec.msgpack.Decoder(p.ToRank).decode
+
+
+class Channel:
+    def __init__(self, marker: str, secret: bytes, gang: int) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.connect(agent_address(marker))
+        if not peer_is_this_user(self._socket):
+            raise PermissionError("Another user's process holds the address of this node's agent.")
+        self._socket.sendall(GREETING.pack(rank_token(secret), gang))
+        fds = socket.recv_fds(self._socket, 1, 4)[1]
+        if not fds:
+            raise SystemExit("The agent has already ended this gang.")
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        lifeline, self.pulse_fd, self.dashboard_fd, self.tickets_fd = fds
+        die_with(lifeline)
+        # A forked child that kept the socket open would hide this rank's death.
+        os.register_at_fork(after_in_child=self._socket.close)
+        self._unframer = Unframer()
+        self._inbox: deque[p.ToRank] = deque()
+        self._sending = threading.Lock()
+        self._receiving = threading.Lock()
+        self.supplies: dict[tuple[int, str], sm.StreamSupply] = {}
+
+    def announce(self, rank: int) -> None:
+        """Before any message, so that the agent can say which rank died."""
+        self._socket.sendall(frame(rank))
+
+    def send(self, message: p.FromRank) -> None:
+        data = frame(message)
+        with self._sending:
+            self._socket.sendall(data)
+
+    def receive(self) -> p.ToRank:
+        while not self._inbox:
+            self._read(0)
+        return self._inbox.popleft()
+
+    def poll(self) -> None:
+        """Take in what has arrived, while a task runs. Any thread may call it."""
+        if self._receiving.acquire(blocking=False):
+            try:
+                while True:
+                    self._read(socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                pass
+            finally:
+                self._receiving.release()
+
+    def _read(self, flags: int) -> None:
+        data = self._socket.recv(1 << 17, flags)
+        if not data:
+            os._exit(1)
+        for message in map(_decode, self._unframer.feed(data)):
+            if isinstance(message, sm.StreamSupply):
+                self.supplies[message.ticket, message.stream] = message
+            else:
+                self._inbox.append(message)
+
+
+def die_with(lifeline: int) -> None:
+    """Have the kernel kill our process group when the pipe's other end closes.
+
+    Unlike a watching thread, this works while a task holds the GIL.
+    """
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,33 @@
+"""Tells the controller how full the buffers of a call's readers are."""
+
+from ..calls import arguments
+from ..protocol import stream_messages as sm
+from .agent_link import Channel
+
+TELL_EVERY_S = 0.5
+
+
+class Gauges:
+    """For a thread other than the task's, since a slow reader is the one worth hearing of."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._told: list[sm.Filled] = []
+        self._due = 0.0
+
+    def look(self, now: float, ticket: int, rank: int) -> None:
+        if now < self._due or (binder := arguments.current) is None:
+            return
+        try:
+            ends = binder.stream_ends()
+        except RuntimeError:  # the task is opening another end
+            return
+        fills = [
+            sm.Filled(ticket, name, rank, *end._gauge())
+            for (kind, name), end in ends.items()
+            if kind == "reader"
+        ]
+        for fill in fills:
+            if fill not in self._told:
+                self._channel.send(fill)
+        self._told, self._due = fills, now + TELL_EVERY_S

@@ -1,0 +1,95 @@
+"""Decides when a worker takes no more calls, so that the controller replaces it.
+
+The rank has to decide this itself, since it holds further calls before the controller can answer.
+"""
+
+import re
+import sys
+import traceback
+
+from ..errors import CommandFailed
+from ..protocol import messages as p
+
+LONGEST_FAILING_S = 30
+"""Beside so much time spent on failures in a row, a new process costs little."""
+
+_DEVICE_PACKAGES = ("mpi4py", "torch.distributed", "cupy_backends", "pycuda", "numba.cuda", "cuda.")
+_DEVICE_CLASSES = {"AcceleratorError", "OutOfMemoryError", "XlaRuntimeError", "JaxRuntimeError"}
+_DEVICE_WORDS = re.compile(
+    r"\b(cuda|hip|xpu|nccl|rccl|mpi|cudnn|cublas|cufft|cusolver|cusparse|miopen)"
+    r"[ _]?(runtime |driver )?(err|fail|status_|out of memory)"
+    r"|\bnccl\w+error|device-side assert|\b(ur|ze)_result_error",
+    re.IGNORECASE,
+)
+_NO_LEEWAY = p.Leeway(0, False)
+
+
+class Fitness:
+    def __init__(self, device: str) -> None:
+        self.spent = False
+        """Whether the worker has ended its last call."""
+        self.damaged = False
+        """Whether its device or its MPI library has failed. No later result of it counts."""
+        self._device = None if device == "cpu" else device
+        self._last_failed = 0  # that call's number, unless a call has succeeded since
+        self._doubtful = 0
+        self._failing_s = 0.0
+
+    def note_success(self) -> None:
+        if self._last_failed:
+            self._last_failed, self._doubtful, self._failing_s = 0, 0, 0.0
+        if self.damaged or ((self._device or "mpi4py.MPI" in sys.modules) and self._finds_damage()):
+            self.spent = True
+
+    def note_failure(self, call: p.Call, error: BaseException, report: p.Failed) -> None:
+        """Also completes the report."""
+        leeway = call.leeway or _NO_LEEWAY
+        report.origin = _origin(error)
+        report.damaging = is_device_error(error) or self._finds_damage()
+        self.damaged |= report.damaging
+        self._doubtful += self._last_failed not in (0, call.number) and not report.failure.permanent
+        self._last_failed = call.number
+        self._failing_s += report.seconds
+        self.spent = report.last = (
+            (self.damaged and not leeway.device_errors)
+            or self._doubtful > leeway.failures
+            or self._failing_s > LONGEST_FAILING_S
+        )
+
+    def _finds_damage(self) -> bool:
+        """A kernel's error shows only at the next use of the device, and a task may catch it."""
+        torch, mpi = sys.modules.get("torch"), sys.modules.get("mpi4py.MPI")
+        if self._device and torch and torch.cuda.is_initialized():
+            try:
+                torch.cuda.synchronize(self._device)
+            except RuntimeError:
+                return True
+        return bool(mpi and mpi.Is_finalized())
+
+
+def is_device_error(error: BaseException) -> bool:
+    """Whether it, or an error that led to it, came from an accelerator or from MPI."""
+    pending: list[BaseException | None] = [error]
+    seen = set()
+    while pending:
+        # A failed program's errors, which the message quotes, ended with its own process.
+        if (one := pending.pop()) is None or id(one) in seen or isinstance(one, CommandFailed):
+            continue
+        seen.add(id(one))
+        if (
+            str(type(one).__module__).startswith(_DEVICE_PACKAGES)
+            or type(one).__name__ in _DEVICE_CLASSES
+            or _DEVICE_WORDS.search("".join(traceback.format_exception_only(one)))
+        ):
+            return True
+        pending += one.__cause__, one.__context__
+        pending += one.exceptions if isinstance(one, BaseExceptionGroup) else ()
+    return False
+
+
+def _origin(error: BaseException) -> str:
+    """The same for errors with one cause, whose messages may differ with each item."""
+    frames = [
+        (frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    return ascii((type(error).__name__, *frames[-1:]))

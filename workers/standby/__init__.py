@@ -1,0 +1,1 @@
+"""Standby processes, from which a restarted rank is forked with torch already imported."""

@@ -1,0 +1,90 @@
+"""An agent's standby processes, from which ranks are forked with torch already imported."""
+
+import os
+import selectors
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import msgspec
+
+from ranktide.slurm.launch.steps import step_environment
+
+from ..agent.rank_listener import Doorway
+from ..ipc.memfd import memory_file
+from ..protocol import messages as p
+from ..protocol.watchdog_messages import Imports, Prepare
+from ..system.processes import MARKER_VARIABLE, gang_marker
+from .import_log import read_at_start
+from .process_state import stub_marker
+
+SWITCH_VARIABLE = "RANKTIDE_STANDBY"
+MOST_KEPT = 2
+IMPORTS, STUB = b"i", b"s"
+
+
+def _conditions(imports: Imports) -> dict[bytes, bytes]:
+    """Members of one sweep see different GPUs, and each would replace the others' standby."""
+    return imports.environment | {b"CUDA_VISIBLE_DEVICES": b""}
+
+
+class _Process:
+    def __init__(self, orders: p.AgentOrders, imports: Imports) -> None:
+        self.conditions = _conditions(imports)
+        env = {os.fsencode(k): os.fsencode(v) for k, v in step_environment(os.environ).items()}
+        env = {name: text for name, text in env.items() if name not in read_at_start(env)}
+        # Gang 0 does not exist, and the padding leaves a forked rank room for its own gang.
+        env[MARKER_VARIABLE.encode()] = gang_marker(orders.marker, 0).encode() + b"." * 20
+        self._control, theirs = socket.socketpair()
+        self._control.setblocking(False)
+        module = "ranktide.workers.standby.fork_server"
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(orders.warning_signal)],
+                env=env | imports.environment,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def send(self, kind: bytes, fd: int) -> None:
+        with suppress(OSError):  # it has ended or is stuck, and ranks start cold
+            socket.send_fds(self._control, [kind], [fd])
+
+    def end(self) -> None:
+        """The ranks that it has forked go on."""
+        self._control.close()
+        self.process.kill()
+
+
+class Standbys:
+    def __init__(
+        self, orders: p.AgentOrders, secret: bytes, selector: selectors.BaseSelector
+    ) -> None:
+        self._orders = orders
+        self._processes: dict[int, _Process] = {}  # the one least recently wanted first
+        self._doorway = Doorway(stub_marker(orders.marker), secret, selector, self._on_stub)
+
+    def prepare(self, message: Prepare) -> None:
+        if os.environ.get(SWITCH_VARIABLE) == "0":
+            return
+        standby = self._processes.pop(message.standby, None)
+        # One that ended by itself has objected to these imports, and would do so again.
+        killed = standby and (standby.process.poll() or 0) < 0
+        if standby and (killed or standby.conditions != _conditions(message.imports)):
+            standby.end()
+            standby = None
+        if len(self._processes) >= MOST_KEPT:
+            self._processes.pop(next(iter(self._processes))).end()
+        with suppress(OSError), open(memory_file("imports"), "wb") as file:
+            standby = standby or _Process(self._orders, message.imports)
+            self._processes[message.standby] = standby
+            file.write(msgspec.msgpack.encode(message.imports))
+            file.flush()
+            standby.send(IMPORTS, file.fileno())
+
+    def _on_stub(self, number: int, sock: socket.socket) -> None:
+        with sock:
+            if standby := self._processes.get(number):
+                standby.send(STUB, sock.fileno())

@@ -1,0 +1,1 @@
+"""What agents and ranks need to know of Linux and of MPI libraries."""

@@ -1,0 +1,41 @@
+"""Puts the workflow's values in place of a worker's own, and takes them out again."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .variable_paths import Place, read, write
+
+
+class Values(NamedTuple):
+    places: list[Place]
+    pickled: bytes  # a list, so that what is one object in the workflow is one here
+    mutable: bool
+
+
+class Override:
+    def __init__(self, values: Values, chosen: Iterable[int] | None = None) -> None:
+        """`chosen` are the positions of the values to use, if not all. It imports their modules."""
+        self._values = values
+        self._loaded: list[Any] = pickle.loads(values.pickled)
+        self._used = False
+        positions = range(len(values.places)) if chosen is None else chosen
+        self._targets = [
+            (position, values.places[position].owner(), values.places[position].steps[-1])
+            for position in positions
+        ]
+        self._own = [read(owner, step) for _, owner, step in self._targets]
+
+    def apply(self) -> None:
+        """Before each call, since the last may have rebound the values or changed them in place."""
+        if self._used and self._values.mutable:
+            self._loaded = pickle.loads(self._values.pickled)
+        self._used = True
+        for position, owner, step in self._targets:
+            if read(owner, step) is not self._loaded[position]:
+                write(owner, step, self._loaded[position])
+
+    def undo(self) -> None:
+        for (_, owner, step), value in zip(self._targets, self._own, strict=True):
+            if read(owner, step) is not value:  # an enum refuses even its own member
+                write(owner, step, value)
