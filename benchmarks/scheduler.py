@@ -29,7 +29,7 @@ class Gang:
         self.ranks = command.shape.ranks
         self.nodes = [share.node for share in command.placement]
         self.ready_at = ready_at
-        self.jobs = deque()
+        self.calls = deque()
         self.running_since = None
 
 
@@ -60,14 +60,14 @@ class Simulation:
                     self.gangs[number] = Gang(command, self.now + LAUNCH_S)
                     for node in self.gangs[number].nodes:
                         self.gangs_on[node].add(number)
-                case e.Dispatch(number, jobs):
+                case e.Dispatch(number, calls):
                     gang = self.gangs[number]
-                    if not gang.jobs:
+                    if not gang.calls:
                         self.at(max(self.now, gang.ready_at), self.start, number)
-                    gang.jobs += jobs
-                    self.queued -= len(jobs)
+                    gang.calls += calls
+                    self.queued -= len(calls)
                 case e.Retire(number):
-                    assert not self.remove(number).jobs
+                    assert not self.remove(number).calls
                 case _:
                     raise AssertionError(command)
 
@@ -76,9 +76,9 @@ class Simulation:
             self.gangs_on[node].remove(number)
         return self.gangs.pop(number)
 
-    def submit(self, jobs):
-        self.queued += len(jobs)
-        return [e.Submit(self.demands[job], [job]) for job in jobs]
+    def submit(self, calls):
+        self.queued += len(calls)
+        return [e.Submit(self.demands[call], [call]) for call in calls]
 
     def start(self, number):
         if gang := self.gangs.get(number):
@@ -91,8 +91,8 @@ class Simulation:
             seconds, gang.running_since = self.now - gang.running_since, None
             self.busy -= gang.ranks
             self.finished += 1
-            gang.jobs.popleft()
-            if gang.jobs:
+            gang.calls.popleft()
+            if gang.calls:
                 self.start(number)
             self.tell(e.Finished(number, 1, seconds))
 
@@ -105,7 +105,7 @@ class Simulation:
         lost = [self.remove(number) for number in list(self.gangs_on[node])]
         self.busy -= sum(gang.ranks for gang in lost if gang.running_since is not None)
         self.losses += 1
-        self.tell(e.NodeLost(node), *self.submit([job for gang in lost for job in gang.jobs]))
+        self.tell(e.NodeLost(node), *self.submit([call for gang in lost for call in gang.calls]))
         self.at(self.now + 3600, self.lose_node)
 
     def run(self):

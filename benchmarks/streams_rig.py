@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from ranktide.streams import Fifo
-from ranktide.streams.endpoints import Supply, reading, writing
+from ranktide.streams.endpoints import StreamProgress, reading, writing
 from ranktide.streams.protocol.wire import Address
 
 SLAB_BYTES = 64 << 20
@@ -36,13 +36,13 @@ def open_writer(addresses, secret, member=0):
 
 def open_reader(pipe, secret, size, comm=None):
     """Its stream ends once there is something to read from `pipe`."""
-    supply, ask_at = Supply(0, None, False), 0.0
+    supply, ask_at = StreamProgress(0, None, False), 0.0
 
     def latest_supply():
         # Stands in for the controller, and like it costs the reader next to nothing.
         nonlocal supply, ask_at
         if time.monotonic() > ask_at:
-            supply, ask_at = Supply(0, None, pipe.poll()), time.monotonic() + 0.01
+            supply, ask_at = StreamProgress(0, None, pipe.poll()), time.monotonic() + 0.01
         return supply
 
     return reading(

@@ -12,7 +12,11 @@ if TYPE_CHECKING:
     from .memory.housekeeping import free_memory
 else:
     # Node agents import `housekeeping`, and should not pay for numpy.
-    _MODULES = {"Checkpointer": ".checkpointer", "free_memory": ".housekeeping", "load": ".reading"}
+    _MODULES = {
+        "Checkpointer": ".checkpointer",
+        "free_memory": ".memory.housekeeping",
+        "load": ".disk.reader",
+    }
 
     def __getattr__(name):
         if name in _MODULES:

@@ -18,7 +18,7 @@ from ranktide.common.durations import Duration
 from .checks.divergence import MetricWatch, Onset
 from .disk.writer import on_disk
 from .errors import Preempted
-from .host import Alone, Host
+from .host import Host, StandaloneHost
 from .memory.remote import Holder
 from .ranks.topology import Site
 from .restore.restorer import Restorer
@@ -77,7 +77,7 @@ class Checkpointer:
             "timeout": timeout,
         }
         self._settings = Settings.parse(**self._options)
-        self._host = Alone() if host is None else host
+        self._host = StandaloneHost() if host is None else host
         self._cadence = Cadence()
         self._metrics = MetricWatch()
         self._site: Site | None = None
@@ -207,7 +207,7 @@ class Checkpointer:
             if saver:
                 saver.abandon()
             site.team.free()
-            if isinstance(self._host, Alone):
+            if isinstance(self._host, StandaloneHost):
                 self._host.end()
 
     def __enter__(self) -> Self:
@@ -260,14 +260,14 @@ class Checkpointer:
             raise RuntimeError("This Checkpointer is closed. Make a new one on its directory.")
         if self._site is None:
             self._site = Site(self._comm, self.directory, self._settings.timeout_s, self._holders)
-            if isinstance(self._host, Alone):
+            if isinstance(self._host, StandaloneHost):
                 self._host.start()
         return self._site
 
     def _open_saver(self) -> Saver:
         site = self._open()
         if self._saver is None:
-            if isinstance(self._host, Alone) and site.leads_node:
+            if isinstance(self._host, StandaloneHost) and site.leads_node:
                 self._host.sweep(site.path)
             self._saver = Saver(
                 site, self._settings, self._host, self._cadence.costs_s.append, self._resizable

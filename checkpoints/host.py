@@ -39,7 +39,7 @@ class Host(Protocol):
         return
 
 
-class Alone(Host):
+class StandaloneHost(Host):
     """The host of a program that no Run supervises.
 
     It is stopping after SIGUSR1 and, in a Slurm job, after SIGTERM or close to the time limit.

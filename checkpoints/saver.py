@@ -21,8 +21,8 @@ from .memory import erasure, housekeeping
 from .memory.encoder import Encoder, parity_bytes
 from .memory.slots import Manifest, Saved, Slot
 from .memory.stripes import form_groups, lay_out, longest_chunk
-from .ranks.background import Job
-from .ranks.group import GRACE_S, Team
+from .ranks.background import BackgroundWork
+from .ranks.group import GRACE_S, RankGroup
 from .ranks.topology import Site
 from .settings import Settings
 from .state.capture import Capture
@@ -47,7 +47,7 @@ class Saver:
         self._site, self._host, self._measured = site, host, measured
         self._record = site.begin_attempt(host.notify)
         self._folder = site.memory_folder(self._record)
-        self.team = Team(site.comm, settings.timeout_s, site.abandoned)
+        self.team = RankGroup(site.comm, settings.timeout_s, site.abandoned)
         self._disk = Flusher(site, settings, host)
         self._threaded = site.team.allows_threads
         self._encoder = Encoder(self.team)
@@ -55,8 +55,8 @@ class Saver:
         self._stagings: dict[Any, Staging] = {}
         self._serial = 0
         self._latest: Saved | None = None
-        self._protecting: Job | None = None
-        self._warming: Job | None = None
+        self._protecting: BackgroundWork | None = None
+        self._warming: BackgroundWork | None = None
         self._held_bytes = 0
         self._told: set[str] = set()
         self._claimed = False
@@ -115,11 +115,15 @@ class Saver:
         except Exception as error:
             if self.team.size > 1:  # the others must not wait for this rank
                 refusal = Offer(step, error=f"{type(error).__name__}: {error}")
-                self._protecting = Job(lambda: self._protect(slot, refusal), self._threaded)
+                self._protecting = BackgroundWork(
+                    lambda: self._protect(slot, refusal), self._threaded
+                )
             raise
         offer = offer._replace(blocked_s=time.perf_counter() - began, first=first, onset=onset)
         checked = capture if first and (capture.replicas or self._resizable) else None
-        self._protecting = Job(lambda: self._protect(slot, offer, checked), self._threaded)
+        self._protecting = BackgroundWork(
+            lambda: self._protect(slot, offer, checked), self._threaded
+        )
         if checked:
             self.wait()  # the checks read the state itself
 
@@ -222,7 +226,7 @@ class Saver:
         if first:
             self._site.drop_older_attempts(self._record, self.team)
             if not shortage and not self._site.abandoned.is_set():
-                self._warming = Job(lambda: self._warm(slot))
+                self._warming = BackgroundWork(lambda: self._warm(slot))
         self._mark_saved()
         self._measured(max(offer.blocked_s for offer in offers) + time.thread_time() - began)
         if to_disk and not shortage:

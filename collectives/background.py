@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from .transport.peer_watch import Watch
+from .transport.peer_watch import PeerWatch
 
 Result = TypeVar("Result")
 
@@ -44,7 +44,7 @@ _quick_switching = _QuickSwitching()
 class Handle(Generic[Result]):
     """A collective in flight. Leave its array alone until `wait` has returned."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: PeerWatch) -> None:
         self._future: Future[Result] = Future()
         self._future.set_running_or_notify_cancel()  # The other ranks count on it.
         self._noticed = False
@@ -75,7 +75,7 @@ class Handle(Generic[Result]):
 class Background:
     """Runs collectives in the order of their calls, which is the same on every rank."""
 
-    def __init__(self, watch: Watch) -> None:
+    def __init__(self, watch: PeerWatch) -> None:
         from mpi4py import MPI
 
         self.handles: list[Handle[Any]] = []

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 import numpy as np
 
 from . import arrays
-from .algorithms.calls import Call
+from .algorithms.calls import CollectiveCall
 from .arrays import as_array, dense
 from .background import Handle
 from .errors import CollectiveMismatch
@@ -29,7 +29,7 @@ Array = TypeVar("Array")
 Op = Literal["sum", "mean", "min", "max", "prod"]
 Compression = Literal["bf16", "int8"]
 
-_BARRIER = Call("barrier()")
+_BARRIER = CollectiveCall("barrier()")
 _ALLREDUCE, _BROADCAST, _ALLGATHER, _REDUCE_SCATTER, _ALLTOALL = range(len(COLLECTIVES))
 
 
@@ -150,13 +150,13 @@ class Communicator:
             raise
         made = []
 
-        def allocate(call: Call) -> bool:
+        def allocate(call: CollectiveCall) -> bool:
             if agreed := self._hierarchy.agree(call):
                 made.append(self._hierarchy.shared_array(template.shape, template.dtype))
             return agreed
 
         self._session.run(
-            Call(f"empty() of {template.dtype} with shape {template.shape}"), allocate
+            CollectiveCall(f"empty() of {template.dtype} with shape {template.shape}"), allocate
         )
         if (array := made[0]) is None:
             if template.size and self._hierarchy.native_board and self.rank == 0:
@@ -255,7 +255,7 @@ class Communicator:
         def broadcast(path: Any) -> None:
             hierarchy.run(planner.plan("broadcast", path.dtype, path.shape), path, path, None)
 
-        def step(call: Call) -> bool:
+        def step(call: CollectiveCall) -> bool:
             if not hierarchy.agree(call):
                 return False
             if self._nccl is None:
@@ -281,7 +281,7 @@ class Communicator:
         """
         self._session.background.settle()
         with suppress(CollectiveMismatch):
-            call = Call(f"{name}() with arguments that it refused")
+            call = CollectiveCall(f"{name}() with arguments that it refused")
             self._session.perform(call, self._hierarchy.agree)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import activity
 from .algorithms.call_check import free_closed
-from .algorithms.calls import Call, Planner, Route
+from .algorithms.calls import CollectiveCall, Planner, Route
 from .algorithms.dispatch import Hierarchy
 from .background import Background
 from .discovery import discover, duplicate, finish
@@ -46,7 +46,7 @@ class Session:
         self._why_unusable = ""
         self._in_call = threading.Lock()
         self._pid = os.getpid()
-        self._small: dict[tuple[Any, ...], Call] = {}
+        self._small: dict[tuple[Any, ...], CollectiveCall] = {}
         self._last_text = ""
         self._texts: dict[bytes, str] = {}  # by digest, for the calls that C repeats
         finish(private.Ibarrier(), timeout_s)
@@ -60,14 +60,14 @@ class Session:
             text = self._texts.get(board.digest.to_bytes(8, sys.byteorder), text)
         return self.hierarchy.current_call(), text, self.hierarchy.watch.waited_s
 
-    def run(self, call: Call, step: Callable[..., bool], *arguments: Any) -> None:
+    def run(self, call: CollectiveCall, step: Callable[..., bool], *arguments: Any) -> None:
         """Finish whatever is in flight, and then do as `perform`."""
         if self.background.handles:
             self.background.drain()
         self.perform(call, step, *arguments)
         self._allow_repeats()
 
-    def perform(self, call: Call, step: Callable[..., bool], *arguments: Any) -> None:
+    def perform(self, call: CollectiveCall, step: Callable[..., bool], *arguments: Any) -> None:
         """Call `step(call, *arguments)`, which tells whether the ranks agreed."""
         self.check_usable()
         board = self.hierarchy.native_board
@@ -122,7 +122,7 @@ class Session:
         else:
             self.repeat = self._repeat_small
 
-    def remember(self, call: Call, x: Any) -> None:
+    def remember(self, call: CollectiveCall, x: Any) -> None:
         """Let later allreduces like this uncompressed one skip their checks."""
         if call.route is Route.SMALL and call.reduction and len(self._small) < _MOST_REMEMBERED:
             self._small[call.reduction.op, x.dtype, x.shape] = call

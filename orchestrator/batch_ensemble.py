@@ -1,4 +1,4 @@
-"""The results of `Run.map` for a task with `batch=`. Its jobs are batches, and it shows items."""
+"""The results of `Run.map` for a task with `batch=`. Its calls are batches, and it shows items."""
 
 from collections.abc import Iterator
 from itertools import repeat
@@ -15,15 +15,15 @@ class BatchEnsemble(Ensemble[Item, R]):
         super().__init__(*args)
         self._width = width
 
-    def _results_of(self, job: int, value: Any) -> Iterator[Any]:
-        return repeat(None, len(self._span(job))) if value is None else iter(rows_of(value))
+    def _results_of(self, call: int, value: Any) -> Iterator[Any]:
+        return repeat(None, len(self._span(call))) if value is None else iter(rows_of(value))
 
-    def _items_of(self, job: int) -> list[Item]:
-        span = self._span(job)
+    def _items_of(self, call: int) -> list[Item]:
+        span = self._span(call)
         return stretch(self._items, span.start, span.stop)
 
     def _count_ended(self) -> int:
-        return sum(len(self._span(job)) for job in self._finish_order[:])
+        return sum(len(self._span(call)) for call in self._finish_order[:])
 
-    def _span(self, job: int) -> range:
-        return range(job * self._width, min((job + 1) * self._width, self._fed))
+    def _span(self, call: int) -> range:
+        return range(call * self._width, min((call + 1) * self._width, self._fed))

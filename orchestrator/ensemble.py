@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from ranktide.common.stored import pickles
 
-from .control.calls.failure import Attention, Flaw
-from .frontend.deadlock_check import StreamTies, UntimedWait
+from .control.calls.failure import CallFailure, SeenFlag
+from .frontend.deadlock_check import StreamDependencies, UntimedWait
 from .resume.records import Stored
 
 if TYPE_CHECKING:
-    from .control.calls.call import Job
+    from .control.calls.call import Call
     from .control.controller import Controller
 
 Item = TypeVar("Item")
@@ -33,7 +33,7 @@ class Ensemble(Generic[Item, R]):
         name: str,
         items: Sequence[Item],
         size: int | None,
-        ties: StreamTies,
+        ties: StreamDependencies,
     ) -> None:
         self._controller = controller
         self._name = name
@@ -41,18 +41,18 @@ class Ensemble(Generic[Item, R]):
         self._size = size
         self._ties = ties
         self._changed = threading.Condition()
-        self._attention = Attention()
+        self._attention = SeenFlag()
         self._cancelled = False
-        self._outcomes: list[bytes | Stored | Flaw | None] = []  # the feeder lengthens it
-        self._fed = 0  # items, which outnumber the outcomes if jobs are batches
+        self._outcomes: list[bytes | Stored | CallFailure | None] = []  # the feeder lengthens it
+        self._fed = 0  # items, which outnumber the outcomes if calls are batches
         # From here on, only the controller's thread writes.
         self._finish_order = array("Q")
         self._settled_payload_bytes = 0
         self._result_bytes = 0
         self._keeps_bytes = True
         self._all_fed = False
-        self._halt: Flaw | None = None
-        self._cut_short: Flaw | None = None  # why some items were never read
+        self._halt: CallFailure | None = None
+        self._cut_short: CallFailure | None = None  # why some items were never read
 
     def done(self) -> bool:
         ended = self._all_fed and len(self._finish_order) == len(self._outcomes)
@@ -80,7 +80,7 @@ class Ensemble(Generic[Item, R]):
             if index == len(outcomes):
                 return self._raise_if_cut_short(cancelling_too=True)
             outcome = outcomes[index]
-            if isinstance(outcome, Flaw):
+            if isinstance(outcome, CallFailure):
                 raise outcome.look()
             yield from self._results_of(index, _decode(outcome))
             index += 1
@@ -102,9 +102,9 @@ class Ensemble(Generic[Item, R]):
         """Wait, and give `(item, result)` in the order of the items."""
         self.wait()
         items, pairs = iter(self._items), list[tuple[Item, R]]()
-        for job, outcome in enumerate(self._outcomes):
-            failed = isinstance(outcome, Flaw)
-            results = self._results_of(job, None if failed else _decode(outcome))
+        for call, outcome in enumerate(self._outcomes):
+            failed = isinstance(outcome, CallFailure)
+            results = self._results_of(call, None if failed else _decode(outcome))
             ours = [(next(items), result) for result in results]
             if not failed:
                 pairs += ours
@@ -113,8 +113,10 @@ class Ensemble(Generic[Item, R]):
     def failures(self) -> list[tuple[Item, BaseException]]:
         """Wait, and give `(item, error)`. A cancelled item's error is a `CancelledError`."""
         self.wait()
-        failed = (job for job, outcome in enumerate(self._outcomes) if isinstance(outcome, Flaw))
-        return [pair for job in failed for pair in self._pairs_of(job)]
+        failed = (
+            call for call, outcome in enumerate(self._outcomes) if isinstance(outcome, CallFailure)
+        )
+        return [pair for call in failed for pair in self._pairs_of(call)]
 
     def __len__(self) -> int:
         if self._size is None and not self._all_fed:
@@ -131,21 +133,21 @@ class Ensemble(Generic[Item, R]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("an Ensemble cannot go to a task; pass its results, as list(ensemble)")
 
-    def _results_of(self, job: int, value: Any) -> Iterable[Any]:
+    def _results_of(self, call: int, value: Any) -> Iterable[Any]:
         return (value,)
 
-    def _items_of(self, job: int) -> Iterable[Item]:
-        return (self._items[job],)
+    def _items_of(self, call: int) -> Iterable[Item]:
+        return (self._items[call],)
 
     def _count_ended(self) -> int:
         return len(self._finish_order)
 
-    def _pairs_of(self, job: int) -> Iterable[tuple[Item, Any]]:
-        outcome, items = self._outcomes[job], self._items_of(job)
-        if isinstance(outcome, Flaw):
+    def _pairs_of(self, call: int) -> Iterable[tuple[Item, Any]]:
+        outcome, items = self._outcomes[call], self._items_of(call)
+        if isinstance(outcome, CallFailure):
             error = outcome.look()
             return [(item, error) for item in items]
-        return zip(items, self._results_of(job, _decode(outcome)), strict=True)
+        return zip(items, self._results_of(call, _decode(outcome)), strict=True)
 
     def _wait_for(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
         limit_s = WAKE_EVERY_S if timeout is None else timeout
@@ -167,7 +169,7 @@ class Ensemble(Generic[Item, R]):
         ):
             raise flaw.look()
 
-    def _abandon(self, job: "Job | None", flaw: Flaw) -> None:
+    def _abandon(self, call: "Call | None", flaw: CallFailure) -> None:
         """The run has ended. Every wait raises, so that a part cannot pass for the whole."""
         with self._changed:
             if not self.done():
@@ -182,18 +184,18 @@ class Ensemble(Generic[Item, R]):
         with self._changed:
             self._changed.notify_all()
 
-    def _accept(self, job: "Job", value: bytes, stored: Stored | None) -> None:
+    def _accept(self, call: "Call", value: bytes, stored: Stored | None) -> None:
         if stored is None:
             self._result_bytes += len(value)
             self._keeps_bytes = self._result_bytes < RESULTS_IN_MEMORY_BYTES
-        self._outcomes[job.index] = stored or value
-        self._finish_order.append(job.index)
-        self._settled_payload_bytes += len(job.payload)
+        self._outcomes[call.index] = stored or value
+        self._finish_order.append(call.index)
+        self._settled_payload_bytes += len(call.payload)
 
-    def _refuse(self, job: "Job", flaw: Flaw) -> None:
-        self._outcomes[job.index] = flaw
-        self._finish_order.append(job.index)
-        self._settled_payload_bytes += len(job.payload)
+    def _refuse(self, call: "Call", flaw: CallFailure) -> None:
+        self._outcomes[call.index] = flaw
+        self._finish_order.append(call.index)
+        self._settled_payload_bytes += len(call.payload)
 
 
 def _decode(outcome: Any) -> Any:

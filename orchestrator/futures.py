@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ranktide.common.stored import pickles
 from ranktide.workers.calls.arguments import bound
 
-from .control.calls.failure import Flaw
+from .control.calls.failure import CallFailure
 from .ensemble import WAKE_EVERY_S
 from .errors import Stopped
-from .frontend.deadlock_check import StreamTies, UntimedWait
+from .frontend.deadlock_check import StreamDependencies, UntimedWait
 from .keys.value_digest import Placeholder
 from .resume.records import Stored
 
 if TYPE_CHECKING:
-    from .control.calls.call import Blob, Job
+    from .control.calls.call import Blob, Call
     from .control.controller import Controller
     from .keys.fingerprint import Fingerprint
 
@@ -32,7 +32,7 @@ class TaskFuture(Future[R], Placeholder):
     _code: "tuple[Fingerprint, ...]" = ()
     """The user's functions and classes that its result may hold."""
 
-    def __init__(self, controller: "Controller", name: str, ties: StreamTies) -> None:
+    def __init__(self, controller: "Controller", name: str, ties: StreamDependencies) -> None:
         super().__init__()
         self._controller = controller
         self._name = name
@@ -40,11 +40,11 @@ class TaskFuture(Future[R], Placeholder):
         self._number = 0
         self._decoded: R = _UNDECODED
         # From here on, only the controller's thread writes.
-        self._job: Job | None = None
+        self._call: Call | None = None
         self._value: bytes | None = None
-        self._flaw: Flaw | None = None
+        self._flaw: CallFailure | None = None
         self._lineage = b""
-        self._dependants: list[Job] = []
+        self._dependants: list[Call] = []
         self._blob: weakref.ref[Blob] | None = None
 
     def result(self, timeout: float | None = None) -> R:
@@ -67,16 +67,16 @@ class TaskFuture(Future[R], Placeholder):
         return error
 
     def running(self) -> bool:
-        job = self._job
-        return job is not None and job.is_running() and not self.done()
+        call = self._call
+        return call is not None and call.is_running() and not self.done()
 
     def cancel(self) -> bool:
         """Also stops the task if it is running."""
-        job = self._job
+        call = self._call
         if not self._mark_cancelled():
             return False
-        if job is not None:
-            self._controller.post(lambda book: book.cancel(job))
+        if call is not None:
+            self._controller.post(lambda book: book.cancel(call))
         return True
 
     def add_done_callback(self, fn: Callable[[Future[R]], object]) -> None:
@@ -112,19 +112,19 @@ class TaskFuture(Future[R], Placeholder):
                 self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
             return self.cancelled()
 
-    def _accept(self, job: "Job", value: bytes, stored: Stored | None) -> None:
-        self._value, self._lineage, self._job = value, job.lineage or job.key, None
+    def _accept(self, call: "Call", value: bytes, stored: Stored | None) -> None:
+        self._value, self._lineage, self._call = value, call.lineage or call.key, None
         try:
             self.set_result(_UNDECODED)
         except InvalidStateError:
-            self._value, self._flaw = None, Flaw.cancellation()
+            self._value, self._flaw = None, CallFailure.cancellation()
 
-    def _abandon(self, job: "Job", flaw: Flaw) -> None:
-        self._dependants, job.gang = [], None
-        self._refuse(job, flaw)
+    def _abandon(self, call: "Call", flaw: CallFailure) -> None:
+        self._dependants, call.gang = [], None
+        self._refuse(call, flaw)
 
-    def _refuse(self, job: "Job", flaw: Flaw) -> None:
-        self._flaw, self._job = flaw, None
+    def _refuse(self, call: "Call", flaw: CallFailure) -> None:
+        self._flaw, self._call = flaw, None
         if not flaw.cancelled:
             with suppress(InvalidStateError):
                 return self.set_exception(flaw.error)

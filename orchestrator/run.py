@@ -16,10 +16,10 @@ from ranktide.streams.datasets.settings import Keep
 from .control.controller import Controller
 from .ensemble import Ensemble
 from .errors import RunError
-from .frontend.call_builder import Preparer
-from .frontend.map_feeder import Feeder
-from .frontend.stream_factory import Streams
-from .monitoring.console import Display
+from .frontend.call_builder import CallBuilder
+from .frontend.map_feeder import MapFeeder
+from .frontend.stream_factory import StreamFactory
+from .monitoring.console import ProgressDisplay
 from .platforms.detect import find_venue
 from .resume import lease
 from .resume.answers import Answers
@@ -67,7 +67,7 @@ class Run:
         max_requeues = whole_number("max_requeues", max_requeues, 0)
         venue = find_venue(None if cpus is None else whole_number("cpus", cpus, 1))
         self.directory = Path(directory).expanduser().resolve()
-        self._display = display = Display(quiet)
+        self._display = display = ProgressDisplay(quiet)
         names = {rerun} if isinstance(rerun, str) else set(rerun)
         if requeued := lease.was_opened_by_this_submission(self.directory, venue.allocation):
             fresh, names = False, set()  # its first start has obeyed them
@@ -92,8 +92,8 @@ class Run:
         except BaseException:
             lease.release(folder)
             raise
-        self._preparer = Preparer(self._controller, no_gpus, has_pools=bool(venue.pools))
-        self._streams = Streams(self._preparer, folder)
+        self._preparer = CallBuilder(self._controller, no_gpus, has_pools=bool(venue.pools))
+        self._streams = StreamFactory(self._preparer, folder)
         self._ending = False
         self._pid = os.getpid()
         self._controller.curfew.on_late_signal = self._on_late_signal
@@ -103,8 +103,8 @@ class Run:
     def submit(self, task: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         """Run `task(*args, **kwargs)`. Futures among them stand for their results."""
         self._check_open()
-        future, job = self._preparer.submission(task, args, kwargs)
-        self._controller.post(job)
+        future, call = self._preparer.submission(task, args, kwargs)
+        self._controller.post(call)
         return future
 
     def map(
@@ -112,7 +112,7 @@ class Run:
     ) -> Ensemble[Item, R]:
         """Run `task(item, **shared)` for each item. Items are read as workers need them."""
         self._check_open()
-        feeder = Feeder(self._controller, self._preparer.map_call(task, shared), items)
+        feeder = MapFeeder(self._controller, self._preparer.map_call(task, shared), items)
         feeder.start()
         return feeder.ensemble
 

@@ -12,10 +12,10 @@ from ranktide.streams.buffers import Buffer, Fifo, Firo, Reservoir
 from ranktide.streams.errors import StreamError
 from ranktide.workers.calls.arguments import bound
 
-from .control.calls.failure import Flaw
-from .control.streams.keeper import Shelf
+from .control.calls.failure import CallFailure
+from .control.streams.keeper import DatasetTarget
 from .control.streams.state import StreamState
-from .frontend.deadlock_check import Moment, StreamTies, UntimedWait
+from .frontend.deadlock_check import Moment, StreamDependencies, UntimedWait
 from .keys.call_key import Option
 from .keys.value_digest import Placeholder
 
@@ -54,7 +54,7 @@ class Stream:
         self,
         controller: "Controller",
         state: StreamState,
-        shelf: Shelf | None = None,
+        shelf: DatasetTarget | None = None,
         data: str = "",
     ) -> None:
         """`data` stands for the samples of a replay, which takes no writers."""
@@ -84,7 +84,7 @@ class Stream:
 
         shelf, controller = self._kept(), self._controller
         what = f"the dataset of {self.name!r}"
-        wait = UntimedWait(StreamTies(frozenset({self}), self._written_with), what)
+        wait = UntimedWait(StreamDependencies(frozenset({self}), self._written_with), what)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while not shelf.over.wait(min(0.1, max(0, deadline - time.monotonic()))):
             if controller.ended.is_set() and controller.halted_by and not shelf.over.is_set():
@@ -127,7 +127,7 @@ class Stream:
                 )
             )
 
-    def _kept(self) -> Shelf:
+    def _kept(self) -> DatasetTarget:
         if self._shelf is None:
             raise StreamError(
                 f"The stream {self.name!r} is not kept, so it has no dataset. Pass keep=True to "
@@ -156,7 +156,7 @@ class Stream:
 
     def _abort(self, error: StreamError) -> None:
         self._closed = True
-        flaw = Flaw(error)
+        flaw = CallFailure(error)
         flaw.excuse()  # the caller is getting an exception already
         self._controller.post(lambda book: book.streams.endings.abort(self._state, flaw))
 

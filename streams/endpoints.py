@@ -7,27 +7,36 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from .atomic.holder import Holder
-from .batching.distributor import Dealer
-from .batching.reader_group import Team
+from .batching.distributor import BatchDistributor
+from .batching.reader_group import ReaderGroup
 from .buffers import Buffer
 from .checks.finite_option import Finite
 from .protocol import wire
-from .protocol.host import Host, Supply
+from .protocol.host import Host, StreamProgress
 from .protocol.labels import name_of
 from .protocol.routes import Route
 from .reader import Reader
-from .receiving.sample_buffer import Store
+from .receiving.sample_buffer import SampleBuffer
 from .receiving.server import Receiver
-from .sending.fan_out import Dispatch
+from .sending.fan_out import FanOut
 from .sending.sinks import Discard
 from .sending.timed_host import TimedHost
-from .sending.writer_ranks import Crew
+from .sending.writer_ranks import WriterRanks
 from .writer import Writer
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-__all__ = ["Crew", "Holder", "Host", "Route", "Supply", "reading", "writing", "writing_to"]
+__all__ = [
+    "Holder",
+    "Host",
+    "Route",
+    "StreamProgress",
+    "WriterRanks",
+    "reading",
+    "writing",
+    "writing_to",
+]
 
 
 @contextmanager
@@ -38,7 +47,7 @@ def reading(
     secret: bytes,
     bind: str,
     comm: MPI.Comm | None,
-    supply: Callable[[], Supply],
+    supply: Callable[[], StreamProgress],
     host: Host,
     member_period: int = 0,
     most_bytes: int | None = None,
@@ -49,11 +58,11 @@ def reading(
     tells nobody, so the caller must end the other ranks.
     """
     _check_secret(secret)
-    team = Team(comm)
-    store = Store(buffer, team.rank, most_bytes)
+    team = ReaderGroup(comm)
+    store = SampleBuffer(buffer, team.rank, most_bytes)
     store.member_period = member_period
     with closing(Receiver(store, secret, bind)) as receiver:
-        reader = Reader(name, buffer, Dealer(store, receiver.wait, team, supply, host))
+        reader = Reader(name, buffer, BatchDistributor(store, receiver.wait, team, supply, host))
         yield reader, receiver.address.encode()
         if team.size > 1:
             # Writers need every rank to answer, for as long as any rank is still reading.
@@ -68,7 +77,7 @@ def reading(
 def writing_to(
     label: str,
     routes: Sequence[Route],
-    crew: Crew,
+    crew: WriterRanks,
     host: Host,
     *,
     finite: Finite = False,
@@ -87,9 +96,7 @@ def writing_to(
         _check_secret(route.secret)
     timed = TimedHost(host)
     with ExitStack() as stack:
-        dispatch = stack.enter_context(
-            closing(Dispatch(label, routes, crew.rank, crew.size, timed))
-        )
+        dispatch = stack.enter_context(closing(FanOut(label, routes, crew.rank, crew.size, timed)))
         spool = holder.add_spool(label, dispatch, timed) if holder and routes else None
         writer = Writer(
             spool or dispatch if routes else Discard(),
@@ -140,7 +147,7 @@ def writing(
     """
     route = Route(addresses, secret, member, attempt)
     label = label_of(name, member, attempt)
-    with writing_to(label, [route], Crew(rank, size), host, finite=finite) as (out, _):
+    with writing_to(label, [route], WriterRanks(rank, size), host, finite=finite) as (out, _):
         yield out
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
-from .batching.distributor import Dealer
+from .batching.distributor import BatchDistributor
 from .batching.loops import Batcher, Steps
 from .batching.to_device import Delivery, delivery_to, require_torch
 from .buffers import Buffer, Fifo, Reservoir, whole_number
@@ -21,7 +21,7 @@ from .protocol.checkpoint_parts import (
     unpack_peek,
 )
 from .protocol.labels import identify, is_batch
-from .receiving.restored_ledger import History
+from .receiving.restored_ledger import RestoredLedger
 from .samples import Array, Batch, Sample
 from .schema import Schema
 
@@ -35,7 +35,7 @@ class Reader:
     Use it from one thread at a time. The arrays that it gives are the caller's to keep.
     """
 
-    def __init__(self, name: str, buffer: Buffer, dealer: Dealer) -> None:
+    def __init__(self, name: str, buffer: Buffer, dealer: BatchDistributor) -> None:
         self._name = name
         self._buffer = buffer
         self._dealer = dealer
@@ -53,9 +53,9 @@ class Reader:
     @staticmethod
     def of(samples: Iterable[Mapping[str, Any]]) -> "Reader":
         """A one-rank reader that gives these samples in order, for calling a task directly."""
-        from .batching.list_reader import GivenReader
+        from .batching.list_reader import ListReader
 
-        return GivenReader(samples)
+        return ListReader(samples)
 
     @property
     def progress(self) -> float:
@@ -210,7 +210,7 @@ class Reader:
     def restore_parts(self, parts: Parts) -> None:
         """Go on from the parts of all the ranks that saved, or from the start if there are none."""
         self._check_restorable()
-        store, history = self._store, History.merge(parts)
+        store, history = self._store, RestoredLedger.merge(parts)
         encoded = max((part["schema"].tobytes() for part in parts), key=len, default=b"")
         with store.lock:
             if encoded:

@@ -12,7 +12,7 @@ from .checks.finite import QuickTest, first_bad_value, quick_test, refusal_of
 from .checks.finite_option import Finite, fields_to_check, parse_finite
 from .checks.values import as_array
 from .errors import StreamError
-from .protocol.block_layout import Layout, check_together
+from .protocol.block_layout import BlockLayout, check_together
 from .protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, WRITER_FORMAT, Part, Parts, foreign
 from .protocol.routes import Turn
 from .samples import Array, Batch
@@ -52,7 +52,7 @@ class Writer:
         self._width = 0  # the items of its task's batch, if it has one
         self._schema: Schema | None = None
         # The layout that the sink was last given in this turn.
-        self._layout: Layout | None = None
+        self._layout: BlockLayout | None = None
         # The dtypes, shapes and tests of values that `put` lets through with no further check.
         self._usual: dict[str, tuple[Any, Any, QuickTest | None]] = {}
         self._refusal: str | None = None
@@ -256,7 +256,7 @@ class Writer:
         schema, last = layout.schema, self._layout
         if self._size == 1 and layout.boxes:
             check_together({0: layout})
-            layout = Layout(schema)
+            layout = BlockLayout(schema)
         if self._schema and (odd := self._schema.difference(schema, "this writer's first sample")):
             raise StreamError(odd)
         if last and (changed := last.boxes.keys() ^ layout.boxes.keys()):
@@ -292,11 +292,13 @@ class CollectingWriter(Writer):
         self._collector.take_batch(width or 1)
 
 
-def _layout_of(fields: Mapping[str, Any], arrays: Mapping[str, Array], leading_axes: int) -> Layout:
+def _layout_of(
+    fields: Mapping[str, Any], arrays: Mapping[str, Array], leading_axes: int
+) -> BlockLayout:
     described, boxes = [], {}
     for name, array in arrays.items():
         shape = array.shape[leading_axes:]
         if isinstance(block := fields[name], Block):
             boxes[name], shape = Box(block.offset, shape), block.shape
         described.append(Field(name, array.dtype, shape))
-    return Layout(Schema(described), boxes)
+    return BlockLayout(Schema(described), boxes)

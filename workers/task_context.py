@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .programs.execute import Completed, ProgramHost
 
 
-class Seat:
+class Runtime:
     """A process's place in its gang. This base class is a process alone, outside any run."""
 
     rank = 0
@@ -68,7 +68,7 @@ class Context:
         "seed",
     )
 
-    def __init__(self, seat: Seat, attempt: int, seed: int) -> None:
+    def __init__(self, seat: Runtime, attempt: int, seed: int) -> None:
         self._seat = seat
         self._directory: Path | None = None
         self._collectives: Communicator | None = None
@@ -231,7 +231,7 @@ def standalone() -> Iterator[Context]:
         yield current
         return
     callers_group = _torch_group_exists()
-    own = current = Context(Seat(), attempt=1, seed=0)
+    own = current = Context(Runtime(), attempt=1, seed=0)
     try:
         yield own
         own._returned()

@@ -6,8 +6,8 @@ import time
 from ..checks.divergence import Onset
 from ..host import Host
 from ..memory.slots import Saved
-from ..ranks.background import Job
-from ..ranks.group import Team
+from ..ranks.background import BackgroundWork
+from ..ranks.group import RankGroup
 from ..ranks.topology import Site
 from ..settings import DISK_INTERVAL_S, DISK_REST, Settings
 from ..state.description import Generation
@@ -22,10 +22,10 @@ class Flusher:
     """Making one is collective, and so is every write. It has teams to itself."""
 
     def __init__(self, site: Site, settings: Settings, host: Host) -> None:
-        self.team = Team(site.comm, settings.timeout_s, site.abandoned)
-        self._failing = Team(site.comm, FAILING_TOGETHER_S, site.abandoned)
+        self.team = RankGroup(site.comm, settings.timeout_s, site.abandoned)
+        self._failing = RankGroup(site.comm, FAILING_TOGETHER_S, site.abandoned)
         self.settings = settings
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, BackgroundWork] = {}
         """By the slot that each is reading."""
         self.written: Generation | None = None
         self._directory, self._host = site.directory, host
@@ -53,7 +53,7 @@ class Flusher:
 
     def write_behind(self, saved: Saved) -> None:
         earlier = list(self.jobs.values())
-        job = Job(lambda: self._write_after(earlier, saved), self.team.allows_threads)
+        job = BackgroundWork(lambda: self._write_after(earlier, saved), self.team.allows_threads)
         self.jobs[saved.slot.index] = job
 
     def join(self) -> None:
@@ -120,7 +120,7 @@ class Flusher:
     def _counts_saves(self) -> bool:
         return type(self.settings.disk) is int
 
-    def _write_after(self, earlier: list[Job], saved: Saved) -> None:
+    def _write_after(self, earlier: list[BackgroundWork], saved: Saved) -> None:
         for job in earlier:
             job.join()
         try:

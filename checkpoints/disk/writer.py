@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..activity import on_the_disk
-from ..ranks.group import Team
+from ..ranks.group import RankGroup
 from ..state.arrays import Bytes, numpy_dtype
 from ..state.description import FORMAT, Description, Generation, Piece, digest, seal
 from .directory_record import sync_folder, write_durably
@@ -61,7 +61,7 @@ def is_kept(directory: Path, generation: Generation) -> bool:
 
 
 def write_generation(
-    team: Team,
+    team: RankGroup,
     directory: Path,
     generation: Generation,
     image: Bytes,
@@ -144,7 +144,7 @@ class _ForgivingFile(io.FileIO):
 
 
 def _write_file(
-    team: Team, path: Path, generation: Generation, image: Bytes, description: Description
+    team: RankGroup, path: Path, generation: Generation, image: Bytes, description: Description
 ) -> RankFile:
     """HDF5 lays the file out, and the arrays are then written into the places that it left.
 

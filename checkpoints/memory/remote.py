@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..ranks.group import Team
+from ..ranks.group import RankGroup
 from ..state.arrays import Bytes
 
 Range = tuple[str, int, Bytes]
@@ -28,10 +28,10 @@ class Holder(Protocol):
     def remove(self, folder: str, files: Sequence[str]) -> None: ...
 
 
-class Elsewhere:
+class RemoteNodes:
     """What the holders have of one folder. Making one is collective, given the same holders."""
 
-    def __init__(self, team: Team, holders: Sequence[Holder], folder: str) -> None:
+    def __init__(self, team: RankGroup, holders: Sequence[Holder], folder: str) -> None:
         self._holders, self._folder = holders, folder
         self._in_charge: dict[int, dict[str, int]] = {}
         self._holder_of: dict[str, int] = {}

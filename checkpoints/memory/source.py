@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 
 from ..errors import Unreadable
-from ..ranks.group import Team
+from ..ranks.group import RankGroup
 from ..restore.resharding import READ_BYTES, SKIP_BYTES, Read
 from ..state.arrays import Bytes
 from ..state.description import Description, Generation, digest, unseal
 from . import erasure
 from .housekeeping import is_private
-from .remote import Elsewhere
+from .remote import RemoteNodes
 from .slots import Manifest, Slot, file_name
 from .stripes import STRIPE_BYTES, Chunk, Stripe, lay_out
 
@@ -27,7 +27,7 @@ Span = tuple[int, int, Bytes]
 
 
 def take_stock(
-    team: Team, folder: Path, run: str, neighbours: list[int], elsewhere: Elsewhere
+    team: RankGroup, folder: Path, run: str, neighbours: list[int], elsewhere: RemoteNodes
 ) -> list[Manifest]:
     """Every generation of which some node has a sound manifest. Collective."""
     found: dict[Generation, Manifest] = {}
@@ -54,11 +54,11 @@ class MemorySource:
 
     def __init__(
         self,
-        team: Team,
+        team: RankGroup,
         folder: Path,
         manifest: Manifest,
         neighbours: list[int],
-        elsewhere: Elsewhere,
+        elsewhere: RemoteNodes,
     ) -> None:
         self.generation = manifest.generation
         self.rebuilt_bytes = 0

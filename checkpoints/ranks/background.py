@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 
-class Job:
+class BackgroundWork:
     """A function on a thread of its own. The waits inside it have ends, so `join` has one."""
 
     def __init__(self, work: Callable[[], None], threaded: bool = True) -> None:

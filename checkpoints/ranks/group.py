@@ -31,7 +31,7 @@ class Abandoned(Exception):
     """Ends background work after `abandon()`, or when the program ends."""
 
 
-class Team:
+class RankGroup:
     """With no communicator it is one rank, and never touches MPI."""
 
     def __init__(

@@ -17,9 +17,9 @@ from ..disk.directory_record import FILE, Record, read_record, write_record
 from ..disk.writer import on_disk
 from ..errors import CheckpointLost, OtherFormat
 from ..memory.housekeeping import is_private, memory_root
-from ..memory.remote import Elsewhere, Holder
+from ..memory.remote import Holder, RemoteNodes
 from ..memory.slots import attempt_of
-from .group import Team
+from .group import RankGroup
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -39,7 +39,7 @@ class Site:
     ) -> None:
         self.holders = holders
         self.abandoned = threading.Event()
-        self.team = Team(comm, timeout_s, self.abandoned)
+        self.team = RankGroup(comm, timeout_s, self.abandoned)
         self.comm = comm
         self.directory = directory
         self._told_of_damage = False
@@ -111,7 +111,7 @@ class Site:
 
         return self.on_rank_0(write, "save()")
 
-    def drop_older_attempts(self, record: Record, team: Team) -> None:
+    def drop_older_attempts(self, record: Record, team: RankGroup) -> None:
         """Collective on `team`, which is the calling thread's."""
 
         def is_older(name: str) -> bool:
@@ -123,4 +123,4 @@ class Site:
                 if is_older(path.name):
                     with suppress(OSError):
                         path.unlink()
-        Elsewhere(team, self.holders, folder.name).remove(is_older)
+        RemoteNodes(team, self.holders, folder.name).remove(is_older)

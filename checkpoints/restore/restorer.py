@@ -12,7 +12,7 @@ from ..disk.reader import DiskSource, read_whole
 from ..disk.writer import folder_name, on_disk
 from ..errors import CheckpointLost, CheckpointMismatch, Unreadable
 from ..host import Host
-from ..memory.remote import Elsewhere
+from ..memory.remote import RemoteNodes
 from ..memory.source import MemorySource, take_stock
 from ..ranks.topology import Site
 from ..state.inventory import Inventory, is_merged, leaves
@@ -41,7 +41,7 @@ class Restorer:
         self._unanswered: list[str] = []
         if self._record:
             folder = site.memory_folder(self._record)
-            elsewhere = Elsewhere(site.team, site.holders, folder.name)
+            elsewhere = RemoteNodes(site.team, site.holders, folder.name)
             self._unanswered = elsewhere.failures
             self._sources += [
                 MemorySource(site.team, folder, manifest, site.neighbours, elsewhere)

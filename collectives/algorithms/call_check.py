@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..transport.network import Tag
-from ..transport.peer_watch import NOTE_BYTES, Kind, Note, Watch
+from ..transport.peer_watch import NOTE_BYTES, Kind, Note, PeerWatch
 from ..transport.topology import Topology
-from .calls import SMALL_BYTES, Call
+from .calls import SMALL_BYTES, CollectiveCall
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -77,7 +77,7 @@ def schedule(node: int, nodes: int) -> list[tuple[int, bool, bool]]:
 
 
 class Agreement:
-    def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: Watch) -> None:
+    def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: PeerWatch) -> None:
         self._mpi = mpi
         self._watch = watch
         self._node = topology.node
@@ -116,7 +116,12 @@ class Agreement:
         return prepared
 
     def exchange(
-        self, call: Call, agreed: bool, total: NDArray[Any], message: Any, steps: list[Any]
+        self,
+        call: CollectiveCall,
+        agreed: bool,
+        total: NDArray[Any],
+        message: Any,
+        steps: list[Any],
     ) -> bool:
         """Whether every node made this call, given whether the ranks of this one did."""
         digest, until = call.digest, self._watch.until

@@ -28,7 +28,7 @@ class Route(Enum):
 
 
 @dataclass(slots=True)
-class Call:
+class CollectiveCall:
     text: str
     collective: str = "barrier"
     route: Route = Route.PIPELINE
@@ -59,10 +59,12 @@ class Planner:
         op: str | None = None,
         compress: str | None = None,
         root: int = 0,
-    ) -> Call:
+    ) -> CollectiveCall:
         size = self.topology.size
         text = describe(collective, dtype, shape, op, compress, root)
-        call = Call(text, collective, root=root, result_shape=result_shape(collective, shape, size))
+        call = CollectiveCall(
+            text, collective, root=root, result_shape=result_shape(collective, shape, size)
+        )
         if dtype.hasobject:
             raise TypeError("Arrays of Python objects cannot be sent; use comm.mpi for those.")
         if collective in ("allreduce", "reduce_scatter"):
@@ -87,7 +89,7 @@ class Planner:
             )
         return call
 
-    def _compress(self, call: Call, compress: str, count: int) -> None:
+    def _compress(self, call: CollectiveCall, compress: str, count: int) -> None:
         if compress not in CODECS:
             raise ValueError(f"Unknown compress={compress!r}; choose bf16, int8 or None.")
         assert call.reduction is not None
@@ -98,11 +100,11 @@ class Planner:
             call.codec = CODECS[compress]
             call.reduction = Reduction.named(op, np.dtype(np.float32), self.topology.size)
 
-    def _is_small(self, call: Call, count: int) -> bool:
+    def _is_small(self, call: CollectiveCall, count: int) -> bool:
         limit = SMALL_BYTES if len(self.topology.nodes) <= 4 else _SMALL_BYTES_ON_MANY_NODES
         return call.reduction is not None and count * call.reduction.dtype.itemsize <= limit
 
-    def _route(self, call: Call, dtype: np.dtype[Any], count: int) -> Route:
+    def _route(self, call: CollectiveCall, dtype: np.dtype[Any], count: int) -> Route:
         topology, reduction, nbytes = self.topology, call.reduction, count * dtype.itemsize
         if topology.size == 1:
             return Route.PIPELINE

@@ -13,11 +13,11 @@ from ..discovery import Discovery, share_memory
 from ..errors import CollectiveMismatch, CollectiveTimeout, RankLeft
 from ..transport.network import Network
 from ..transport.node import Node
-from ..transport.peer_watch import Kind, Note, Watch
+from ..transport.peer_watch import Kind, Note, PeerWatch
 from ..transport.semaphore import SemaphoreBoard
 from . import mpi_fallback
 from .call_check import Agreement, free_closed
-from .calls import SMALL_BYTES, Call, Route
+from .calls import SMALL_BYTES, CollectiveCall, Route
 from .pipeline import Pipeline
 from .reduction import store
 
@@ -32,7 +32,7 @@ _PAGE_BYTES = 4096
 class Hierarchy:
     def __init__(self, mpi: MPI.Intracomm, found: Discovery, timeout_s: float) -> None:
         self.topology = topology = found.topology
-        self.watch = Watch(timeout_s, mpi.Iprobe)
+        self.watch = PeerWatch(timeout_s, mpi.Iprobe)
         self.watch.current_call = self.current_call
         self._mpi = mpi
         self._calls = 0  # Only for a rank with no neighbours; otherwise the board counts.
@@ -49,7 +49,11 @@ class Hierarchy:
         self._pipeline = Pipeline(topology, self._node, self._network, found.selection.chunk_bytes)
 
     def run(
-        self, call: Call, x: NDArray[Any], out: NDArray[Any], residual: NDArray[Any] | None
+        self,
+        call: CollectiveCall,
+        x: NDArray[Any],
+        out: NDArray[Any],
+        residual: NDArray[Any] | None,
     ) -> bool:
         """Take contiguous `x` to `out`, and tell whether the ranks made the same call."""
         if call.route is Route.NATIVE:
@@ -66,7 +70,7 @@ class Hierarchy:
             self._move(call, x.reshape(-1), out.reshape(-1), residual)
         return True
 
-    def agree(self, call: Call, values: NDArray[Any] | None = None) -> bool:
+    def agree(self, call: CollectiveCall, values: NDArray[Any] | None = None) -> bool:
         """A barrier that gives every rank the same verdict, and reduces small `values` in place."""
         if self._node is not None:
             return self._agree_through_node(self._node, call, values)
@@ -157,7 +161,9 @@ class Hierarchy:
     def current_call(self) -> int:
         return self._calls if self._node is None else self._node.board.calls
 
-    def _agree_through_node(self, node: Node, call: Call, values: NDArray[Any] | None) -> bool:
+    def _agree_through_node(
+        self, node: Node, call: CollectiveCall, values: NDArray[Any] | None
+    ) -> bool:
         reduction = None if values is None else call.reduction
         dtype, length = _BYTE, 0
         if values is not None and reduction:
@@ -190,7 +196,11 @@ class Hierarchy:
         return agreed
 
     def _move(
-        self, call: Call, x: NDArray[Any], out: NDArray[Any], residual: NDArray[Any] | None
+        self,
+        call: CollectiveCall,
+        x: NDArray[Any],
+        out: NDArray[Any],
+        residual: NDArray[Any] | None,
     ) -> None:
         pipeline, size = self._pipeline, self.topology.size
         if call.reduction is None:

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from .calls import Call
+from .calls import CollectiveCall
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
 
-def start(mpi: MPI.Intracomm, call: Call, x: NDArray[Any], out: NDArray[Any]) -> MPI.Request:
+def start(
+    mpi: MPI.Intracomm, call: CollectiveCall, x: NDArray[Any], out: NDArray[Any]
+) -> MPI.Request:
     from mpi4py.MPI import BYTE, IN_PLACE
 
     match call.collective:

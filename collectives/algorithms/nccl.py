@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..arrays import numpy_dtype
-from .calls import Call, Planner, describe
+from .calls import CollectiveCall, Planner, describe
 
 _OPS = {"sum": "SUM", "mean": "SUM", "min": "MIN", "max": "MAX", "prod": "PRODUCT"}
 _UNREDUCIBLE = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
@@ -36,7 +36,7 @@ def plan(
     op: str | None,
     compress: str | None,
     root: int,
-) -> tuple[Call, torch.Tensor]:
+) -> tuple[CollectiveCall, torch.Tensor]:
     """The checked call, and the tensor that will hold its result."""
     shape, dtype = tuple(x.shape), numpy_dtype(x.dtype)
     checked = planner.plan(collective, dtype, shape, op, compress, root)
@@ -52,7 +52,9 @@ def plan(
     if not isinstance(out, torch.Tensor) or (out.shape, out.dtype, out.device) != wanted:
         raise ValueError("out must be a tensor with shape {}, of {}, on {}.".format(*wanted))
     text = describe(collective, f"CUDA {dtype}", shape, op, compress, root)
-    return Call(text, collective, reduction=checked.reduction, codec=checked.codec, root=root), out
+    return CollectiveCall(
+        text, collective, reduction=checked.reduction, codec=checked.codec, root=root
+    ), out
 
 
 class Nccl:
@@ -78,7 +80,7 @@ class Nccl:
         timeout = timedelta(seconds=min(timeout_s, _LONGEST_TIMEOUT_S))
         self._backend = new_backend(store, topology.rank, topology.size, timeout)
 
-    def move(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> None:
+    def move(self, call: CollectiveCall, x: torch.Tensor, out: torch.Tensor) -> None:
         """Later work on the current CUDA stream sees the result; the CPU does not wait for it."""
         backend, out = self._backend, out.detach()
         sent = x.detach().resolve_conj().resolve_neg()

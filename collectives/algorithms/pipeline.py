@@ -15,7 +15,7 @@ from ..transport.network import Network, Tag
 from ..transport.node import Node, largest_chunk
 from ..transport.topology import Topology, share
 from . import inter_node
-from .calls import Call
+from .calls import CollectiveCall
 from .reduction import Reduction, store
 
 _MOST_MESSAGE_BYTES = 2**30  # Before MPI 4, counts had 32 bits.
@@ -44,7 +44,9 @@ class Pipeline:
             for turn in range(1, nodes)
         ]
 
-    def allreduce(self, call: Call, values: NDArray[Any], residual: NDArray[Any] | None) -> None:
+    def allreduce(
+        self, call: CollectiveCall, values: NDArray[Any], residual: NDArray[Any] | None
+    ) -> None:
         reduction, node, network = call.reduction, self._node, self._network
         assert reduction is not None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import NDArray
 
 from ..waiting import abandon
-from .peer_watch import Watch
+from .peer_watch import PeerWatch
 from .topology import Topology
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Network:
     Both ends post the messages of one tag in the same order, which is how MPI pairs them.
     """
 
-    def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: Watch) -> None:
+    def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: PeerWatch) -> None:
         from mpi4py import MPI
 
         self.mpi = mpi

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..acceleration import native
-from .peer_watch import NOTE_BYTES, Kind, Note, Watch
+from .peer_watch import NOTE_BYTES, Kind, Note, PeerWatch
 from .semaphore import SEMAPHORE_BYTES, SemaphoreBoard, rounds
 from .topology import Topology
 
@@ -55,7 +55,12 @@ class Node:
     """
 
     def __init__(
-        self, memory: mmap.mmap, layout: Layout, topology: Topology, watch: Watch, use_native: bool
+        self,
+        memory: mmap.mmap,
+        layout: Layout,
+        topology: Topology,
+        watch: PeerWatch,
+        use_native: bool,
     ) -> None:
         self._topology = topology
         self._watch = watch

@@ -60,20 +60,20 @@ def _checksum(body: bytes) -> bytes:
     return zlib.crc32(body).to_bytes(4)
 
 
-class Audience(Protocol):
+class Peers(Protocol):
     """Ranks that this one exchanges notes with: its neighbours, or its partners on other nodes."""
 
     def tell(self, note: Note) -> None: ...
     def listen(self, call: int) -> None: ...
 
 
-class Watch:
+class PeerWatch:
     """A rank that waits long says for whom, so a timeout names the cause and not a go-between."""
 
     def __init__(self, timeout_s: float, progress: Callable[[], object]) -> None:
         self.timeout_s = timeout_s
         self.progress = progress
-        self.audiences: list[Audience] = []
+        self.audiences: list[Peers] = []
         self.current_call: Callable[[], int] = int
         self.patient = False
         """Whether the caller is computing meanwhile, so that waits must leave it the core."""

@@ -17,14 +17,14 @@ from ranktide.common.durations import seconds
 from ranktide.streams.buffers import whole_number
 from ranktide.workers.protocol import messages as p
 
-from ..control.calls.internal_calls import Post
+from ..control.calls.internal_calls import InternalCallSpec
 from ..control.controller import Controller
 from ..errors import RunError
 from ..frontend.deadlock_check import THREAD_PREFIX
 from ..task import Task
 from .certificate import private_security
 from .worker import NO_DASHBOARD, OVERRIDES, Terms, serve
-from .worker_slots import Loan
+from .worker_slots import DaskWorkers
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -43,7 +43,7 @@ def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[
     timeout_s = seconds("timeout", timeout)
     posts = _posts(run, None if cpus is None else whole_number("cpus", cpus, 1))
     folder = controller._folder
-    hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentOrders).hosts
+    hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings).hosts
     with ExitStack() as stack:
         spill_folder = dask.config.get("temporary-directory", None)
         if not spill_folder:
@@ -55,7 +55,7 @@ def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[
         listeners = (listener.contact_address for listener in cluster.scheduler.listeners)
         addresses = dict(zip(hosts, listeners, strict=True))
         terms = Terms(addresses, security, config, spill_folder, controller.cpus, LONGEST_PAUSE_S)
-        loan = Loan(posts, terms)
+        loan = DaskWorkers(posts, terms)
         stack.callback(_give_back, controller, loan)
         controller.post(loan.begin)
         # Or Dask would compute in this process once the watch has closed the client.
@@ -72,7 +72,7 @@ def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[
             raise
 
 
-def _posts(run: "Run", cpus: int | None) -> list[Post]:
+def _posts(run: "Run", cpus: int | None) -> list[InternalCallSpec]:
     """Workers that were asked for go ahead of the run's queue. Of the others, only one does."""
     total, preparer = run._controller.cpus, run._preparer
     if cpus and cpus > total:
@@ -81,8 +81,8 @@ def _posts(run: "Run", cpus: int | None) -> list[Post]:
     for priority, count in ((_FIRST, cpus or 1), (_LAST, 0 if cpus else total - 1)):
         task = Task(serve, {"priority": priority, "fresh_process": True}, is_command=False)
         task.name = NAME
-        _, job = preparer.submission(task, (), {})
-        posts += [Post(job.plan, preparer.numbers)] * count
+        _, call = preparer.submission(task, (), {})
+        posts += [InternalCallSpec(call.plan, preparer.numbers)] * count
     return posts
 
 
@@ -100,7 +100,7 @@ def _scheduler(hosts: list[str], security: Any) -> Iterator[Any]:
         yield cluster
 
 
-def _give_back(controller: Controller, loan: Loan) -> None:
+def _give_back(controller: Controller, loan: DaskWorkers) -> None:
     controller.post(loan.end)
     deadline = time.monotonic() + _RETURN_S
     while not (loan.returned.wait(0.1) or controller.ended.is_set()):
@@ -112,7 +112,12 @@ class _Watch:
     """Dask waits for ever when it has no workers, so this closes the client, and says why."""
 
     def __init__(
-        self, controller: Controller, loan: Loan, scheduler: Any, client: Any, timeout_s: float
+        self,
+        controller: Controller,
+        loan: DaskWorkers,
+        scheduler: Any,
+        client: Any,
+        timeout_s: float,
     ) -> None:
         self.verdict: BaseException | None = None
         self._controller, self._loan = controller, loan

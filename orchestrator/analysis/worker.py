@@ -14,14 +14,14 @@ import msgspec
 from ranktide.workers.agent.controller_link import find_route
 from ranktide.workers.calls.stream_host import current_seat
 from ranktide.workers.protocol import messages as p
-from ranktide.workers.rank.runtime import RankSeat
+from ranktide.workers.rank.runtime import RankRuntime
 from ranktide.workers.system.machine import memory_mb
 
 OVERRIDES: dict[str, Any] = {
     # Dask opens an HTTP port whatever it is told, and serves these to anyone.
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
-    # Sites set these for clusters that are jobs of their own. Ours lasts as long as its block.
+    # Sites set these for clusters that are calls of their own. Ours lasts as long as its block.
     "distributed.scheduler.idle-timeout": None,
     "distributed.scheduler.no-workers-timeout": None,
     "distributed.worker.lifetime.duration": None,
@@ -51,11 +51,11 @@ def serve(terms: Terms) -> None:
     asyncio.run(_work(terms, current_seat()))
 
 
-async def _work(terms: Terms, seat: RankSeat) -> None:
+async def _work(terms: Terms, seat: RankRuntime) -> None:
     import distributed
 
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    orders = msgspec.json.decode(seat.folder.agent_orders.read_bytes(), type=p.AgentOrders)
+    orders = msgspec.json.decode(seat.folder.agent_orders.read_bytes(), type=p.AgentSettings)
     host, _ = find_route(orders.hosts, orders.port, _CONNECT_S)
     limit = _memory_of_a_slot_mb(seat, terms.local_slots) << 20
     worker: Any = distributed.Worker(
@@ -93,7 +93,7 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _memory_of_a_slot_mb(seat: RankSeat, local_slots: int) -> int:
+def _memory_of_a_slot_mb(seat: RankRuntime, local_slots: int) -> int:
     if not seat.site.allocation:
         return memory_mb() // local_slots
     name = seat.plan.berths[0].node

@@ -4,9 +4,9 @@ import threading
 import time
 
 from ..control.calls.call import Stage
-from ..control.calls.failure import Flaw
-from ..control.calls.internal_calls import RESTARTS, Post, Servant
-from ..control.calls.table import Book
+from ..control.calls.failure import CallFailure
+from ..control.calls.internal_calls import RESTARTS, InternalCall, InternalCallSpec
+from ..control.calls.table import CallTable
 from .worker import Terms
 
 PATIENCE_S = 3
@@ -15,8 +15,8 @@ STEADY_S = 120
 """A worker that lasted this long starts its slot's count of deaths again."""
 
 
-class Slot(Servant):
-    def __init__(self, book: Book, post: Post, loan: "Loan") -> None:
+class Slot(InternalCall):
+    def __init__(self, book: CallTable, post: InternalCallSpec, loan: "DaskWorkers") -> None:
         super().__init__(book, post)
         self.wanted = True
         self.given_up = False
@@ -25,28 +25,28 @@ class Slot(Servant):
 
     @property
     def running(self) -> bool:
-        return self.job is not None and self.job.stage is Stage.DISPATCHED
+        return self.call is not None and self.call.stage is Stage.DISPATCHED
 
     def settle(self) -> None:
         """Start or stop its worker, as is wanted."""
         if not self.wanted or self._loan.ending:
             self._stop()
-        elif self.job is None and not self.given_up:
+        elif self.call is None and not self.given_up:
             self._started_at = time.monotonic()
             self._start(self._loan.terms)
         self._loan.note_change()
 
     def succeeded(self) -> None:
-        self.lost(Flaw(RuntimeError("A Dask worker was closed, or lost its scheduler.")))
+        self.lost(CallFailure(RuntimeError("A Dask worker was closed, or lost its scheduler.")))
 
     def interrupted(self) -> None:
-        self.job = None
+        self.call = None
         self.settle()
 
-    def failed(self, flaw: Flaw) -> None:
+    def failed(self, flaw: CallFailure) -> None:
         self.lost(flaw)
 
-    def lost(self, flaw: Flaw) -> None:
+    def lost(self, flaw: CallFailure) -> None:
         steady = time.monotonic() - self._started_at > STEADY_S
         self._losses = 1 if steady else self._losses + 1
         self.given_up = self._losses > RESTARTS
@@ -54,14 +54,14 @@ class Slot(Servant):
         self.interrupted()
 
 
-class Loan:
+class DaskWorkers:
     """Other threads only read its attributes, and post its methods."""
 
-    def __init__(self, posts: list[Post], terms: Terms) -> None:
+    def __init__(self, posts: list[InternalCallSpec], terms: Terms) -> None:
         self.terms = terms
         self.ending = False
         self.returned = threading.Event()
-        self.last_flaw: Flaw | None = None
+        self.last_flaw: CallFailure | None = None
         self._posts = posts
         self._slots: list[Slot] = []
         self._moving_at = time.monotonic()
@@ -74,22 +74,22 @@ class Loan:
     def holds_slots(self) -> bool:
         return any(slot.running for slot in self._slots)
 
-    def begin(self, book: Book) -> None:
+    def begin(self, book: CallTable) -> None:
         self._slots = [Slot(book, post, self) for post in self._posts]
         self._settle()
 
-    def end(self, book: Book) -> None:
+    def end(self, book: CallTable) -> None:
         self.ending = True
         self._settle()
 
     def note_change(self) -> None:
-        if self.ending and not any(slot.job for slot in self._slots):
+        if self.ending and not any(slot.call for slot in self._slots):
             self.returned.set()
 
-    def tick(self, book: Book) -> None:
+    def tick(self, book: CallTable) -> None:
         """Give way to tasks that could otherwise never start, as the workflow may wait for one."""
         dispatcher, now = book.dispatcher, time.monotonic()
-        blocked = next((job for job in dispatcher.queued.values() if not job.plan.servant), None)
+        blocked = next((call for call in dispatcher.queued.values() if not call.plan.servant), None)
         if blocked is None or any(
             gang.ending or (gang.head and not gang.head.plan.servant and gang.blocked_on is None)
             for gang in dispatcher.gangs.values()

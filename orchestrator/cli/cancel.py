@@ -11,7 +11,7 @@ from ranktide.slurm.batch.sbatch import submission_environment
 
 from .interrupt import interrupt_here
 from .run_lookup.follow import COMPLETING_S
-from .run_lookup.run_state import Condition, Pulse, observe
+from .run_lookup.run_state import Pulse, RunState, observe
 from .run_lookup.slurm_jobs import RunJob
 from .terminal import UNDECIDED, Refusal, command_for, say
 
@@ -62,7 +62,7 @@ def cancel_run(root: Path, timeout_s: float) -> None:
         say(f"Job {kept.id} keeps its nodes, for your other work. `scancel {kept.id}` frees them.")
 
 
-def _carries_run(job: RunJob, condition: Condition) -> bool:
+def _carries_run(job: RunJob, condition: RunState) -> bool:
     """An interactive allocation is the user's, and so is a script that has left the run behind."""
     if job.state.ended or not job.is_batch:
         return False
@@ -71,7 +71,7 @@ def _carries_run(job: RunJob, condition: Condition) -> bool:
     return job.is_next or job.active
 
 
-def _interrupt(condition: Condition) -> bool:
+def _interrupt(condition: RunState) -> bool:
     """False if there is only waiting to do, for the lease of an unreachable holder to expire."""
     holder, job, root = condition.traces.holder, condition.job, condition.traces.root
     assert holder is not None

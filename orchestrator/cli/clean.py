@@ -9,7 +9,7 @@ import msgspec
 
 from ranktide.checkpoints.memory.housekeeping import free_memory
 from ranktide.common.run_folder import RunFolder
-from ranktide.workers.protocol.messages import AgentOrders
+from ranktide.workers.protocol.messages import AgentSettings
 from ranktide.workers.system.processes import kill_marked
 
 from ..resume import lease
@@ -42,7 +42,7 @@ def clean_run(root: Path) -> None:
 
 def _free(folder: RunFolder) -> int:
     with suppress(OSError, msgspec.DecodeError):
-        marker = msgspec.json.decode(folder.agent_orders.read_bytes(), type=AgentOrders).marker
+        marker = msgspec.json.decode(folder.agent_orders.read_bytes(), type=AgentSettings).marker
         if re.fullmatch("[0-9a-f]{16,}", marker):  # a short one could match other runs' processes
             kill_marked(marker)
     # They hold the last words of agents and ranks, which may explain the crash.

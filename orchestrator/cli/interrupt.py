@@ -10,7 +10,7 @@ from pathlib import Path
 from ..resume import lease
 
 
-def interrupt_here(holder: lease.Holder) -> bool:
+def interrupt_here(holder: lease.LeaseHolder) -> bool:
     """False if that very process is on another machine."""
     alive = holder.is_alive_here()
     if alive:

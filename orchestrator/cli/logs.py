@@ -17,7 +17,7 @@ from ranktide.slurm.records import show_job
 
 from .run_lookup.follow import watch
 from .run_lookup.run_files import JOB_LOG, read_traces
-from .run_lookup.run_state import Condition, observe
+from .run_lookup.run_state import RunState, observe
 from .status import QUERY_S
 from .terminal import MISUSED, Refusal, remark, say
 
@@ -72,7 +72,7 @@ def show_logs(
 
 def _follow(
     root: Path, selection: Selection, job_logs: list[Path], printer: "_Printer"
-) -> Condition:
+) -> RunState:
     def catch_up() -> None:
         for path in [*_task_logs(root, selection), *job_logs]:
             printer.print_news(path, None)

@@ -17,7 +17,7 @@ from ..status import Status, Wait, at_rest
 from .run_lookup.follow import watch
 from .run_lookup.queue_reasons import why_pending
 from .run_lookup.run_files import read_traces
-from .run_lookup.run_state import Condition, Pulse, observe
+from .run_lookup.run_state import Pulse, RunState, observe
 from .terminal import INTERRUPTED, say
 
 JSON_VERSION = 1
@@ -40,7 +40,7 @@ def show_status(root: Path, as_json: bool, watching: bool = False) -> None:
         raise SystemExit(INTERRUPTED) from None
 
 
-def describe(condition: Condition) -> list[str]:
+def describe(condition: RunState) -> list[str]:
     traces, progress = condition.traces, _progress(condition)
     if progress and progress.state == condition.state:
         lines = [f"{traces.root}: {headline(progress)}. {condition.detail}".strip()]
@@ -61,7 +61,7 @@ def describe(condition: Condition) -> list[str]:
     return lines
 
 
-def _print(condition: Condition, as_json: bool, indent: int | None) -> None:
+def _print(condition: RunState, as_json: bool, indent: int | None) -> None:
     if as_json:
         print(json.dumps(_document(condition), indent=indent), flush=True)
     else:
@@ -79,7 +79,7 @@ def _redraw(root: Path) -> None:
             live.update(Text("\n").join([Text(first, "bold"), *map(Text, rest)]), refresh=True)
 
 
-def _updates(root: Path, every_s: float) -> Iterator[Condition]:
+def _updates(root: Path, every_s: float) -> Iterator[RunState]:
     """So often, and at each change of state. The counts are fresh, though Slurm is seldom asked."""
     state, due = None, 0.0
     for condition in watch(root):
@@ -90,14 +90,14 @@ def _updates(root: Path, every_s: float) -> Iterator[Condition]:
             yield condition
 
 
-def _in_the_queue(condition: Condition) -> list[Wait]:
+def _in_the_queue(condition: RunState) -> list[Wait]:
     job = condition.job
     if job is None or job.state.name != "PENDING":
         return []
     return [Wait("", 0, "queue", why_pending(job.id, job.state.reason))]
 
 
-def _progress(condition: Condition) -> Status | None:
+def _progress(condition: RunState) -> Status | None:
     """The last controller's counts, unless a newer submission has made them history."""
     status = condition.traces.status
     if status is None or condition.pulse is not Pulse.NONE:
@@ -105,7 +105,7 @@ def _progress(condition: Condition) -> Status | None:
     return None if condition.traces.awaits_controller else at_rest(status)
 
 
-def _document(condition: Condition) -> dict[str, Any]:
+def _document(condition: RunState) -> dict[str, Any]:
     traces, job, progress = condition.traces, condition.job, _progress(condition)
     holder, folder = traces.holder, traces.folder
     fields = msgspec.to_builtins(progress) if progress else {}

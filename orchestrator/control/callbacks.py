@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from ..frontend.deadlock_check import THREAD_PREFIX, StreamTies
+from ..frontend.deadlock_check import THREAD_PREFIX, StreamDependencies
 
 STANDSTILL_S = 3.0
 
@@ -24,7 +24,7 @@ class Callbacks:
     def __init__(self) -> None:
         self._queue: queue.Queue[_Callback | None] = queue.Queue()
         self._unfinished: set[_Callback] = set()
-        self._awaited: StreamTies | None = None  # by the one that is running
+        self._awaited: StreamDependencies | None = None  # by the one that is running
         self._last_ended_at = 0.0
         self._thread = threading.Thread(
             target=self._serve, name=f"{THREAD_PREFIX}callbacks", daemon=True
@@ -37,7 +37,7 @@ class Callbacks:
         self._unfinished.add(callback)
         return lambda _: self._queue.put(callback)
 
-    def could_act(self, awaited: StreamTies, idle_s: float) -> bool:
+    def could_act(self, awaited: StreamDependencies, idle_s: float) -> bool:
         """Whether one could yet run, and so close a stream, while the caller waits for that.
 
         `idle_s` is how long no task has been able to go on, and so to end.

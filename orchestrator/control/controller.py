@@ -1,4 +1,4 @@
-"""The controller's thread. It alone touches jobs, gangs and the journal; others post to it."""
+"""The controller's thread. It alone touches calls, gangs and the journal; others post to it."""
 
 import itertools
 import os
@@ -22,26 +22,26 @@ from ranktide.workers.protocol import messages as p
 from ..ensemble import Ensemble
 from ..errors import RunError, Stopped
 from ..frontend.deadlock_check import THREAD_PREFIX
-from ..monitoring.console import Display
+from ..monitoring.console import ProgressDisplay
 from ..monitoring.metrics_log import MetricsLog
 from ..monitoring.snapshot import Snapshots
 from ..monitoring.timeline import Timeline
 from ..platforms.detect import Venue
-from ..platforms.time_limit import Curfew, Stop
+from ..platforms.time_limit import Stop, TimeLimitMonitor
 from ..resume import lease
 from ..resume.answers import Answers
 from ..resume.journal import Journal
-from ..resume.journal_reader import History
+from ..resume.journal_reader import JournalReader
 from ..scheduling import events as e
 from ..status import Status, save
 from .callbacks import Callbacks
-from .calls.call import Blob, Job, Plan
-from .calls.failure import Flaw
-from .calls.table import Book
+from .calls.call import Blob, Call, Plan
+from .calls.failure import CallFailure
+from .calls.table import CallTable
 from .gangs.dispatcher import Dispatcher
 from .mailbox import Mailbox
-from .nodes.registry import Fleet, Gone
-from .periodic_io import Clerk
+from .nodes.registry import NodeGone, NodeRegistry
+from .periodic_io import PeriodicIO
 from .streams.deadlock_breaker import Stalls
 
 TICK_S = 1.0
@@ -50,7 +50,7 @@ BACKLOG_WORTH_GATHERING = 32
 GANGS_SURVEYED_PER_TICK = 4000
 """A status visits each gang, so a run with more than these takes one less often."""
 
-Errand = Callable[[Book], object]
+Errand = Callable[[CallTable], object]
 
 
 class Superseded(RunError):
@@ -62,10 +62,10 @@ class Controller:
         self,
         folder: RunFolder,
         venue: Venue,
-        history: History,
+        history: JournalReader,
         journal: Journal,
         answers: Answers,
-        display: Display,
+        display: ProgressDisplay,
         node_timeout_s: float,
         max_requeues: int,
     ) -> None:
@@ -73,7 +73,7 @@ class Controller:
         self.cpus = sum(node.cpus for node in venue.nodes)
         self.reruns = history.reruns.__getitem__
         self.has_format_1 = history.has_format_1
-        self.halted_by: Flaw | None = None
+        self.halted_by: CallFailure | None = None
         self.ended = threading.Event()
         self.state = "running"
         self._folder, self._venue, self._display = folder, venue, display
@@ -87,11 +87,11 @@ class Controller:
         self._ensembles: weakref.WeakSet[Ensemble[Any, Any]] = weakref.WeakSet()
         self._on_idle: list[threading.Event] = []
         self._on_status: list[threading.Event] = []
-        self._fleet = Fleet(folder, venue, os.fsencode(self.cwd), node_timeout_s)
-        self._mail: Mailbox[Job | Errand] = Mailbox()
+        self._fleet = NodeRegistry(folder, venue, os.fsencode(self.cwd), node_timeout_s)
+        self._mail: Mailbox[Call | Errand] = Mailbox()
         self._metrics = MetricsLog(folder)
         self._timeline = Timeline(folder, venue)
-        self.book = Book(
+        self.book = CallTable(
             folder, self.cwd, journal, history, answers, self.new_blob, display.notice, self.post
         )
         self._dispatcher = self.book.dispatcher = Dispatcher(
@@ -99,16 +99,16 @@ class Controller:
         )
         self._stalls = Stalls(self.book, self._dispatcher)
         self.callbacks = Callbacks()
-        self.curfew = Curfew(folder, venue, max_requeues, self._ask_to_stop)
+        self.curfew = TimeLimitMonitor(folder, venue, max_requeues, self._ask_to_stop)
         self._snapshots = Snapshots(folder, venue, self.book, self._dispatcher, self._fleet)
         self.latest_status = self._snapshot()
-        self._clerk = Clerk(folder, journal, lambda: self.latest_status, self.halt)
+        self._clerk = PeriodicIO(folder, journal, lambda: self.latest_status, self.halt)
         self._clerk.start()
         threading.Thread(target=self._run, name=f"{THREAD_PREFIX}controller", daemon=True).start()
 
     # For other threads.
 
-    def post(self, work: Job | Errand) -> None:
+    def post(self, work: Call | Errand) -> None:
         """Done in the order of posting, once the nodes are known."""
         if not self._mail.post(work):
             self._turn_away(work)
@@ -156,7 +156,7 @@ class Controller:
 
         def halt() -> None:
             if self.halted_by is None:
-                self.halted_by, self.state = Flaw(error), state
+                self.halted_by, self.state = CallFailure(error), state
 
         self._mail.post_urgent(halt)
 
@@ -168,10 +168,10 @@ class Controller:
     def _ask_to_stop(self, stop: Stop) -> None:
         self._mail.post_urgent(lambda: self._begin_stopping(stop))
 
-    def _turn_away(self, work: Job | Errand) -> None:
+    def _turn_away(self, work: Call | Errand) -> None:
         """The controller has ended."""
         assert self.halted_by is not None
-        if isinstance(work, Job):
+        if isinstance(work, Call):
             work.sink._abandon(work, self.halted_by)
 
     # The thread.
@@ -182,7 +182,7 @@ class Controller:
         except BaseException as error:
             if not isinstance(error, RunError):
                 error.add_note("Ranktide's controller failed. The same command resumes the run.")
-            self.halted_by = Flaw(error)
+            self.halted_by = CallFailure(error)
         try:
             self._wind_up()
         finally:
@@ -218,7 +218,7 @@ class Controller:
             if fleet.ready:
                 dispatcher.step()  # so that the book's questions about room see every node
                 for work in self._mail.take():
-                    if type(work) is Job:
+                    if type(work) is Call:
                         book.admit(work)
                     else:
                         work(book)  # type: ignore[operator]
@@ -228,7 +228,7 @@ class Controller:
             if self._forgotten:
                 fleet.forget([self._forgotten.popleft() for _ in range(len(self._forgotten))])
             fleet.flush()
-            # Only now does each waiting job have its reason.
+            # Only now does each waiting call have its reason.
             if ticks * GANGS_SURVEYED_PER_TICK > len(dispatcher.gangs):
                 self._publish()
                 ticks = 0
@@ -237,18 +237,18 @@ class Controller:
             while self._on_idle and book.idle:
                 self._on_idle.pop().set()
             if self._stop and self._has_drained():
-                self.halted_by = Flaw(Stopped(""))
+                self.halted_by = CallFailure(Stopped(""))
                 return
             if len(book.unresolved) >= BACKLOG_WORTH_GATHERING:
-                time.sleep(GATHER_S)  # a round for each job would cost more than a short job
+                time.sleep(GATHER_S)  # a round for each call would cost more than a short call
 
-    def _handle(self, node: str, message: p.ToController | e.NodeUp | Gone) -> None:
+    def _handle(self, node: str, message: p.ToController | e.NodeUp | NodeGone) -> None:
         match message:
             case p.Heartbeat():
                 pass
             case e.NodeUp():
                 self._dispatcher.tell(message)
-            case Gone(why, for_good):
+            case NodeGone(why, for_good):
                 self._display.notice(f"The node {node} {why}. Its work starts again.")
                 self._dispatcher.lose_node(node, why, for_good)
             case p.Hello(step=step):

@@ -17,7 +17,7 @@ RENEWALS_PER_PERIOD = 4
 """`ranktide status` on another machine waits to see one."""
 
 
-class Clerk:
+class PeriodicIO:
     def __init__(
         self,
         folder: RunFolder,

@@ -12,13 +12,13 @@ from ..workflow_state.modules.module_globals import GlobalsUsed
 from .definitions import unpicklable
 
 if TYPE_CHECKING:
-    from .call_builder import Preparer
+    from .call_builder import CallBuilder
 
 
 class Arguments:
     """What a walk over some arguments found."""
 
-    def __init__(self, preparer: "Preparer", what: str, value: Any) -> None:
+    def __init__(self, preparer: "CallBuilder", what: str, value: Any) -> None:
         walker = Walker(as_format_1=preparer.controller.has_format_1)
         try:
             self.digest = walker.digest(value)

@@ -1,4 +1,4 @@
-"""Turns a call into a job, on the caller's thread: pickled arguments, a seed and a key."""
+"""Makes a `Call` on the caller's thread: pickled arguments, a seed and a key."""
 
 import inspect
 import itertools
@@ -14,8 +14,8 @@ from ranktide.streams.datasets.parameters import describe, describe_batch
 from ranktide.streams.errors import StreamError
 from ranktide.workers.calls.batches import items_among
 
-from ..control.calls.call import Definition, Job, Plan
-from ..control.calls.internal_calls import Post
+from ..control.calls.call import Call, Definition, Plan
+from ..control.calls.internal_calls import InternalCallSpec
 from ..control.controller import Controller
 from ..futures import TaskFuture
 from ..keys.additions import merge_additions
@@ -33,14 +33,14 @@ from ..stream import Stream, StreamEnd
 from ..task import Task
 from .arguments import Arguments
 from .batching import pack
-from .deadlock_check import StreamTies
+from .deadlock_check import StreamDependencies
 from .definitions import Definitions, dump
-from .map_call import Family, MapCall
+from .map_call import MapCall, SeedGroup
 
-Planned = tuple[Plan, StreamTies, KeyBasis]
+Planned = tuple[Plan, StreamDependencies, KeyBasis]
 
 
-class Preparer:
+class CallBuilder:
     def __init__(self, controller: Controller, no_gpus: bool, has_pools: bool) -> None:
         self.controller = controller
         self.definitions = Definitions(
@@ -53,13 +53,13 @@ class Preparer:
         self.numbers = itertools.count(1)
         self.sharing = Sharing()
         self._no_gpus, self._has_pools = no_gpus, has_pools
-        self._families: defaultdict[object, Family] = defaultdict(Family)
+        self._families: defaultdict[object, SeedGroup] = defaultdict(SeedGroup)
         self._plain_task: Task[..., Any] | None = None
         self._last_planned: tuple[object, Planned] | None = None
 
     def submission(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[TaskFuture[Any], Job]:
+    ) -> tuple[TaskFuture[Any], Call]:
         task = self._as_task(function)
         what = f"An argument of {task.name}"
         arguments = Arguments(self, what, (task.name, args, _sorted(kwargs)))
@@ -79,26 +79,28 @@ class Preparer:
         future._identity = arguments.digest + seed.to_bytes(4)
         future._number = next(self.numbers)
         key, former = basis.keys(future._identity, seed_additions(seeding) if seeding else {})
-        future._job = Job(future._number, plan, payload, seed, key, future, 0, arguments.needs)
-        future._job.former, future._job.seeding = former, seeding
+        future._call = Call(future._number, plan, payload, seed, key, future, 0, arguments.needs)
+        future._call.former, future._call.seeding = former, seeding
         future._code = plan.definition.code
         if arguments.needs:
-            future._job.reach = reach
+            future._call.reach = reach
             future._code += tuple(one.root for one in arguments.inherited)
         kept = any(stream._shelf for stream in arguments.streams("writer"))
         if items is not None:
-            future._job.count = len(items)
-            future._job.parameters = encode(describe_batch(*pack(list(items))[1:])) if kept else b""
+            future._call.count = len(items)
+            future._call.parameters = (
+                encode(describe_batch(*pack(list(items))[1:])) if kept else b""
+            )
         elif kept:
-            future._job.parameters = _parameters_of_call(task, args, kwargs)
-        return future, future._job
+            future._call.parameters = _parameters_of_call(task, args, kwargs)
+        return future, future._call
 
-    def post(self, name: str, function: Callable[..., None], fresh: bool) -> Post:
+    def post(self, name: str, function: Callable[..., None], fresh: bool) -> InternalCallSpec:
         task = Task(function, {}, is_command=False)
         task.name = name
         plan, _, _ = self._plan_of_call(task, Arguments(self, name, ()), [])
         plan.demand = Demand(Shape(cpus=0, fresh=fresh), kind=name, partners=())
-        return Post(plan, self.numbers)
+        return InternalCallSpec(plan, self.numbers)
 
     def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> MapCall:
         task = self._as_task(function)
@@ -166,7 +168,7 @@ class Preparer:
         """Also gives the part of the key that is not about the arguments' values."""
         reads, writes = arguments.streams("reader"), arguments.streams("writer")
         _check_ends(task.name, reads, writes)
-        ties = StreamTies.of_task(
+        ties = StreamDependencies.of_task(
             task.name, (f._ties for f in arguments.needs), {*reads}, {*writes}
         )
         for stream in reads:

@@ -16,7 +16,7 @@ THREAD_PREFIX = "ranktide-"
 
 
 @dataclass(frozen=True)
-class StreamTies:
+class StreamDependencies:
     """What must happen to streams before a task can end, through its dependencies too."""
 
     reads: frozenset["Stream"] = frozenset()  # they must be closed, and their writers must end
@@ -27,8 +27,12 @@ class StreamTies:
 
     @classmethod
     def of_task(
-        cls, name: str, needs: Iterable["StreamTies"], reads: set["Stream"], writes: set["Stream"]
-    ) -> "StreamTies":
+        cls,
+        name: str,
+        needs: Iterable["StreamDependencies"],
+        reads: set["Stream"],
+        writes: set["Stream"],
+    ) -> "StreamDependencies":
         earlier = [ties for ties in needs if ties]
         if not (earlier or reads or writes):
             return NO_TIES
@@ -77,7 +81,7 @@ class StreamTies:
 class UntimedWait:
     """The workflow's wait for something with these ties. Call `check` until the wait is over."""
 
-    def __init__(self, ties: StreamTies, name: str) -> None:
+    def __init__(self, ties: StreamDependencies, name: str) -> None:
         self._ties, self._name = ties, name
         self._began = time.monotonic()
         self._in_doubt = bool(ties)
@@ -101,7 +105,7 @@ class UntimedWait:
                 )
 
 
-NO_TIES = StreamTies()
+NO_TIES = StreamDependencies()
 
 Moment = tuple["Stream", str]
 """The "start" of a stream's reader, or the "end" of its writers."""

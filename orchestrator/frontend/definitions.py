@@ -126,7 +126,7 @@ class Definitions:
             packages: frozenset[str] = frozenset()
             if passed_code:
                 packages = frozenset(_package_of(one.root) for one in passed_code)
-            # Ranktide's own jobs, such as a stream's keeper, must not trip over numpy's seterr.
+            # Ranktide's own calls, such as a stream's keeper, must not trip over numpy's seterr.
             is_ours = used[0].is_ours and packages <= {"ranktide"}
             snapshot = NO_SETTINGS if is_ours else self._libraries.current()
             if passed_code or snapshot.assigned:
@@ -178,7 +178,7 @@ class Definitions:
         what = f"The task {task.name}, or a global that it uses,"
         of_script = script_functions(own)
         written = written_globals(of_script)
-        shipped = shipping.Definition(
+        shipped = shipping.TaskCode(
             name=task.name,
             function=dump((called, of_script[0] if written else None), what),
             script_globals=dump(written, what) if written else b"",

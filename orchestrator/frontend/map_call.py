@@ -1,4 +1,4 @@
-"""Turns the items of one map into jobs."""
+"""Turns the items of one map into calls."""
 
 import pickle
 import threading
@@ -11,8 +11,8 @@ from xxhash import xxh3_128_digest
 from ranktide.streams.datasets.parameters import describe, describe_batch
 from ranktide.streams.errors import StreamError
 
-from ..control.calls.call import Job, Plan
-from ..control.calls.failure import Flaw
+from ..control.calls.call import Call, Plan
+from ..control.calls.failure import CallFailure
 from ..ensemble import Ensemble
 from ..futures import TaskFuture
 from ..keys.additions import Additions, merge_additions
@@ -24,11 +24,11 @@ from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..scheduling.events import Demand
 from .arguments import Arguments
 from .batching import Packed
-from .deadlock_check import StreamTies
+from .deadlock_check import StreamDependencies
 from .definitions import dump
 
 if TYPE_CHECKING:
-    from .call_builder import Preparer
+    from .call_builder import CallBuilder
 
 SCALARS = frozenset({int, float, str})
 EncodedItem = tuple[bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, Additions, Reach]
@@ -36,7 +36,7 @@ EncodedItem = tuple[bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, Add
 
 
 @dataclass
-class Family:
+class SeedGroup:
     """The submitted calls of one task, or its maps with the same shared arguments."""
 
     seeds: Seeds = field(default_factory=Seeds)
@@ -46,13 +46,13 @@ class Family:
 class MapCall:
     def __init__(
         self,
-        preparer: "Preparer",
+        preparer: "CallBuilder",
         plan: Plan,
-        ties: StreamTies,
+        ties: StreamDependencies,
         basis: KeyBasis,
         shared: Arguments,
         reach: Reach,
-        family: Family,
+        family: SeedGroup,
         tables: list[Table],
     ) -> None:
         self.plan, self.ties, self.family = plan, ties, family
@@ -72,13 +72,13 @@ class MapCall:
             reach = self._reach
             self._preparer.sharing.give(self.plan.name, reach.generators, reach.reseeded, to_many)
 
-    def encode(self, item: Any) -> EncodedItem | Flaw:
+    def encode(self, item: Any) -> EncodedItem | CallFailure:
         for table in self._tables:
             try:
                 chosen = table.chosen({table.parameter: item})
                 self._preparer.sharing.give(self.plan.name, chosen, self._reach.reseeded)
             except ValueError as error:
-                return Flaw(error)
+                return CallFailure(error)
         if type(item) in SCALARS:  # their pickles are as stable as any digest
             payload = pickle.dumps(item, 5)
             return payload, payload, b"", (), self._parameters(item), {}, self._reach
@@ -89,7 +89,7 @@ class MapCall:
                 raise StreamError("Pass a stream's writer as a keyword of map, not in an item.")
             if needs := arguments.needs:
                 writes = {*self._shared.streams("writer")}
-                StreamTies.of_task(self.plan.name, (f._ties for f in needs), set(), writes)
+                StreamDependencies.of_task(self.plan.name, (f._ties for f in needs), set(), writes)
             if arguments.code or arguments.inherited:
                 value, added = self._preparer.definitions.with_globals(
                     self.plan.definition, value, arguments.code, arguments.inherited
@@ -100,7 +100,7 @@ class MapCall:
             parameters = self._parameters(item)
             reach = self._reach if arguments.plain else self._reach_with(arguments, item)
         except Exception as error:
-            return Flaw(error)
+            return CallFailure(error)
         return (
             payload,
             arguments.digest,
@@ -111,10 +111,12 @@ class MapCall:
             reach,
         )
 
-    def job(self, item: EncodedItem | Flaw, ensemble: Ensemble[Any, Any], index: int) -> Job:
+    def call(
+        self, item: EncodedItem | CallFailure, ensemble: Ensemble[Any, Any], index: int
+    ) -> Call:
         number = next(self._preparer.numbers)
-        if isinstance(item, Flaw):
-            return Job(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
+        if isinstance(item, CallFailure):
+            return Call(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
         payload, digest, code, needs, parameters, additions, reach = item
         identity = xxh3_128_digest(self._shared.digest + digest)
         seed = self.family.seeds.draw(identity)
@@ -123,7 +125,7 @@ class MapCall:
         if seeding and self._seed_additions:
             additions = additions | self._seed_additions
         key, former = self._basis.keys(identity + seed.to_bytes(4) + code, additions)
-        return Job(
+        return Call(
             number, self.plan, payload, seed, key, ensemble, index, needs, None, parameters, former,
             seeding, reach if needs else None,
         )  # fmt: skip

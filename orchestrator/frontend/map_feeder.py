@@ -10,8 +10,8 @@ from types import GeneratorType
 from typing import Any, cast
 
 from ..batch_ensemble import BatchEnsemble
-from ..control.calls.call import Job
-from ..control.calls.failure import Flaw
+from ..control.calls.call import Call
+from ..control.calls.failure import CallFailure
 from ..control.controller import Controller
 from ..ensemble import Ensemble
 from .batching import batches_from, batches_of, is_array
@@ -52,14 +52,14 @@ def open_items(
     return iter(items), None, len(items) if sized else None  # type: ignore[arg-type]
 
 
-def _freeze(call: MapCall, items: tuple[Any, ...]) -> deque[EncodedItem | Flaw]:
+def _freeze(map_call: MapCall, items: tuple[Any, ...]) -> deque[EncodedItem | CallFailure]:
     """Pickle a list's items now, as far as memory allows, since the workflow may change them."""
-    frozen: deque[EncodedItem | Flaw] = deque()
+    frozen: deque[EncodedItem | CallFailure] = deque()
     size = 0
     if not SCALARS.issuperset(map(type, items)):
-        for item in batches_of(items, call.plan.batch) if call.plan.batch else items:
-            frozen.append(encoded := call.encode(item))
-            size += 0 if isinstance(encoded, Flaw) else len(encoded[0])
+        for item in batches_of(items, map_call.plan.batch) if map_call.plan.batch else items:
+            frozen.append(encoded := map_call.encode(item))
+            size += 0 if isinstance(encoded, CallFailure) else len(encoded[0])
             if size > AHEAD_BYTES:
                 break
     return frozen
@@ -87,21 +87,21 @@ class _Rows(Sequence[Any]):
             yield from self._table.iloc[start : start + AHEAD_ITEMS].to_dict("records")
 
 
-class Feeder:
-    def __init__(self, controller: Controller, call: MapCall, items: Iterable[Any]) -> None:
+class MapFeeder:
+    def __init__(self, controller: Controller, map_call: MapCall, items: Iterable[Any]) -> None:
         self._controller = controller
-        self._call = call
-        width = call.plan.batch
+        self._map = map_call
+        width = map_call.plan.batch
         self._iterator, known, size = open_items(items, batched=bool(width))
-        call.expect(size)
-        self._frozen = _freeze(call, known) if isinstance(known, tuple) else deque()
+        map_call.expect(size)
+        self._frozen = _freeze(map_call, known) if isinstance(known, tuple) else deque()
         self._is_urgent = False  # whether its items depend on variables that may soon change
         if isinstance(items, GeneratorType) and (values := outer_values(items)):
             self._iterator, self._is_urgent = guarded(items, values), not may_block(values)
         self._read: list[Any] | None = [] if known is None else None
         lookup = self._read if known is None else known
         assert lookup is not None
-        about = controller, call.plan.name, lookup, size, call.ties
+        about = controller, map_call.plan.name, lookup, size, map_call.ties
         self.ensemble: Ensemble[Any, Any]
         self.ensemble = BatchEnsemble(*about, width=width) if width else Ensemble(*about)
         if width and self._read is not None:
@@ -114,7 +114,7 @@ class Feeder:
         self._ended = threading.Event()
 
     def start(self) -> None:
-        ensemble, plan, family = self.ensemble, self._call.plan, self._call.family
+        ensemble, plan, family = self.ensemble, self._map.plan, self._map.family
         self._controller.begin_ensemble(ensemble, plan)
         # Maps that draw from the same seeds take turns, so that no race decides who gets which.
         earlier = family.last_feeding.get(plan.demand)
@@ -155,8 +155,8 @@ class Feeder:
         except StopIteration:
             pass
         except BaseException as error:
-            error.add_note(f"It was raised while reading the items for {self._call.plan.name}.")
-            flaw = Flaw(error)
+            error.add_note(f"It was raised while reading the items for {self._map.plan.name}.")
+            flaw = CallFailure(error)
         self._ended.set()
         if not ensemble._cancelled:
             self._controller.post(lambda book: book.end_ensemble(ensemble, flaw))
@@ -165,23 +165,25 @@ class Feeder:
         return True
 
     def _read_some(self, count: int) -> None:
-        ensemble, call, read, frozen = self.ensemble, self._call, self._read, self._frozen
+        ensemble, map_call, read, frozen = self.ensemble, self._map, self._read, self._frozen
         # An iterator may take long over its next item, and must not hold back those before it.
-        block_size = 1 if read is not None else max(1, READ_AT_ONCE // (call.plan.batch or 1))
+        block_size = 1 if read is not None else max(1, READ_AT_ONCE // (map_call.plan.batch or 1))
         first, size = len(ensemble._outcomes), 0
-        block: list[Job] = []
+        block: list[Call] = []
         try:
             for index in range(first, first + count):
                 if ensemble._cancelled or size > MOST_BYTES_AT_ONCE:
                     break
                 item = next(self._iterator)
-                if read is not None and not call.plan.batch:
+                if read is not None and not map_call.plan.batch:
                     read.append(item)
-                job = call.job(frozen.popleft() if frozen else call.encode(item), ensemble, index)
-                if call.plan.batch:
-                    job.count = item.size
-                block.append(job)
-                size += len(job.payload)
+                call = map_call.call(
+                    frozen.popleft() if frozen else map_call.encode(item), ensemble, index
+                )
+                if map_call.plan.batch:
+                    call.count = item.size
+                block.append(call)
+                size += len(call.payload)
                 if len(block) >= block_size:
                     self._hand_over(block)
                     block = []
@@ -189,7 +191,7 @@ class Feeder:
             self._payload_bytes += size
             self._hand_over(block)
 
-    def _hand_over(self, block: list[Job]) -> None:
+    def _hand_over(self, block: list[Call]) -> None:
         ensemble = self.ensemble
         # Under the lock, so that a cancel cannot close the books between these lines.
         with ensemble._changed:

@@ -14,23 +14,23 @@ from ranktide.streams.buffers import Buffer, whole_number
 from ranktide.streams.checks.finite_option import parse_finite
 from ranktide.streams.datasets.settings import Keep
 
-from ..control.calls.internal_calls import KEEPER, LOADER, Post
-from ..control.streams.keeper import Keeping, Shelf
+from ..control.calls.internal_calls import KEEPER, LOADER, InternalCallSpec
+from ..control.streams.keeper import DatasetTarget, Keeping
 from ..control.streams.loader import Loader
 from ..control.streams.state import StreamState
 from ..stream import Stream
-from .call_builder import Preparer
+from .call_builder import CallBuilder
 
 if TYPE_CHECKING:
     from ranktide.streams.datasets.dataset import Dataset
 
-    from ..control.calls.table import Book
+    from ..control.calls.table import CallTable
 
 SALVAGE_S = 20.0
 
 
-class Streams:
-    def __init__(self, preparer: Preparer, folder: RunFolder) -> None:
+class StreamFactory:
+    def __init__(self, preparer: CallBuilder, folder: RunFolder) -> None:
         self._preparer, self._controller, self._folder = preparer, preparer.controller, folder
         self._by_name: dict[str, Stream] = {}
         self._replays: Counter[str] = Counter()
@@ -123,7 +123,7 @@ class Streams:
                 if time.monotonic() > deadline:
                     return
 
-    def _shelf(self, name: str, settings: Keep) -> Shelf:
+    def _shelf(self, name: str, settings: Keep) -> DatasetTarget:
         directory = self._folder.dataset(name)
         for other in self._by_name.values():
             # Some file systems ignore case.
@@ -132,15 +132,15 @@ class Streams:
                     f"The streams {other.name!r} and {name!r} would both be kept in {directory}. "
                     "Choose names that differ more."
                 )
-        return Shelf(directory, settings)
+        return DatasetTarget(directory, settings)
 
-    def _loader_post(self) -> Post:
+    def _loader_post(self) -> InternalCallSpec:
         from ranktide.workers.internal_calls import loader
 
         return self._preparer.post(LOADER, loader.load, False)
 
 
-def _wind_up_keepers(book: "Book") -> None:
+def _wind_up_keepers(book: "CallTable") -> None:
     for keeping in book.streams.keeping:
         keeping.wind_up()
 

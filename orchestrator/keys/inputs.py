@@ -8,7 +8,7 @@ from xxhash import xxh3_128_digest
 
 from ..resume.answers import Answers, at_requeue, question
 from ..resume.journal import Journal
-from ..resume.journal_reader import History
+from ..resume.journal_reader import JournalReader
 from ..resume.records import NO_KEY, InputRecord, Kind
 from ..resume.uses.large_files import LargeFiles
 from .additions import Addition, Additions
@@ -51,7 +51,7 @@ class InputLog:
     """Remembers the contents that inputs have had, so that a change can be held up or accepted."""
 
     def __init__(
-        self, history: History, journal: Journal, answers: Answers, large_files: LargeFiles
+        self, history: JournalReader, journal: Journal, answers: Answers, large_files: LargeFiles
     ) -> None:
         self.large_files = large_files
         self._history, self._journal, self._answers = history, journal, answers

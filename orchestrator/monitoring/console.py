@@ -20,7 +20,7 @@ MOST_NOTICES_REMEMBERED = 1000
 MOST_REASONS = 3
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._live: Live | None = None

@@ -9,19 +9,19 @@ from msgspec.structs import replace
 
 from ranktide.workers.protocol import messages as p
 
-from ..control.calls.call import Job, Stage
+from ..control.calls.call import Call, Stage
 from ..status import CheckpointStatus, Metric, Save
 
 MOST_METRICS = 32
 """Names for each task."""
 
 
-class Latest:
+class LatestValues:
     def __init__(self) -> None:
         self._logs: defaultdict[str, dict[str, tuple[p.Metrics, float]]] = defaultdict(dict)
-        self._saves: dict[Job, CheckpointStatus] = {}
+        self._saves: dict[Call, CheckpointStatus] = {}
         self._last_to_save: dict[str, CheckpointStatus] = {}
-        self._spread_over: dict[Job, frozenset[str]] = {}
+        self._spread_over: dict[Call, frozenset[str]] = {}
 
     def log(self, logged: p.Metrics) -> None:
         names, entry = self._logs[logged.task], (logged, time.time())
@@ -29,20 +29,20 @@ class Latest:
             if name in names or len(names) < MOST_METRICS:
                 names[name] = entry
 
-    def save(self, job: Job, nodes: Collection[str], saved: p.Saved) -> None:
-        known = self._saves.setdefault(job, CheckpointStatus(job.plan.name, job.number))
+    def save(self, call: Call, nodes: Collection[str], saved: p.CheckpointSaved) -> None:
+        known = self._saves.setdefault(call, CheckpointStatus(call.plan.name, call.number))
         save = Save(saved.step, time.time() - saved.age_s)
         if saved.on_disk:
             known.disk = save
         else:
             known.memory, known.parity = save, saved.parity
-            self._spread_over[job] = frozenset(nodes)
-        self._last_to_save[job.plan.name] = known
+            self._spread_over[call] = frozenset(nodes)
+        self._last_to_save[call.plan.name] = known
 
     def lose_node(self, node: str) -> None:
-        for job, nodes in self._spread_over.items():
+        for call, nodes in self._spread_over.items():
             if node in nodes:
-                self._spread_over[job], known = nodes - {node}, self._saves[job]
+                self._spread_over[call], known = nodes - {node}, self._saves[call]
                 known.memory = known.memory if known.parity else None
                 known.parity = max(0, known.parity - 1)
 
@@ -60,9 +60,9 @@ class Latest:
         ]
 
     def _forget_ended(self) -> None:
-        for job in [job for job in self._saves if job.resolved and job.stage is Stage.IDLE]:
-            self._saves.pop(job).memory = None
-            self._spread_over.pop(job, None)
+        for call in [call for call in self._saves if call.resolved and call.stage is Stage.IDLE]:
+            self._saves.pop(call).memory = None
+            self._spread_over.pop(call, None)
 
 
 def _finite(value: float) -> float | None:

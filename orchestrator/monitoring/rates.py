@@ -51,7 +51,7 @@ class Timing:
             self._seconds += seconds
 
     def pace(self, now: float, tally: Tally, running: Sequence[tuple[int, float]]) -> Pace:
-        """`running` has the calls in each running job, and the job's age in seconds."""
+        """`running` has the items in each running call, and the call's age in seconds."""
         if self._calls:
             each_s = self._seconds / self._calls
         elif self._cold_calls > tally.running > 0:  # each of its calls may get new processes

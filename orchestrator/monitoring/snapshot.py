@@ -9,9 +9,9 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import encodable, first_line
 
 from ..control.calls.internal_calls import PREFIX
-from ..control.calls.table import Book
+from ..control.calls.table import CallTable
 from ..control.gangs.dispatcher import Dispatcher
-from ..control.nodes.registry import Fleet
+from ..control.nodes.registry import NodeRegistry
 from ..control.streams.state import Phase, StreamState
 from ..platforms.detect import Venue
 from ..scheduling.pending_reasons import Survey
@@ -25,7 +25,12 @@ STREAM_WINDOW_S = 10
 
 class Snapshots:
     def __init__(
-        self, folder: RunFolder, venue: Venue, book: Book, dispatcher: Dispatcher, fleet: Fleet
+        self,
+        folder: RunFolder,
+        venue: Venue,
+        book: CallTable,
+        dispatcher: Dispatcher,
+        fleet: NodeRegistry,
     ) -> None:
         self._folder, self._venue = folder, venue
         self._book, self._dispatcher, self._fleet = book, dispatcher, fleet
@@ -39,9 +44,9 @@ class Snapshots:
         running: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         busy: Counter[str] = Counter()
         for gang in dispatcher.gangs.values():
-            if (job := gang.head) and gang.shape.cpus:
-                if not job.resolved:
-                    running[job.plan.name].append((job.count, now - gang.head_since))
+            if (call := gang.head) and gang.shape.cpus:
+                if not call.resolved:
+                    running[call.plan.name].append((call.count, now - gang.head_since))
                 for node, slots in gang.slots.items():
                     busy[node] += len(slots)
         tasks = {

@@ -12,8 +12,8 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol.stream_messages import Waited
 
-from ..control.calls.call import Job
-from ..control.calls.failure import Flaw
+from ..control.calls.call import Call
+from ..control.calls.failure import CallFailure
 from ..control.gangs.record import Cause, Death, GangRecord
 from ..control.hangs.watchdog import Hang
 from ..platforms.detect import Venue
@@ -45,7 +45,7 @@ class Timeline:
         self._down: defaultdict[str, float] = defaultdict(float)
         self._faults: dict[tuple[str, ...], r.Fault] = {}
         self._fault_count = 0
-        self._awaited_jobs: dict[Job, r.Fault] = {}
+        self._awaited_calls: dict[Call, r.Fault] = {}
         self._absent_nodes: dict[str, r.Fault] = {}
         self._mpi = ""
         self._write()
@@ -53,16 +53,16 @@ class Timeline:
     # For the dispatcher.
 
     def follow(self, gang: GangRecord) -> None:
-        """Call it whenever the gang may have begun a job, ended one, or gone."""
+        """Call it whenever the gang may have begun a call, ended one, or gone."""
         self._usage.follow(gang, self._now())
-        if self._awaited_jobs and gang.ready:
+        if self._awaited_calls and gang.ready:
             self._note_recoveries(gang)
 
     def hear(self, gang: GangRecord, item: p.FromRank) -> None:
         match item:
-            case Waited(ticket) if job := gang.calls.get(ticket):
-                self._usage.waited(gang, job, item, self._now())
-            case p.Saved() if not item.age_s:
+            case Waited(ticket) if call := gang.calls.get(ticket):
+                self._usage.waited(gang, call, item, self._now())
+            case p.CheckpointSaved() if not item.age_s:
                 self._usage.saved(gang, item, self._now())
             case p.Ready(mpi):
                 self._note_recoveries(gang)
@@ -70,25 +70,25 @@ class Timeline:
                     self._mpi = mpi
                     self._add(r.Software("MPI", mpi))
 
-    def interrupted(self, gang: GangRecord, job: Job, at_the_end: bool = False) -> None:
+    def interrupted(self, gang: GangRecord, call: Call, at_the_end: bool = False) -> None:
         """An attempt has ended with no result, through no fault of its own."""
-        if not job.resolved and not job.plan.servant:  # those are stopped when no longer wanted
-            self._usage.lose(gang, job, None, self._now(), self._memories_lost(gang, at_the_end))
+        if not call.resolved and not call.plan.servant:  # those are stopped when no longer wanted
+            self._usage.lose(gang, call, None, self._now(), self._memories_lost(gang, at_the_end))
 
-    def faulted(self, gang: GangRecord, job: Job, cause: Cause, flaw: Flaw) -> None:
-        """Call it once the book has decided whether the job is tried again."""
+    def faulted(self, gang: GangRecord, call: Call, cause: Cause, flaw: CallFailure) -> None:
+        """Call it once the book has decided whether the call is tried again."""
         own_s = cause.seconds if isinstance(cause, p.Failed) else None
-        plan, summary = job.plan, flaw.summary
+        plan, summary = call.plan, flaw.summary
         permanent = isinstance(cause, p.Failed) and (cause.failure.permanent or plan.servant)
-        retried = not permanent and job.failures <= plan.retries and job.losses <= plan.restarts
+        retried = not permanent and call.failures <= plan.retries and call.losses <= plan.restarts
         nodes = [cause.node] if isinstance(cause, Death) else list(gang.slots)
         fault = self._note(_kind(cause), plan.name, summary, nodes)
         memories_lost = self._memories_lost(gang, for_good=not retried)
-        fault.lost += self._usage.lose(gang, job, own_s, self._now(), memories_lost)
+        fault.lost += self._usage.lose(gang, call, own_s, self._now(), memories_lost)
         if retried:
             fault.retried += 1
-            if fault.retried == 1 and len(self._awaited_jobs) < MOST_AWAITED:
-                self._awaited_jobs[job] = fault
+            if fault.retried == 1 and len(self._awaited_calls) < MOST_AWAITED:
+                self._awaited_calls[call] = fault
 
     def node_lost(self, node: str, why: str) -> None:
         self._absent_nodes[node] = self._note("node lost", "", f"{node} {why}.", [node])
@@ -108,8 +108,8 @@ class Timeline:
         self._observe(status)
         self._sample(status)
         self._add(r.End(self._sampled_at, status.state, status.reason))
-        self._awaited_jobs.clear()
-        self._usage = Usage([])  # lets go of the jobs, which the garbage collector cannot see
+        self._awaited_calls.clear()
+        self._usage = Usage([])  # lets go of the calls, which the garbage collector cannot see
         self._write()
 
     def _now(self) -> float:
@@ -139,8 +139,8 @@ class Timeline:
         return fault
 
     def _note_recoveries(self, gang: GangRecord) -> None:
-        for job in [job for job in self._awaited_jobs if job.gang is gang]:
-            self._recover(self._awaited_jobs.pop(job), list(gang.slots))
+        for call in [call for call in self._awaited_calls if call.gang is gang]:
+            self._recover(self._awaited_calls.pop(call), list(gang.slots))
 
     def _recover(self, fault: r.Fault, nodes: list[str]) -> None:
         self._add(r.Recovery(round(self._now(), 3), fault.number, nodes[:MOST_NODES_NAMED]))
@@ -159,8 +159,8 @@ class Timeline:
         for stream in status.streams:
             if buffer := stream.buffer:
                 self._fills[stream.name].append(buffer.held / buffer.capacity)
-        for job in [job for job in self._awaited_jobs if job.resolved and not job.members]:
-            del self._awaited_jobs[job]
+        for call in [call for call in self._awaited_calls if call.resolved and not call.members]:
+            del self._awaited_calls[call]
 
     def _sample(self, status: Status) -> None:
         sample = self._usage.take(now := self._now())

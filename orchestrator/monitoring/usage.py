@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ranktide.streams.buffers import Reservoir
-from ranktide.workers.protocol.messages import Saved
+from ranktide.workers.protocol.messages import CheckpointSaved
 from ranktide.workers.protocol.stream_messages import Waited
 
-from ..control.calls.call import Job, Plan
+from ..control.calls.call import Call, Plan
 from ..control.gangs.record import GangRecord
 from ..control.streams.state import StreamState
 from ..report.formats import timeline as r
@@ -44,7 +44,7 @@ class _Node:
 
 @dataclass(slots=True)
 class _Stint:
-    """A gang's unbroken time on the jobs of one plan."""
+    """A gang's unbroken time on the calls of one plan."""
 
     shares: list[tuple[_Node, int, float]]  # its CPUs there, and its claim
     gpus: float
@@ -53,8 +53,8 @@ class _Stint:
     claiming: bool = False
     launching: bool = True
     plan: Plan | None = None  # None while it is idle
-    job: Job | None = None
-    repeats: bool = False  # the job has a result, and runs only to supply its samples again
+    call: Call | None = None
+    repeats: bool = False  # the call has a result, and runs only to supply its samples again
     # Moved on by checkpoints, and by waits, which are counted apart:
     unsaved_since: float = 0.0
     off_disk_since: float = 0.0
@@ -98,14 +98,14 @@ class Usage:
             self._count(stint, now)
             stint.launching = False
             stint.claim(False)
-        job = None if gone else gang.head
-        if job is not stint.job:
-            plan, repeats = (job.plan, job.resolved) if job else (None, False)
+        call = None if gone else gang.head
+        if call is not stint.call:
+            plan, repeats = (call.plan, call.resolved) if call else (None, False)
             if plan is not stint.plan or repeats != stint.repeats:
                 self._count(stint, now)
                 stint.plan, stint.repeats = plan, repeats
                 stint.claim(plan is not None)
-            stint.job, stint.unsaved_since, stint.off_disk_since = job, now, now
+            stint.call, stint.unsaved_since, stint.off_disk_since = call, now, now
             stint.counted_ahead_s = 0.0
         if gang.blocked_on is None:
             stint.blocked_since = None
@@ -114,16 +114,16 @@ class Usage:
         if gone:
             del self._stints[gang]
 
-    def waited(self, gang: GangRecord, job: Job, wait: Waited, now: float) -> None:
-        if job.plan.servant or not (stint := self._stints.get(gang)):
+    def waited(self, gang: GangRecord, call: Call, wait: Waited, now: float) -> None:
+        if call.plan.servant or not (stint := self._stints.get(gang)):
             return
         known_s = min(stint.counted_ahead_s, wait.seconds)
         stint.counted_ahead_s -= known_s
         if stint.blocked_since is not None:
             stint.blocked_since = now
-        self._add_wait(stint, job, wait.stream, wait.reading, wait.seconds - known_s)
+        self._add_wait(stint, call, wait.stream, wait.reading, wait.seconds - known_s)
 
-    def saved(self, gang: GangRecord, save: Saved, now: float) -> None:
+    def saved(self, gang: GangRecord, save: CheckpointSaved, now: float) -> None:
         if stint := self._stints.get(gang):
             stint.unsaved_since = now
             if save.on_disk:
@@ -132,13 +132,13 @@ class Usage:
                 stint.parity = save.parity
 
     def lose(
-        self, gang: GangRecord, job: Job, own_s: float | None, now: float, memories_lost: int
+        self, gang: GangRecord, call: Call, own_s: float | None, now: float, memories_lost: int
     ) -> float:
-        """Give the node-seconds lost. `own_s` is for a job that was too short to be followed."""
+        """Give the node-seconds lost. `own_s` is for a call that was too short to be followed."""
         if (stint := self._stints.get(gang)) is None or stint.repeats:
             return 0.0
         seconds = own_s or 0.0
-        if job is stint.job:
+        if call is stint.call:
             self._count_open_wait(gang, stint, now)
             in_memory = memories_lost <= stint.parity
             seconds = now - (stint.unsaved_since if in_memory else stint.off_disk_since)
@@ -213,25 +213,25 @@ class Usage:
         self._draws[stream] = drawn, surplus
 
     def _count_open_wait(self, gang: GangRecord, stint: _Stint, now: float) -> None:
-        job, end, since = stint.job, gang.blocked_on, stint.blocked_since
-        if job is None or end is None or since is None or job.plan.servant:
+        call, end, since = stint.call, gang.blocked_on, stint.blocked_since
+        if call is None or end is None or since is None or call.plan.servant:
             return
-        stream = (*job.plan.reads, *job.plan.writes)[end]
-        self._add_wait(stint, job, stream.name, end < len(job.plan.reads), now - since)
+        stream = (*call.plan.reads, *call.plan.writes)[end]
+        self._add_wait(stint, call, stream.name, end < len(call.plan.reads), now - since)
         stint.counted_ahead_s += now - since
         stint.blocked_since = now
 
     def _add_wait(
-        self, stint: _Stint, job: Job, stream: str, reading: bool, seconds: float
+        self, stint: _Stint, call: Call, stream: str, reading: bool, seconds: float
     ) -> None:
         flow = self._flow(stream)
         if reading:
             flow.starved_s += seconds
         else:
             flow.blocked_s += seconds
-        if not job.resolved:
+        if not call.resolved:
             self._sample.waited += seconds * stint.nodes
-        if job is stint.job:
+        if call is stint.call:
             stint.unsaved_since += seconds
             stint.off_disk_since += seconds
 

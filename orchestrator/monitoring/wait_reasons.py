@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from ranktide.common.text import counted, listed
 
-from ..control.calls.call import Job
-from ..control.calls.table import Book
+from ..control.calls.call import Call
+from ..control.calls.table import CallTable
 from ..control.gangs.dispatcher import Dispatcher
 from ..control.gangs.record import GangRecord
-from ..control.nodes.registry import Fleet
+from ..control.nodes.registry import NodeRegistry
 from ..control.streams.held_back import streams_held_back
 from ..control.streams.state import Phase, StreamState
 from ..scheduling.pending_reasons import TURN, Obstacle, Survey
@@ -22,7 +22,9 @@ MOST_SHAPES_EXPLAINED = 4
 _Finding = tuple[str, int, Obstacle]  # a task, and how many of its calls
 
 
-def find_waits(book: Book, dispatcher: Dispatcher, fleet: Fleet, survey: Survey) -> list[Wait]:
+def find_waits(
+    book: CallTable, dispatcher: Dispatcher, fleet: NodeRegistry, survey: Survey
+) -> list[Wait]:
     counts: dict[tuple[str, Obstacle, bool], int] = {}
     unstarted = (
         *_for_results(book),
@@ -38,33 +40,33 @@ def find_waits(book: Book, dispatcher: Dispatcher, fleet: Fleet, survey: Survey)
     return [Wait("", 0, *obstacle) for obstacle in _of_the_run(book, fleet)] + waits
 
 
-def _of_the_run(book: Book, fleet: Fleet) -> Iterator[Obstacle]:
+def _of_the_run(book: CallTable, fleet: NodeRegistry) -> Iterator[Obstacle]:
     if starting := [name for name, link in fleet.nodes.items() if link.state == "starting"]:
         yield "agents", f"for Ranktide to start on {listed(starting)}"
     elif not (book.unresolved or book.feeding):
-        if closed := [s.name for s in book.streams.states if s.closed and s.keep and s.keep.job]:
+        if closed := [s.name for s in book.streams.states if s.closed and s.keep and s.keep.call]:
             yield "disk", f"for the last members of {listed(map(repr, closed))} to reach the disk"
         else:
             yield "workflow", "for the workflow's own code: all that it has submitted has ended"
 
 
-def _for_results(book: Book) -> Iterator[_Finding]:
+def _for_results(book: CallTable) -> Iterator[_Finding]:
     for task, count in (+book.dependants.calls).items():
         yield task, count, ("dependency", f"for results of {listed(+book.dependants.needs[task])}")
     for task, count in book.lookup.waiting.items():
         yield task, count, ("checking", "to learn whether the files that it used have changed")
 
 
-def _parked(book: Book) -> Iterator[_Finding]:
+def _parked(book: CallTable) -> Iterator[_Finding]:
     for lot in book.streams.parking.lots.values():
-        job = next(iter(lot.jobs))
-        yield job.plan.name, lot.calls, next(_held_back(job, job in book.streams.held), TURN)
+        call = next(iter(lot.calls))
+        yield call.plan.name, lot.count, next(_held_back(call, call in book.streams.held), TURN)
 
 
-def _held_back(job: Job, gave_way: bool) -> Iterator[Obstacle]:
+def _held_back(call: Call, gave_way: bool) -> Iterator[Obstacle]:
     if gave_way:
         yield "gave way", "to start again, after giving way to a task that needed its slots"
-    for member in job.members:
+    for member in call.members:
         stream, name = member.stream, repr(member.stream.name)
         if member.number is None:
             yield "numbering", f"for the items of an earlier map to {name} to end"
@@ -78,7 +80,7 @@ def _held_back(job: Job, gave_way: bool) -> Iterator[Obstacle]:
             yield "no reader", f"for a reader of {name}: submit a task with its .reader"
         elif stream.reader and member.owed_live and stream.phase in (Phase.NO_READER, Phase.WANTED):
             yield "reader", f"for {stream.reader.plan.name}, the reader of {name}, to start"
-    for stream in job.plan.reads:
+    for stream in call.plan.reads:
         if stream.phase is Phase.CHECKING:
             yield _comparing(stream)
         elif not stream.ended and not stream.has_ready_writer:
@@ -121,7 +123,7 @@ def _handed_out(dispatcher: Dispatcher) -> Iterator[_Finding]:
             yield head.plan.name, calls - head.count, TURN
 
 
-def _unread(book: Book) -> Iterator[_Finding]:
+def _unread(book: CallTable) -> Iterator[_Finding]:
     for ensemble, plan in book.feeding.items():
         if ensemble._size is None:
             if len(ensemble._finish_order) == len(ensemble._outcomes):
@@ -133,19 +135,19 @@ def _unread(book: Book) -> Iterator[_Finding]:
 def _started(dispatcher: Dispatcher) -> Iterator[_Finding]:
     held = streams_held_back(gang.head for gang in dispatcher.gangs.values() if gang.head)
     for gang in dispatcher.gangs.values():
-        if (job := gang.head) and gang.shape.cpus and (obstacle := _in_gang(gang, job, held)):
-            yield job.plan.name, job.count, obstacle
+        if (call := gang.head) and gang.shape.cpus and (obstacle := _in_gang(gang, call, held)):
+            yield call.plan.name, call.count, obstacle
 
 
-def _in_gang(gang: GangRecord, job: Job, held: set[StreamState]) -> Obstacle | None:
+def _in_gang(gang: GangRecord, call: Call, held: set[StreamState]) -> Obstacle | None:
     if gang.ending:
         return "ending", "for the processes of an attempt to end"
     if not gang.ready:
         return "launching", f"for {counted(gang.plan.ranks, 'rank')} to be launched"
-    if gang.blocked_on is None or job.plan.servant:
+    if gang.blocked_on is None or call.plan.servant:
         return None
-    stream = (*job.plan.reads, *job.plan.writes)[gang.blocked_on]
-    is_reader = gang.blocked_on < len(job.plan.reads)
+    stream = (*call.plan.reads, *call.plan.writes)[gang.blocked_on]
+    is_reader = gang.blocked_on < len(call.plan.reads)
     return _starved(stream, stream in held) if is_reader else _blocked(stream)
 
 

@@ -32,7 +32,7 @@ class Stop:
     for_steps: bool = False  # then tasks need not hurry, and a requeue would not help
 
 
-class Curfew:
+class TimeLimitMonitor:
     def __init__(
         self, folder: RunFolder, venue: Venue, max_requeues: int, stop: Callable[[Stop], None]
     ) -> None:

@@ -10,7 +10,7 @@ from ranktide.common.text import joined
 from ..keys.call_key import FormerKeys, checkpoint_key, ledgers_key, lineage, next_key
 from .answers import Answers, question
 from .journal import Journal
-from .journal_reader import History
+from .journal_reader import JournalReader
 from .records import NO_KEY, Fate, Kind
 
 _HEAD_BYTES = 1024
@@ -20,7 +20,7 @@ class Format1:
     """An old key serves only the first call that claims it, so a later setting is not ignored."""
 
     def __init__(
-        self, folder: RunFolder, history: History, journal: Journal, answers: Answers
+        self, folder: RunFolder, history: JournalReader, journal: Journal, answers: Answers
     ) -> None:
         self._folder, self._history = folder, history
         self._journal, self._answers = journal, answers

@@ -17,7 +17,7 @@ _OFFSET_BITS = 44
 Body = TypeVar("Body")
 
 
-class History:
+class JournalReader:
     """Keeps only positions in memory. For each key, the newest record counts."""
 
     def __init__(self, root: Path) -> None:

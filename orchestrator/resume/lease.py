@@ -29,7 +29,7 @@ CLOCK_SKEW_S = 300
 FIRST_JOB_VARIABLE = "RANKTIDE_FIRST_JOB"
 
 
-class Holder(msgspec.Struct):
+class LeaseHolder(msgspec.Struct):
     host: str = ""
     process_table: str = ""  # process ids mean the same to those who share it
     pid: int = 0
@@ -39,7 +39,7 @@ class Holder(msgspec.Struct):
     first_job: str | None = None  # the one that a person submitted, if this is a successor
 
     @classmethod
-    def this_process(cls, allocation: Allocation | None = None) -> "Holder":
+    def this_process(cls, allocation: Allocation | None = None) -> "LeaseHolder":
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         table = f"{boot} {os.readlink('/proc/self/ns/pid')}"
         job: tuple[str | None, int, str | None] = (None, 0, None)
@@ -49,7 +49,7 @@ class Holder(msgspec.Struct):
 
     def is_alive_here(self) -> bool | None:
         """None if it is not on this machine."""
-        here = Holder.this_process()
+        here = LeaseHolder.this_process()
         if (self.host, self.process_table) != (here.host, here.process_table):
             return None
         return _started(self.pid) == self.started
@@ -84,10 +84,10 @@ def newest(root: Path) -> RunFolder | None:
     return RunFolder(root, start) if start else None
 
 
-def holder_of(folder: RunFolder) -> Holder:
+def holder_of(folder: RunFolder) -> LeaseHolder:
     with suppress(OSError, msgspec.DecodeError):  # it may be half written
-        return msgspec.json.decode(folder.lease.read_bytes(), type=Holder)
-    return Holder()
+        return msgspec.json.decode(folder.lease.read_bytes(), type=LeaseHolder)
+    return LeaseHolder()
 
 
 def is_live(folder: RunFolder, allocation: Allocation | None = None) -> bool:
@@ -133,7 +133,7 @@ def acquire(root: Path, allocation: Allocation | None) -> RunFolder:
         last = refuse_if_live(root, allocation)
         folder = RunFolder(root, last.start + 1 if last else 1)
         with suppress(FileExistsError), folder.lease.open("xb") as lease:
-            lease.write(msgspec.json.encode(Holder.this_process(allocation)))
+            lease.write(msgspec.json.encode(LeaseHolder.this_process(allocation)))
             return folder
 
 
@@ -170,7 +170,7 @@ def _file_server_time(folder: RunFolder) -> float:
     return time.time()
 
 
-def _job_has_ended(holder: Holder) -> bool:
+def _job_has_ended(holder: LeaseHolder) -> bool:
     with suppress(SlurmError):
         return holder.job_id is not None and queue.job_state(holder.job_id).ended
     return False

@@ -14,7 +14,7 @@ from ..platforms.detect import Venue
 from . import lease
 from .answers import Answers
 from .journal import Journal
-from .journal_reader import History
+from .journal_reader import JournalReader
 from .records import NO_KEY, Kind, Rerun, Start
 
 
@@ -37,9 +37,9 @@ def set_aside(root: Path, venue: Venue) -> Path | None:
 
 def open_journal(
     folder: RunFolder, rerun: Collection[str], answers: Answers
-) -> tuple[History, Journal, Answers]:
+) -> tuple[JournalReader, Journal, Answers]:
     """Also gives the answers that hold for this start."""
-    history = History(folder.root)
+    history = JournalReader(folder.root)
     for name in rerun:
         if history.recipes and name not in history.recipes:
             close = difflib.get_close_matches(name, history.recipes, n=1)

@@ -1,1 +1,1 @@
-"""The scheduler: a pure state machine that places gangs and feeds them jobs."""
+"""The scheduler: a pure state machine that places gangs and feeds them calls."""

@@ -56,7 +56,7 @@ class Cluster:
             del self.gangs_on[share.node][gang]
 
     def keep_room(self, lost: Gang, except_on: str | None = None) -> None:
-        """Put a gang that takes no jobs in the place of one that has been removed."""
+        """Put a gang that takes no calls in the place of one that has been removed."""
         if placement := tuple(share for share in lost.placement if share.node != except_on):
             keeper = Gang(lost.id, lost.shape, placement, 0)
             keeper.lost = True

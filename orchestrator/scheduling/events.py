@@ -1,4 +1,4 @@
-"""What goes into the scheduler, and what comes out. Jobs are numbers, and lower means older."""
+"""What goes into the scheduler, and what comes out. Calls are numbers, and lower means older."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,20 @@ from .resources import Layout, Placement, Shape
 
 
 class Demand(NamedTuple):
-    """Jobs with equal demands wait in one lane."""
+    """Calls with equal demands wait in one lane."""
 
     shape: Shape  # with the fewest ranks that will do
     priority: int = 0
-    kind: str = ""  # jobs of one kind are expected to take about as long as each other
-    avoid: frozenset[str] = frozenset()  # nodes where the job has failed
+    kind: str = ""  # calls of one kind are expected to take about as long as each other
+    avoid: frozenset[str] = frozenset()  # nodes where the call has failed
     prefer: Layout = ()  # where its checkpoints are in memory
     partners: tuple[Shape, ...] | None = None
     """Set for a stream's reader, which ends only after its writers: their shapes."""
-    most: int = 0  # if set, a job starts on as many ranks as are to be had, up to this
+    most: int = 0  # if set, a call starts on as many ranks as are to be had, up to this
     resuming: bool = False  # it goes before the others of its priority, whose turn it had won
-    behind: int = 0  # its jobs count as no older than this one
+    behind: int = 0  # its calls count as no older than this one
     displaces: frozenset[str] = frozenset()  # kinds that are evicted if it could not start else
-    new_gang: bool = False  # each job is the first of a gang, which others may use after it
+    new_gang: bool = False  # each call is the first of a gang, which others may use after it
 
 
 class NodeUp(Struct):
@@ -34,35 +34,35 @@ class NodeUp(Struct):
 
 
 class NodeLost(Struct):
-    """Its gangs are dropped. Submit their jobs again."""
+    """Its gangs are dropped. Submit their calls again."""
 
     name: str
-    may_return: bool = False  # if so, jobs that need it wait, until this is sent again without
+    may_return: bool = False  # if so, calls that need it wait, until this is sent again without
 
 
 class Submit(Struct):
     demand: Demand
-    jobs: list[int]
+    calls: list[int]
 
 
 class Withdraw(Struct):
-    """Only for a job that has been submitted and not dispatched."""
+    """Only for a call that has been submitted and not dispatched."""
 
     demand: Demand
-    job: int
+    call: int
 
 
 class Finished(Struct):
     gang: int
-    jobs: int
+    calls: int
     seconds: float
 
 
 class Returned(Struct):
-    """The gang gave back jobs that it had not started. Submit them again."""
+    """The gang gave back calls that it had not started. Submit them again."""
 
     gang: int
-    jobs: int
+    calls: int
 
 
 class Holding(Struct):
@@ -99,7 +99,7 @@ class Launch(Struct):
 
 class Dispatch(Struct):
     gang: int
-    jobs: list[int]
+    calls: list[int]
 
 
 class Retire(Struct):
@@ -107,13 +107,13 @@ class Retire(Struct):
 
 
 class Evict(Struct):
-    """The gang is dropped, through no fault of its jobs. Submit them again."""
+    """The gang is dropped, through no fault of its calls. Submit them again."""
 
     gang: int
 
 
 class Reject(Struct):
-    jobs: list[int]
+    calls: list[int]
     reason: str
 
 

@@ -1,4 +1,4 @@
-"""Says what keeps queued jobs from starting, and who holds the slots. It changes nothing."""
+"""Says what keeps queued calls from starting, and who holds the slots. It changes nothing."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -7,12 +7,12 @@ from ranktide.common.text import listed
 
 from . import placing
 from .cluster import Cluster
-from .queues import Lane
+from .queues import CallQueue
 from .reservation import Reservation
 from .resources import WHOLE_GPU, Shape
 
 RESTART = "a restart"
-"""Holds the room that is kept for a lost gang's job."""
+"""Holds the room that is kept for a lost gang's call."""
 
 Obstacle = tuple[str, str]
 """A cause, and words that follow "waiting"."""
@@ -25,13 +25,13 @@ class Survey:
     def __init__(
         self,
         cluster: Cluster,
-        waiting: list[Lane],
+        waiting: list[CallQueue],
         reservations: Iterable[Reservation],
         halted: bool,
     ) -> None:
         self.waiting = waiting
         self.held: defaultdict[tuple[str | None, str], Counter[str]] = defaultdict(Counter)
-        """By pool and resource, the amount for each kind of job."""
+        """By pool and resource, the amount for each kind of call."""
         self.busy_gpus: Counter[str] = Counter()
         """By node, in millionths."""
         self._cluster, self._reservations, self._halted = cluster, list(reservations), halted
@@ -50,7 +50,7 @@ class Survey:
         by_pool = (n for (at, r), n in self.held.items() if r == resource and pool in (None, at))
         return sum(by_pool, Counter())
 
-    def obstacle(self, lane: Lane) -> Obstacle:
+    def obstacle(self, lane: CallQueue) -> Obstacle:
         cluster, shape = self._cluster, lane.shape
         if self._halted:
             return "stopping", "for the next start of the run, since this one is stopping"

@@ -4,12 +4,12 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from .cluster import Cluster
-from .queues import Gang, Lane
+from .queues import CallQueue, Gang
 from .resources import Ledger, Placement, Shape, Share, withholding
 
 
 def find(
-    cluster: Cluster, ledger: Ledger, lane: Lane, shape: Shape, kept: Sequence[Placement]
+    cluster: Cluster, ledger: Ledger, lane: CallQueue, shape: Shape, kept: Sequence[Placement]
 ) -> Placement | None:
     """Room in `ledger` that is outside `kept`, and leaves some for the lane's partners."""
 
@@ -34,13 +34,13 @@ def find(
     return None
 
 
-def leaves_room(cluster: Cluster, lane: Lane, placement: Placement) -> bool:
+def leaves_room(cluster: Cluster, lane: CallQueue, placement: Placement) -> bool:
     if not (partners := lane.demand.partners):
         return True
     return all(cluster.potential.find(shape, withholding(placement)) for shape in partners)
 
 
-def widest(cluster: Cluster, lane: Lane, kept: Sequence[Placement]) -> Shape:
+def widest(cluster: Cluster, lane: CallQueue, kept: Sequence[Placement]) -> Shape:
     """The most ranks that could start now, or the fewest if none could."""
 
     def fits(ranks: int) -> bool:
@@ -52,7 +52,7 @@ def widest(cluster: Cluster, lane: Lane, kept: Sequence[Placement]) -> Shape:
     return lane.shape._replace(ranks=widths[position]) if position < len(widths) else lane.shape
 
 
-def victims(cluster: Cluster, lane: Lane, kept: Sequence[Placement]) -> list[Gang]:
+def victims(cluster: Cluster, lane: CallQueue, kept: Sequence[Placement]) -> list[Gang]:
     """Busy gangs that the lane may displace, and whose end lets its fewest ranks start."""
     yielding = [
         gang
@@ -99,7 +99,7 @@ def crowds_out(cluster: Cluster, reader: Gang, writer: Shape) -> bool:
     return False
 
 
-def _least_burdened(cluster: Cluster, lane: Lane) -> Placement | None:
+def _least_burdened(cluster: Cluster, lane: CallQueue) -> Placement | None:
     """Gangs that take no slot are spread over the nodes, however full those are."""
 
     def burden(node: str) -> tuple[bool, int]:

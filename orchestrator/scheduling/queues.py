@@ -1,4 +1,4 @@
-"""Queues of jobs with equal demands, and the gangs that serve them."""
+"""Queues of calls with equal demands, and the gangs that serve them."""
 
 from heapq import heappop, heappush
 
@@ -8,7 +8,7 @@ from .resources import Placement, Shape, Share
 PREFETCH_S = 0.05
 """A gang holds about this much work, which hides the round trip to the controller."""
 LONGEST_PREFETCHED_S = 0.1
-"""Jobs up to this long still have the next one waiting behind them."""
+"""Calls up to this long still have the next one waiting behind them."""
 DEEPEST_PREFETCH = 500
 """Their 8-byte tickets must fit one atomic write to a pipe."""
 _HEAD_START = 1 << 62
@@ -31,16 +31,16 @@ class Gang:
     def __init__(self, number: int, shape: Shape, placement: Placement, tenure_end: int) -> None:
         self.id, self.shape, self.placement = number, shape, placement
         self.tenure_end = tenure_end
-        self.lane: Lane | None = None  # while it has jobs
+        self.lane: CallQueue | None = None  # while it has calls
         self.holdings: dict[str, Share] = {}
         self.outstanding = 0
         self.idle = False
         self.lost = False  # and only its room is left
-        self.slow = True  # starting up or in a long job, so that prefetched jobs would only wait
+        self.slow = True  # starting up or in a long call, so that prefetched calls would only wait
 
 
-class Lane:
-    """Gives its jobs oldest first."""
+class CallQueue:
+    """Gives its calls oldest first."""
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
@@ -61,40 +61,40 @@ class Lane:
         self.hungry: dict[Gang, None] = {}
         self.displaced = False  # whether it has lost a gang to another shape while it had work
         self._head_start = _HEAD_START if demand.resuming else 0
-        self._jobs: list[int] = []
+        self._calls: list[int] = []
         self._withdrawn: set[int] = set()
 
-    def push(self, jobs: list[int]) -> None:
-        for job in jobs:
-            if job in self._withdrawn:
-                self._withdrawn.remove(job)
+    def push(self, calls: list[int]) -> None:
+        for call in calls:
+            if call in self._withdrawn:
+                self._withdrawn.remove(call)
             else:
-                heappush(self._jobs, job)
-        self.size += len(jobs)
+                heappush(self._calls, call)
+        self.size += len(calls)
         self._find_head()
 
-    def withdraw(self, job: int) -> None:
-        self._withdrawn.add(job)
+    def withdraw(self, call: int) -> None:
+        self._withdrawn.add(call)
         self.size -= 1
         self._find_head()
 
     def pop(self, count: int) -> list[int]:
-        jobs: list[int] = []
-        while len(jobs) < count:
-            job = heappop(self._jobs)
-            if job in self._withdrawn:
-                self._withdrawn.remove(job)
+        calls: list[int] = []
+        while len(calls) < count:
+            call = heappop(self._calls)
+            if call in self._withdrawn:
+                self._withdrawn.remove(call)
             else:
-                jobs.append(job)
+                calls.append(call)
         self.size -= count
         self._find_head()
-        return jobs
+        return calls
 
-    def observe(self, jobs: int, seconds: float) -> None:
-        each = seconds / jobs
-        self._set_pace(each if self.pace_s is None else each + (self.pace_s - each) * 0.7**jobs)
+    def observe(self, calls: int, seconds: float) -> None:
+        each = seconds / calls
+        self._set_pace(each if self.pace_s is None else each + (self.pace_s - each) * 0.7**calls)
 
-    def observe_long_job(self) -> None:
+    def observe_long_call(self) -> None:
         self._set_pace(max(self.pace_s or 0, LONGEST_PREFETCHED_S))
 
     def _set_pace(self, pace_s: float) -> None:
@@ -104,7 +104,10 @@ class Lane:
             self.depth = max(least, min(DEEPEST_PREFETCH, int(PREFETCH_S / max(pace_s, 1e-9))))
 
     def _find_head(self) -> None:
-        while self._jobs and self._jobs[0] in self._withdrawn:
-            self._withdrawn.remove(heappop(self._jobs))
-        if self._jobs:
-            self.order = (-self.priority, max(self._jobs[0], self.demand.behind) - self._head_start)
+        while self._calls and self._calls[0] in self._withdrawn:
+            self._withdrawn.remove(heappop(self._calls))
+        if self._calls:
+            self.order = (
+                -self.priority,
+                max(self._calls[0], self.demand.behind) - self._head_start,
+            )

@@ -1,17 +1,19 @@
-"""Room that is kept for the oldest job that does not fit, so that smaller ones cannot starve it."""
+"""Room kept for the oldest call that does not fit, so that smaller ones cannot starve it."""
 
 from .cluster import Cluster
-from .queues import Gang, Lane
+from .queues import CallQueue, Gang
 from .resources import Placement
 
 
 class Reservation:
-    """Later jobs may backfill the room only while an earlier job blocks it anyway.
+    """Later calls may backfill the room only while an earlier call blocks it anyway.
 
-    Once those earlier jobs are done, the holder waits for at most one more job on each slot.
+    Once those earlier calls are done, the holder waits for at most one more call on each slot.
     """
 
-    def __init__(self, cluster: Cluster, lane: Lane, placement: Placement, patience: int) -> None:
+    def __init__(
+        self, cluster: Cluster, lane: CallQueue, placement: Placement, patience: int
+    ) -> None:
         self.lane = lane
         self.order = lane.order
         self.placement = placement
@@ -29,13 +31,13 @@ class Reservation:
         }
         self._blocked = self._still_blocked()
 
-    def job_ended(self, gang: Gang) -> None:
+    def call_ended(self, gang: Gang) -> None:
         if gang in self._blockers:
             self._blockers.remove(gang)
             self._blocked = self._still_blocked()
 
     def grow_older(self) -> bool:
-        """Tell whether enough has changed to look again for jobs that may backfill."""
+        """Tell whether enough has changed to look again for calls that may backfill."""
         self.age += 1
         if self.age < self._next_look:
             return False
@@ -43,13 +45,13 @@ class Reservation:
         return self._blocked
 
     def should_move(self) -> bool:
-        """Other jobs come and go while its blockers stay, so other nodes may clear sooner."""
+        """Other calls come and go while its blockers stay, so other nodes may clear sooner."""
         return self._blocked and self.backfilled and self.age >= self.patience
 
-    def binds(self, lane: Lane) -> bool:
+    def binds(self, lane: CallQueue) -> bool:
         if lane is self.lane or lane.order < self.order:
             return False
-        # Blockers that have lasted this long will probably outlast a shorter job.
+        # Blockers that have lasted this long will probably outlast a shorter call.
         return not (self._blocked and not lane.resident and (lane.pace_s or 0) < self.age - 1)
 
     def needs_room_of(self, gang: Gang) -> bool:

@@ -6,36 +6,35 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from . import events as e
-from . import feasibility as shortage
-from . import placing
+from . import feasibility, placing
 from .cluster import Cluster
 from .pending_reasons import Survey
-from .queues import Gang, Lane
+from .queues import CallQueue, Gang
 from .reservation import Reservation
 from .resources import Placement, Shape
 
 TENURE_TICKS = 3
-"""How long a displaced shape keeps its next gangs. Mixed short jobs would swap gangs for ever."""
+"""How long a displaced shape keeps its next gangs. Mixed short calls would swap gangs for ever."""
 FIRST_PATIENCE_TICKS = 4
 
 _order = attrgetter("order")
 
 
 class Scheduler:
-    """Serves higher priorities first and then older jobs, and reuses gangs where it can."""
+    """Serves higher priorities first and then older calls, and reuses gangs where it can."""
 
     def __init__(self) -> None:
         self.cluster = Cluster()
-        self._lanes: dict[e.Demand, Lane] = {}
-        self._waiting: dict[Lane, None] = {}
-        self._displacing: dict[Lane, None] = {}
-        self._waiting_by_shape: dict[Shape, list[Lane]] = {}
+        self._lanes: dict[e.Demand, CallQueue] = {}
+        self._waiting: dict[CallQueue, None] = {}
+        self._displacing: dict[CallQueue, None] = {}
+        self._waiting_by_shape: dict[Shape, list[CallQueue]] = {}
         self._waiting_priorities: Counter[int] = Counter()
         self._reservations: dict[object, Reservation] = {}
         self._shortages: dict[object, str | None] = {}
         self._commands: list[e.Command] = []
         self._advanced: dict[Gang, None] = {}
-        self._unchecked: dict[Lane, None] = {}
+        self._unchecked: dict[CallQueue, None] = {}
         self._changed = False  # whether a full pass could start something
         self._halted = False
         self._ticks = 0
@@ -60,14 +59,14 @@ class Scheduler:
         if (shape, reader) not in self._shortages:
             capacity = self.cluster.capacity
             self._shortages[shape, reader] = (
-                shortage.explain_pair(capacity, reader, shape)
+                feasibility.explain_pair(capacity, reader, shape)
                 if reader
-                else shortage.explain(capacity, shape)
+                else feasibility.explain(capacity, shape)
             )
         return self._shortages[shape, reader]
 
     def crowds_out(self, reader: int, writer: Shape) -> bool:
-        """Whether jobs of that shape wait, and will for as long as the reader's gang stays."""
+        """Whether calls of that shape wait, and will for as long as the reader's gang stays."""
         gang = self.cluster.gangs.get(reader)
         waiting = self._waiting_by_shape.get(writer)
         return bool(gang and waiting and placing.crowds_out(self.cluster, gang, writer))
@@ -78,20 +77,20 @@ class Scheduler:
     def _apply(self, event: e.Event) -> None:
         gangs = self.cluster.gangs
         match event:
-            case e.Finished(number, jobs, seconds) if (gang := gangs.get(number)) and gang.lane:
-                gang.lane.observe(jobs, seconds)
-                self._job_ended(gang)
-                self._advance(gang, jobs, slow=False)
-            case e.Submit(demand, jobs) if jobs:
-                lane = self._lanes.get(demand) or self._lanes.setdefault(demand, Lane(demand))
-                lane.push(jobs)
+            case e.Finished(number, calls, seconds) if (gang := gangs.get(number)) and gang.lane:
+                gang.lane.observe(calls, seconds)
+                self._call_ended(gang)
+                self._advance(gang, calls, slow=False)
+            case e.Submit(demand, calls) if calls:
+                lane = self._lanes.get(demand) or self._lanes.setdefault(demand, CallQueue(demand))
+                lane.push(calls)
                 self._note_size(lane)
                 self._changed = True
-            case e.Returned(number, jobs) if (gang := gangs.get(number)) and gang.lane:
-                gang.lane.observe_long_job()
-                self._advance(gang, jobs, slow=True)
-            case e.Withdraw(demand, job):
-                self._lanes[demand].withdraw(job)
+            case e.Returned(number, calls) if (gang := gangs.get(number)) and gang.lane:
+                gang.lane.observe_long_call()
+                self._advance(gang, calls, slow=True)
+            case e.Withdraw(demand, call):
+                self._lanes[demand].withdraw(call)
                 self._note_size(self._lanes[demand])
             case e.Holding(number, node, memory_mb) if gang := gangs.get(number):
                 self.cluster.hold(gang, node, memory_mb)
@@ -123,7 +122,7 @@ class Scheduler:
         self._unchecked |= self._waiting
         self._changed = True
 
-    def _reject_if_hopeless(self, lane: Lane) -> None:
+    def _reject_if_hopeless(self, lane: CallQueue) -> None:
         if not lane.size:
             return
         reasons = [self.shortage(lane.shape)]
@@ -140,8 +139,8 @@ class Scheduler:
             elsewhere = self.cluster.capacity.find(widest, dict.fromkeys(lane.demand.avoid))
             lane.avoid = lane.demand.avoid if elsewhere and not lane.resident else frozenset()
 
-    def _note_size(self, lane: Lane) -> None:
-        """Keep the indexes true after jobs entered or left a lane."""
+    def _note_size(self, lane: CallQueue) -> None:
+        """Keep the indexes true after calls entered or left a lane."""
         reservation = self._reservations.get(lane.claim)
         if reservation and reservation.lane is lane:
             if not lane.size or reservation.order != lane.order:
@@ -162,12 +161,12 @@ class Scheduler:
                 del self._waiting_priorities[lane.priority]
             lane.displaced = False
 
-    def _job_ended(self, gang: Gang) -> None:
+    def _call_ended(self, gang: Gang) -> None:
         for reservation in self._reservations.values():
-            reservation.job_ended(gang)
+            reservation.call_ended(gang)
 
-    def _advance(self, gang: Gang, jobs: int, slow: bool) -> None:
-        gang.outstanding -= jobs
+    def _advance(self, gang: Gang, calls: int, slow: bool) -> None:
+        gang.outstanding -= calls
         gang.slow = slow and gang.outstanding > 0
         if not gang.outstanding:
             self._leave_lane(gang)
@@ -184,7 +183,7 @@ class Scheduler:
 
     def _drop(self, gang: Gang) -> None:
         self._leave_lane(gang)
-        self._job_ended(gang)
+        self._call_ended(gang)
         self._advanced.pop(gang, None)
         self.cluster.remove_gang(gang)
         self._changed = True
@@ -213,7 +212,7 @@ class Scheduler:
         elif not gang.slow:
             gang.lane.hungry[gang] = None
 
-    def _may_serve(self, gang: Gang, lane: Lane) -> bool:
+    def _may_serve(self, gang: Gang, lane: CallQueue) -> bool:
         if lane.avoid and any(share.node in lane.avoid for share in gang.placement):
             return False
         return not any(
@@ -223,7 +222,7 @@ class Scheduler:
             for reservation in self._reservations.values()
         )
 
-    def _dispatch(self, gang: Gang, lane: Lane) -> None:
+    def _dispatch(self, gang: Gang, lane: CallQueue) -> None:
         if gang.lane is None:
             gang.lane = lane
             lane.gangs += 1
@@ -264,28 +263,28 @@ class Scheduler:
                     reserved_claims.add(lane.claim)
         self._changed = False
 
-    def _evict_for(self, lane: Lane) -> None:
+    def _evict_for(self, lane: CallQueue) -> None:
         for gang in placing.victims(self.cluster, lane, self._reserved_from(lane)):
             self._commands.append(e.Evict(gang.id))
             self._drop(gang)
         self._start(lane)
 
-    def _reserved_from(self, lane: Lane) -> list[Placement]:
+    def _reserved_from(self, lane: CallQueue) -> list[Placement]:
         return [r.placement for r in self._reservations.values() if r.binds(lane)]
 
-    def _interleave(self, lanes: list[Lane]) -> None:
-        """Start jobs in their order for as long as each one fits."""
+    def _interleave(self, lanes: list[CallQueue]) -> None:
+        """Start calls in their order for as long as each one fits."""
         while lanes and lanes[0].cpus <= self.cluster.spare.cpus and self._start(lanes[0]):
             if (lane := lanes.pop(0)).size:
                 insort(lanes, lane, key=_order)
 
-    def _prefetch(self, lane: Lane) -> None:
+    def _prefetch(self, lane: CallQueue) -> None:
         if lane is min(self._waiting_by_shape[lane.shape], key=_order):
             for gang in list(lane.hungry):
                 if lane.size and not gang.slow and self._may_serve(gang, lane):
                     self._dispatch(gang, lane)
 
-    def _start(self, lane: Lane) -> bool:
+    def _start(self, lane: CallQueue) -> bool:
         cluster, shape = self.cluster, lane.shape
         if lane.demand.most:
             shape = placing.widest(cluster, lane, self._reserved_from(lane))
@@ -316,7 +315,7 @@ class Scheduler:
         self._dispatch(gang, lane)
         return True
 
-    def _reserve(self, lane: Lane) -> bool:
+    def _reserve(self, lane: CallQueue) -> bool:
         patience = FIRST_PATIENCE_TICKS
         current = self._reservations.get(lane.claim)
         if current and current.lane is lane:

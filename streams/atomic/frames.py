@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ..errors import StreamError
-from ..protocol.block_layout import Layout, check_together, uneven
+from ..protocol.block_layout import BlockLayout, check_together, uneven
 from ..samples import Array
 
 #: Place, samples, and the lengths of a schema and a table, which are 0 if the layout is unchanged.
@@ -19,12 +19,12 @@ class Frame(NamedTuple):
 
     #: It rises whenever the member turns to another of its streams.
     place: int
-    layout: Layout
+    layout: BlockLayout
     #: A row of bytes for each sample.
     payloads: Array
 
     @classmethod
-    def empty(cls, place: int, layout: Layout, samples: int) -> "Frame":
+    def empty(cls, place: int, layout: BlockLayout, samples: int) -> "Frame":
         return cls(place, layout, np.empty((samples, layout.payload_bytes), np.uint8))
 
     def columns(self) -> dict[str, Array]:
@@ -36,7 +36,7 @@ class Frame(NamedTuple):
         return columns
 
 
-def frame_head(place: int, samples: int, new_layout: Layout | None) -> bytes:
+def frame_head(place: int, samples: int, new_layout: BlockLayout | None) -> bytes:
     schema = new_layout.schema.encode() if new_layout else b""
     table = new_layout.encode_table() if new_layout else b""
     return _HEADER.pack(place, samples, len(schema), len(table)) + schema + table
@@ -54,7 +54,7 @@ def read_frames(file: IO[bytes], nbytes: int) -> Iterator[Frame]:
     while nbytes:
         place, samples, schema_bytes, table_bytes = _HEADER.unpack(read(_HEADER.size))
         if schema_bytes or layout is None:
-            layout = Layout.decode(read(schema_bytes), read(table_bytes))
+            layout = BlockLayout.decode(read(schema_bytes), read(table_bytes))
         payloads = np.frombuffer(read(samples * layout.payload_bytes), np.uint8)
         yield Frame(place, layout, payloads.reshape(samples, layout.payload_bytes))
 
@@ -63,7 +63,7 @@ class Outline(NamedTuple):
     """How many samples a rank holds, and its layout from each index at which that changed."""
 
     samples: int
-    layouts: dict[int, Layout]
+    layouts: dict[int, BlockLayout]
 
     @classmethod
     def of(cls, frames: Iterable[Frame]) -> "Outline":
@@ -86,7 +86,7 @@ def check_outlines(outlines: Sequence[Outline]) -> None:
     if min(counts) < max(counts):
         ahead, behind = counts.index(max(counts)), counts.index(min(counts))
         raise StreamError(uneven(splitting[0].split_fields, ahead, behind, min(counts)))
-    layouts: dict[int, Layout] = {}
+    layouts: dict[int, BlockLayout] = {}
     for index in sorted({index for outline in outlines for index in outline.layouts}):
         for rank, outline in enumerate(outlines):
             if index in outline.layouts:

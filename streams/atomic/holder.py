@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import StreamError
-from ..protocol.block_layout import Layout, uneven
-from ..sending.fan_out import Dispatch
+from ..protocol.block_layout import BlockLayout, uneven
+from ..sending.fan_out import FanOut
 from ..sending.timed_host import TimedHost
-from ..sending.writer_ranks import Crew
+from ..sending.writer_ranks import WriterRanks
 from .frames import Frame, check_outlines
 from .spool import PutOrder, Spool
 
@@ -23,7 +23,7 @@ class Holder:
     Samples lie in `scratch`, or in `saved` once a checkpoint refers to them.
     """
 
-    def __init__(self, crew: Crew, scratch: Path, saved: Path) -> None:
+    def __init__(self, crew: WriterRanks, scratch: Path, saved: Path) -> None:
         self._crew, self._scratch, self._saved = crew, scratch, saved
         self._order = PutOrder()
         self._spools: list[Spool] = []
@@ -41,7 +41,7 @@ class Holder:
             # Every reader has them now. Kept any longer, they would add up to the whole stream.
             shutil.rmtree(self._saved, ignore_errors=True)
 
-    def add_spool(self, label: str, dispatch: Dispatch, host: TimedHost) -> Spool:
+    def add_spool(self, label: str, dispatch: FanOut, host: TimedHost) -> Spool:
         rank = self._crew.rank
         spool = Spool(label, dispatch, host, self._order, rank, self._scratch, self._saved)
         spool.on_blocks = partial(self._tell_count, len(self._spools))
@@ -98,7 +98,7 @@ class Holder:
 
 def _send(frames: Mapping[Spool, Iterator[Frame]]) -> None:
     """In the order of putting, or a reader of two streams in step would wait for ever."""
-    layouts: dict[Spool, Layout] = {}
+    layouts: dict[Spool, BlockLayout] = {}
     tagged = (zip(repeat(spool), its_frames) for spool, its_frames in frames.items())
     for spool, frame in heapq.merge(*tagged, key=lambda pair: pair[1].place):
         if layouts.get(spool) is not frame.layout:

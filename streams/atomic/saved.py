@@ -9,7 +9,7 @@ import msgspec
 import xxhash
 
 from ..errors import StreamError
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..schema import Schema
 from .frames import Frame, Outline, check_outlines, read_frames
 
@@ -51,7 +51,7 @@ def whole_samples(folder: Path, stretch: Stretch) -> Iterator[Frame]:
         return
     layout = None
     for shares in zip(*(_one_by_one(_frames(folder, each)) for each in stretch), strict=True):
-        layout = layout or Layout(shares[0].layout.schema)
+        layout = layout or BlockLayout(shares[0].layout.schema)
         columns = (whole := Frame.empty(shares[0].place, layout, 1)).columns()
         for share in shares:
             for name, piece in share.columns().items():

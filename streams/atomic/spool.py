@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from ..errors import StreamError
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, Part, Parts, byte_array
 from ..samples import Array, octets
 from ..schema import Schema
-from ..sending.fan_out import Dispatch
+from ..sending.fan_out import FanOut
 from ..sending.sinks import Discard
 from ..sending.timed_host import TimedHost
 from .file import MEMORY_BYTES, SampleFile
@@ -38,7 +38,7 @@ class Spool(Discard):
     def __init__(
         self,
         label: str,
-        dispatch: Dispatch,
+        dispatch: FanOut,
         host: TimedHost,
         order: PutOrder,
         rank: int,
@@ -53,8 +53,8 @@ class Spool(Discard):
         self._file = SampleFile(label, scratch, saved)
         self._earlier: list[Stretch] = []
         self._verified: dict[Stretch, Schema] = {}
-        self._layouts: dict[int, Layout] = {}
-        self._new_layout: Layout | None = None
+        self._layouts: dict[int, BlockLayout] = {}
+        self._new_layout: BlockLayout | None = None
         self._place = 0
         # Small samples gather here, and are written as one frame.
         self._pending, self._pending_count = bytearray(), 0
@@ -63,7 +63,7 @@ class Spool(Discard):
     def split_fields(self) -> str:
         return self._layout.split_fields if self._layouts else "its fields"
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: BlockLayout) -> None:
         for stretch in self._earlier[:1]:
             if difference := self._verified[stretch].difference(layout.schema, "the checkpoint"):
                 raise StreamError(difference)

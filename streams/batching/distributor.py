@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Sequence
 
-from ..protocol.host import Host, Supply
+from ..protocol.host import Host, StreamProgress
 from ..protocol.stopwatch import Stopwatch
-from ..receiving.sample_buffer import Store
+from ..receiving.sample_buffer import SampleBuffer
 from ..samples import Batch, concatenate
-from .planning import Share, Standing, peek_counts
-from .reader_group import Act, Call, Team
+from .planning import RankStatus, Share, peek_counts
+from .reader_group import Act, Call, ReaderGroup
 
 # How often a starved rank looks for the end of the stream, and consults the other ranks.
 _POLL_S = 0.01
 
 
-class Dealer:
+class BatchDistributor:
     def __init__(
         self,
-        store: Store,
+        store: SampleBuffer,
         receive: Callable[[Callable[[], bool], float], bool],
-        team: Team,
-        supply: Callable[[], Supply],
+        team: ReaderGroup,
+        supply: Callable[[], StreamProgress],
         host: Host,
     ) -> None:
         self.store = store
@@ -90,9 +90,9 @@ class Dealer:
     def agree_when(
         self,
         call: Call,
-        enough: Callable[[list[Standing]], bool],
+        enough: Callable[[list[RankStatus]], bool],
         enough_here: Callable[[], bool],
-    ) -> list[Standing]:
+    ) -> list[RankStatus]:
         """The ranks' standings, once they show `enough` or that the stream has ended for all."""
 
         # No rank gets past this agreement, and so to its next checkpoint, before this one is here.
@@ -110,7 +110,9 @@ class Dealer:
                         self._tell_of_stop()
         return standings
 
-    def _settled(self, standings: list[Standing], enough: Callable[[list[Standing]], bool]) -> bool:
+    def _settled(
+        self, standings: list[RankStatus], enough: Callable[[list[RankStatus]], bool]
+    ) -> bool:
         ended = [standing.ended for standing in standings]
         if any(ended):
             # What one rank has heard is true for all. Counts are final once all know it.
@@ -127,19 +129,19 @@ class Dealer:
         if callback:
             callback()
 
-    def _hear(self) -> Supply:
+    def _hear(self) -> StreamProgress:
         supply = self._supply()
         if supply.ended:
             with self.store.lock:
                 self.store.end()
         return supply
 
-    def standing(self, stopping: bool = False) -> Standing:
+    def standing(self, stopping: bool = False) -> RankStatus:
         # The supply comes first: all that it counts as finished is then in the ledger.
         supply, store = self._hear(), self.store
         with store.lock:
             store.check()
-            return Standing(
+            return RankStatus(
                 available=store.available(),
                 held=len(store.policy.held()),
                 stock=store.stock(),

@@ -9,24 +9,24 @@ import numpy as np
 
 from ..buffers import Fifo
 from ..protocol.checkpoint_parts import GIVEN_FORMAT, Part, Parts, foreign
-from ..protocol.host import Supply
+from ..protocol.host import StreamProgress
 from ..reader import Reader
-from ..receiving.sample_buffer import Store
+from ..receiving.sample_buffer import SampleBuffer
 from ..samples import Sample
 from ..schema import Schema
 from ..writer import Writer
-from .distributor import Dealer
-from .reader_group import Team
+from .distributor import BatchDistributor
+from .reader_group import ReaderGroup
 
 
-class GivenReader(Reader):
+class ListReader(Reader):
     """Its checkpoint is a place in the list, as the samples' identities need not be distinct."""
 
     def __init__(self, samples: Iterable[Mapping[str, Any]]) -> None:
         given, checked = list(samples), Writer.collect(finite=False)
         for sample in given:
             checked.put(**sample)
-        store = Store(Fifo(max(1, len(given))), rank=0)
+        store = SampleBuffer(Fifo(max(1, len(given))), rank=0)
         with store.lock:
             if given:
                 store.adopt(schema := Schema.of(checked.samples[0]))
@@ -36,11 +36,11 @@ class GivenReader(Reader):
                     column[0] = sample[name]
                 identity = original if isinstance(original, Sample) else sample
                 store.add(record, identity.member, identity.index)
-        dealer = Dealer(
+        dealer = BatchDistributor(
             store,
             receive=lambda enough, timeout_s: enough(),
-            team=Team(None),
-            supply=lambda: Supply(1, 1, ended=True),
+            team=ReaderGroup(None),
+            supply=lambda: StreamProgress(1, 1, ended=True),
             host=_NoHost(),
         )
         # No batch or peek is too large for samples that are all here already.

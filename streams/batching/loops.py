@@ -6,9 +6,9 @@ from contextlib import closing
 from ..buffers import Buffer, Reservoir
 from ..errors import StreamError
 from ..samples import Batch
-from .distributor import Dealer
-from .planning import Standing, expected_samples, last_shares, will_repeat
-from .prefetch import Lookahead
+from .distributor import BatchDistributor
+from .planning import RankStatus, expected_samples, last_shares, will_repeat
+from .prefetch import Prefetcher
 from .reader_group import Act
 from .to_device import Delivery
 
@@ -27,7 +27,7 @@ class Steps(Iterator[Batch]):
 
 
 class Batcher:
-    def __init__(self, name: str, buffer: Buffer, dealer: Dealer) -> None:
+    def __init__(self, name: str, buffer: Buffer, dealer: BatchDistributor) -> None:
         self._name, self._buffer, self._dealer = name, buffer, dealer
         self._store, self._team, self._host = dealer.store, dealer.team, dealer.host
         self.progress = 0.0
@@ -38,7 +38,7 @@ class Batcher:
         #: The step from which the next loop goes on.
         self.resume_at = 0
         #: The latest loop's standings at its last step, its batch size, and its steps if limited.
-        self._loop: tuple[list[Standing], int, int | None] = [], 0, None
+        self._loop: tuple[list[RankStatus], int, int | None] = [], 0, None
 
     def forget_loop(self) -> None:
         self._loop = [], 0, None
@@ -56,13 +56,13 @@ class Batcher:
         self.resume_at = 0
         call = Act.BATCHES, size, steps or 0
 
-        def all_have_enough(standings: list[Standing]) -> bool:
+        def all_have_enough(standings: list[RankStatus]) -> bool:
             return min(standings).available >= size  # it is the first field
 
         def has_enough() -> bool:
             return store.available() >= size
 
-        with closing(Lookahead(store, size, deliver)) as ahead:
+        with closing(Prefetcher(store, size, deliver)) as ahead:
             while steps is None or step < steps:
                 ahead.finish()
                 standings = self._dealer.agree_when(call, all_have_enough, has_enough)
@@ -112,7 +112,7 @@ class Batcher:
             self.rounds += 1
             yield batch
 
-    def advance(self, standings: Sequence[Standing], drawn: int) -> None:
+    def advance(self, standings: Sequence[RankStatus], drawn: int) -> None:
         restored, min_uses = self._store.ledger.history.samples, self._store.policy.min_uses
         if expected := expected_samples(standings, restored):
             used = restored * min_uses + sum(standing.used for standing in standings)
@@ -122,7 +122,7 @@ class Batcher:
             estimate = used / (expected * min_uses)
             self.progress = max(self.progress, min(estimate, 1.0))
 
-    def _warn_of_repeats(self, step: int, steps: int, standings: Sequence[Standing]) -> None:
+    def _warn_of_repeats(self, step: int, steps: int, standings: Sequence[RankStatus]) -> None:
         reuses_freely = isinstance(self._buffer, Reservoir) and self._buffer.max_uses is None
         stock = sum(standing.stock for standing in standings)
         if self._team.rank:

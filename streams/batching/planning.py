@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..receiving.policies import Policy
 
 
-class Standing(NamedTuple):
+class RankStatus(NamedTuple):
     """One rank's state at a step. Every field travels as a 64-bit integer."""
 
     available: int
@@ -35,7 +35,7 @@ class Share(NamedTuple):
     repeated: bool = False
 
 
-def last_shares(standings: Sequence[Standing], size: int, *, fill: bool) -> list[Share]:
+def last_shares(standings: Sequence[RankStatus], size: int, *, fill: bool) -> list[Share]:
     """One batch for every rank, from a stream that has ended; none if it is used up.
 
     Ranks that are short borrow what others have over, and samples repeat only to make the batches
@@ -66,7 +66,7 @@ def last_shares(standings: Sequence[Standing], size: int, *, fill: bool) -> list
     return [share for share in shares if share.count]
 
 
-def peek_counts(standings: Sequence[Standing], count: int) -> list[int]:
+def peek_counts(standings: Sequence[RankStatus], count: int) -> list[int]:
     """How many of its oldest samples each rank gives, as evenly as their holdings allow."""
     counts = [0] * len(standings)
     poorest_first = sorted(range(len(counts)), key=lambda rank: standings[rank].held)
@@ -76,7 +76,7 @@ def peek_counts(standings: Sequence[Standing], count: int) -> list[int]:
     return counts
 
 
-def expected_samples(standings: Sequence[Standing], restored: int) -> float | None:
+def expected_samples(standings: Sequence[RankStatus], restored: int) -> float | None:
     """How many samples the whole stream will have, or None while there is no telling."""
     received, ended, total, best = restored, True, -1, standings[0]
     for standing in standings:
@@ -96,7 +96,7 @@ def expected_samples(standings: Sequence[Standing], restored: int) -> float | No
 
 
 def will_repeat(
-    standings: Sequence[Standing], size: int, draws_left: int, restored: int, policy: Policy
+    standings: Sequence[RankStatus], size: int, draws_left: int, restored: int, policy: Policy
 ) -> bool:
     """Whether the draws after this step outlast a stream that cannot fill the buffers again."""
     expected = expected_samples(standings, restored)

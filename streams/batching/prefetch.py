@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from ..receiving.sample_buffer import Store
+from ..receiving.sample_buffer import SampleBuffer
 from ..samples import Batch
 from .to_device import Delivery, Upload
 
@@ -19,8 +19,8 @@ LEAST_BYTES = 1 << 20
 _Foreseen = tuple[list[int], Callable[[], Batch]]
 
 
-class Lookahead:
-    def __init__(self, store: Store, size: int, deliver: Delivery) -> None:
+class Prefetcher:
+    def __init__(self, store: SampleBuffer, size: int, deliver: Delivery) -> None:
         self._store, self._size, self._deliver = store, size, deliver
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="stream-lookahead")
         self._next: Future[_Foreseen | None] | None = None

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import StreamError
 from ..samples import Batch
-from .planning import Standing
+from .planning import RankStatus
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -31,7 +31,7 @@ Call = tuple[Act, int, int]
 _CALL_FIELDS = 3
 
 
-class Team:
+class ReaderGroup:
     """With no communicator, a team of one that never touches MPI."""
 
     def __init__(self, comm: MPI.Comm | None) -> None:
@@ -41,7 +41,7 @@ class Team:
             self._comm, request = comm.Idup()
             _complete([request])
 
-    def agree(self, call: Call, standing: Standing) -> list[Standing]:
+    def agree(self, call: Call, standing: RankStatus) -> list[RankStatus]:
         """Every rank's standing. Raises on all ranks if they are not making the same call."""
         if self.size == 1:
             return [standing]
@@ -55,7 +55,7 @@ class Team:
         """Wait for the other ranks to leave. One that wants another batch is told why it cannot."""
         if self.size > 1:
             if not self._discord:
-                self._gather((Act.LEAVE, 0, 0), [0] * len(Standing._fields))
+                self._gather((Act.LEAVE, 0, 0), [0] * len(RankStatus._fields))
             self._comm.Free()
 
     def exchange(
@@ -67,7 +67,7 @@ class Team:
                 _post(self._comm.Irecv, incoming) + _post(self._comm.Isend, outgoing),
             )
 
-    def _gather(self, call: Call, standing: Sequence[int]) -> list[Standing]:
+    def _gather(self, call: Call, standing: Sequence[int]) -> list[RankStatus]:
         mine = np.array([*call, *standing], np.int64)
         everyone = np.empty((self.size, len(mine)), np.int64)
         _complete([self._comm.Iallgather(mine, everyone)])
@@ -79,7 +79,7 @@ class Team:
                     f"{_describe(*row[:_CALL_FIELDS])}. All ranks must make the same calls, and "
                     "stop after the same batch."
                 )
-        return [Standing._make(row[_CALL_FIELDS:]) for row in rows]
+        return [RankStatus._make(row[_CALL_FIELDS:]) for row in rows]
 
 
 def _describe(act: int, count: int, steps: int) -> str:

@@ -10,7 +10,7 @@ from ..schema import MAX_AXES, MAX_FIELDS, Field, Schema
 MAX_TABLE_BYTES = MAX_FIELDS * (1 + 16 * MAX_AXES)
 
 
-class Layout:
+class BlockLayout:
     """A schema of global shapes, and boxes for those of its fields that come in blocks."""
 
     def __init__(self, schema: Schema, boxes: Mapping[str, Box] | None = None) -> None:
@@ -39,7 +39,7 @@ class Layout:
         return bytes(table)
 
     @classmethod
-    def decode(cls, encoded_schema: bytes, table: bytes) -> "Layout":
+    def decode(cls, encoded_schema: bytes, table: bytes) -> "BlockLayout":
         schema, boxes, at = Schema.decode(encoded_schema), {}, 0
         try:
             for name, field in schema.fields.items() if table else ():
@@ -56,7 +56,7 @@ class Layout:
         return cls(schema, boxes)
 
 
-def check_together(layouts: Mapping[int, Layout]) -> None:
+def check_together(layouts: Mapping[int, BlockLayout]) -> None:
     """Raise unless the ranks with these layouts make a whole sample between them."""
     first = layouts[0]
     for rank, layout in layouts.items():
@@ -81,7 +81,7 @@ def uneven(fields: str, ahead: int, behind: int, count: int) -> str:
     )
 
 
-def _describe(layout: Layout, name: str) -> str:
+def _describe(layout: BlockLayout, name: str) -> str:
     if name not in layout.schema.fields:
         return "missing"
     return f"{'a block of' if name in layout.boxes else 'a whole'} {layout.schema.fields[name]}"

@@ -7,7 +7,7 @@ from typing import Protocol
 
 
 @dataclass(frozen=True)
-class Supply:
+class StreamProgress:
     """The controller's latest word on a stream's members.
 
     `total` is None while unknown. `ended` says that the stream is closed, and that every member

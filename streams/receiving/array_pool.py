@@ -9,7 +9,7 @@ from ..protocol.wire import LARGE_SAMPLE_BYTES
 from ..samples import Array
 
 
-class Recycler:
+class ArrayPool:
     """Keeps the memory of up to `most_idle` arrays of each size for later ones."""
 
     def __init__(self, most_idle: int) -> None:

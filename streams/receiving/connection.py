@@ -11,13 +11,13 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from ..errors import StreamError
 from ..protocol import wire
-from ..protocol.block_layout import MAX_TABLE_BYTES, Layout
+from ..protocol.block_layout import MAX_TABLE_BYTES, BlockLayout
 from ..protocol.wire import Kind
 from ..schema import MAX_ENCODED_BYTES
 from .credit import Account, Credit
-from .member_session import Arrival, Party
-from .restored_ledger import Past
-from .sample_buffer import Store
+from .member_session import Arrival, MemberSession
+from .restored_ledger import RestoredMember
+from .sample_buffer import SampleBuffer
 
 T = TypeVar("T")
 #: Yields each buffer that it wants filled from the connection.
@@ -30,7 +30,7 @@ _MAX_NUMBER = 1 << 62
 _MAX_OPENING_BYTES = wire.OPENING.size + MAX_ENCODED_BYTES + MAX_TABLE_BYTES
 
 
-class Caller(NamedTuple):
+class WriterId(NamedTuple):
     """Who opens a connection."""
 
     member: int
@@ -40,23 +40,23 @@ class Caller(NamedTuple):
     size: int
 
 
-class Inlet:
+class ReaderConnection:
     """Hold the store's lock for every call but `receive`, which takes it between reads."""
 
     def __init__(
         self,
         connection: socket.socket,
         poller: select.epoll,
-        store: Store,
+        store: SampleBuffer,
         credit: Credit,
         secret: bytes,
-        party_of: Callable[[Caller], Party],
+        party_of: Callable[[WriterId], MemberSession],
     ) -> None:
         self.connection = connection
         self.account = Account(self.send)
         self.accepted_at = time.monotonic()
         self.trusted = False
-        self.party: Party | None = None
+        self.party: MemberSession | None = None
         self.rank = 0
         #: Whether the writer has said that the member is done.
         self.done = False
@@ -113,7 +113,7 @@ class Inlet:
     def past(self) -> bytes:
         """The frame that tells the writer what the reader restored of its member."""
         assert self.party
-        past = self.party.entry.past or Past()
+        past = self.party.entry.past or RestoredMember()
         hashed, digest = (0, 0) if self.rank else (past.hashed, past.digest)
         return wire.frame(Kind.LEDGER, hashed, digest, past.finished.encode())
 
@@ -151,7 +151,7 @@ class Inlet:
         self.send(party.welcome(self.rank) + (self.past() if self._store.settled else b""))
         yield from self._serve(party, caller)
 
-    def _serve(self, party: Party, caller: Caller) -> Dialogue[None]:
+    def _serve(self, party: MemberSession, caller: WriterId) -> Dialogue[None]:
         header, rank = memoryview(bytearray(wire.HEADER.size)), caller.rank
         while True:
             yield header
@@ -188,7 +188,9 @@ class Inlet:
             else:
                 raise StreamError(f"A frame of kind {kind} is not expected here.")
 
-    def _take_in(self, party: Party, length: int, first: int, digest: int) -> Dialogue[None]:
+    def _take_in(
+        self, party: MemberSession, length: int, first: int, digest: int
+    ) -> Dialogue[None]:
         if self._store.schema is None:
             raise StreamError("Samples came before any description of their fields.")
         record_bytes = self._store.schema.record_bytes
@@ -206,7 +208,9 @@ class Inlet:
         self._credit.spend(self.account, count)
 
 
-def _read_opening(length: int, member: int, attempt: int) -> Dialogue[tuple[Caller, Layout | None]]:
+def _read_opening(
+    length: int, member: int, attempt: int
+) -> Dialogue[tuple[WriterId, BlockLayout | None]]:
     if not wire.OPENING.size <= length <= _MAX_OPENING_BYTES or member > _MAX_NUMBER:
         raise StreamError(f"An OPEN of {length} bytes for member {member} is malformed.")
     payload = yield from _read(length)
@@ -219,8 +223,8 @@ def _read_opening(length: int, member: int, attempt: int) -> Dialogue[tuple[Call
     rest = payload[wire.OPENING.size :]
     if schema_bytes > len(rest):
         raise StreamError("The description of the fields is longer than its frame.")
-    layout = Layout.decode(rest[:schema_bytes], rest[schema_bytes:]) if rest else None
-    return Caller(member, attempt, turn, rank, size), layout
+    layout = BlockLayout.decode(rest[:schema_bytes], rest[schema_bytes:]) if rest else None
+    return WriterId(member, attempt, turn, rank, size), layout
 
 
 def _read(size: int) -> Dialogue[bytes]:

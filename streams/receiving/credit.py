@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..protocol import wire
-from .sample_buffer import Store
+from .sample_buffer import SampleBuffer
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +25,7 @@ class Account:
 
 
 class Credit:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: SampleBuffer) -> None:
         self._store = store
         self._queue: dict[Account, None] = {}
         self._reserved = 0

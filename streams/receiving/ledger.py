@@ -6,12 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktide.common.index_set import IndexSet, joined, singles, table, united
-
 from ..protocol.checkpoint_parts import Part
+from ..protocol.index_set import IndexSet, joined, singles, table, united
 from ..protocol.labels import width_of
 from ..samples import Array
-from .restored_ledger import History, Past
+from .restored_ledger import RestoredLedger, RestoredMember
 
 
 @dataclass(slots=True)
@@ -22,7 +21,7 @@ class Entry:
     #: Indices that this rank took in; once the member is sealed, also those that others did.
     entered: IndexSet
     #: What the reader's earlier attempts finished with.
-    past: Past | None = None
+    past: RestoredMember | None = None
     #: `digest` is the hash of the member's first `hashed` samples, for a rerun to check against.
     hashed: int = 0
     digest: int = 0
@@ -51,7 +50,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
-        self.history = History()
+        self.history = RestoredLedger()
         #: These three count the history's members too, whether or not they connect.
         self.started_members = 0
         self.complete_members = 0
@@ -63,7 +62,7 @@ class Ledger:
         # Pairs of member and length, which join the table when a checkpoint wants it.
         self._newly_sealed = array("q")
 
-    def restore(self, history: History) -> None:
+    def restore(self, history: RestoredLedger) -> None:
         """Before any sample has entered, and any seal. Members may have connected."""
         self.history, self._sealed = history, history.whole
         self.started_members = history.whole_members + sum(map(width_of, history.partial))
@@ -138,7 +137,7 @@ class Ledger:
     def _recall(self, member: int, entry: Entry) -> None:
         entry.past = self.history.partial.get(member)
         if (length := self.history.length(member)) is not None:
-            entry.past, entry.length, entry.sealed = Past(), length, True
+            entry.past, entry.length, entry.sealed = RestoredMember(), length, True
             entry.past.finished.add(0, length)
         self.started_members += entry.width if entry.past is None else 0
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..errors import StreamError
 from ..protocol import wire
-from ..protocol.block_layout import Layout, check_together, uneven
+from ..protocol.block_layout import BlockLayout, check_together, uneven
 from ..protocol.wire import Kind
 from ..samples import Array
 from .credit import Account, Credit
 from .ledger import Entry
-from .sample_buffer import Store
+from .sample_buffer import SampleBuffer
 
 #: How long the ranks of a member wait for one of them.
 RANK_PATIENCE_S = 600.0
@@ -21,7 +21,7 @@ RANK_PATIENCE_S = 600.0
 HANG_UP_GRACE_S = 5.0
 
 
-class Seat(Protocol):
+class WriterRank(Protocol):
     """One rank's connection."""
 
     account: Account
@@ -32,7 +32,7 @@ class Seat(Protocol):
 class Arrival:
     """A place for consecutive samples, which enter the store only once they are whole."""
 
-    def __init__(self, store: Store, count: int) -> None:
+    def __init__(self, store: SampleBuffer, count: int) -> None:
         assert store.schema
         self._store, self._record_bytes = store, store.schema.record_bytes
         direct = count == 1 and self._record_bytes >= wire.LARGE_SAMPLE_BYTES
@@ -59,7 +59,7 @@ class Arrival:
 
 
 class _Assembly(Arrival):
-    def __init__(self, store: Store, layouts: dict[int, Layout]) -> None:
+    def __init__(self, store: SampleBuffer, layouts: dict[int, BlockLayout]) -> None:
         super().__init__(store, 1)
         #: A rank that has sent its part may move its blocks before the others have sent theirs.
         self.layouts = layouts
@@ -68,17 +68,19 @@ class _Assembly(Arrival):
         self.begun_at = time.monotonic()
 
 
-class Party:
+class MemberSession:
     """The connections of a member's ranks, and the samples that they are putting together."""
 
-    def __init__(self, store: Store, credit: Credit, member: int, entry: Entry, size: int) -> None:
+    def __init__(
+        self, store: SampleBuffer, credit: Credit, member: int, entry: Entry, size: int
+    ) -> None:
         self.member, self.entry, self.size = member, entry, size
-        self.seats: dict[int, Seat] = {}
+        self.seats: dict[int, WriterRank] = {}
         #: Why all its ranks are to be refused.
         self.failure: str | None = None
         self._store, self._credit = store, credit
         self._joined: set[int] = set()
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, BlockLayout] = {}
         self._covers = False
         self._ended: dict[int, int] = {}
         self._offers: dict[int, int] = {}
@@ -90,7 +92,7 @@ class Party:
         self._room = Account(lambda frame: None)
         self._hung_up: tuple[int, float] | None = None
 
-    def join(self, seat: Seat, rank: int, size: int) -> None:
+    def join(self, seat: WriterRank, rank: int, size: int) -> None:
         if size != self.size:
             self.failure = f"Ranks of one writer give its size as both {self.size} and {size}."
         elif rank in self._joined:
@@ -117,7 +119,7 @@ class Party:
             hashed, digest = (hashed, entry.rank_digests[rank]) if alike else (0, 0)
         return wire.frame(Kind.WELCOME, hashed, digest, entry.entered.encode())
 
-    def describe(self, rank: int, layout: Layout) -> None:
+    def describe(self, rank: int, layout: BlockLayout) -> None:
         store = self._store
         if rank and not layout.boxes:
             raise StreamError(f"Rank {rank} puts no block, and only rank 0 puts whole samples.")
@@ -253,7 +255,7 @@ class Party:
             if rank:
                 seat.send(wire.frame(Kind.PULL, index))
 
-    def _targets(self, layout: Layout, record: Array) -> Iterator[Array]:
+    def _targets(self, layout: BlockLayout, record: Array) -> Iterator[Array]:
         schema = self._store.schema
         assert schema
         for piece in layout.pieces:

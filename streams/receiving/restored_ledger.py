@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ranktide.common.index_set import (
+from ..protocol.checkpoint_parts import Parts
+from ..protocol.index_set import (
     IndexSet,
     joined,
     labels_of,
@@ -15,14 +16,12 @@ from ranktide.common.index_set import (
     table,
     united,
 )
-
-from ..protocol.checkpoint_parts import Parts
 from ..protocol.labels import width_of
 from ..samples import Array
 
 
 @dataclass(slots=True)
-class Past:
+class RestoredMember:
     """One member's samples that are finished with, and the digest of its first `hashed`."""
 
     finished: IndexSet = field(default_factory=IndexSet)
@@ -30,10 +29,12 @@ class Past:
     digest: int = 0
 
 
-class History:
+class RestoredLedger:
     """The same on every rank, and never changed."""
 
-    def __init__(self, whole: Array | None = None, partial: dict[int, Past] | None = None) -> None:
+    def __init__(
+        self, whole: Array | None = None, partial: dict[int, RestoredMember] | None = None
+    ) -> None:
         #: Runs of members whose every sample is finished with, labelled with their length.
         self.whole = table([]) if whole is None else whole
         self.partial = partial or {}
@@ -52,11 +53,11 @@ class History:
         return [(start, stop) for start, stop, _ in joined(self.whole * [1, 1, 0]).tolist()]
 
     @classmethod
-    def merge(cls, parts: Parts) -> "History":
+    def merge(cls, parts: Parts) -> "RestoredLedger":
         """Combine what `Ledger.part` gave on each rank."""
         if not parts:
             return cls()
-        pasts: defaultdict[int, Past] = defaultdict(Past)
+        pasts: defaultdict[int, RestoredMember] = defaultdict(RestoredMember)
         for part in parts:
             for member, _, hashed, digest in part["members"].tolist():
                 if hashed >= (past := pasts[member]).hashed:

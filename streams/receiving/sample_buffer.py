@@ -13,7 +13,7 @@ from ..protocol.labels import LEAST_BATCH_LABEL, identify
 from ..protocol.wire import LARGE_SAMPLE_BYTES
 from ..samples import Array, Batch, Sample, concatenate
 from ..schema import Schema
-from .array_pool import Recycler
+from .array_pool import ArrayPool
 from .ledger import Ledger
 from .policies import policy_for, popped
 
@@ -21,7 +21,7 @@ _MOST_LANDINGS = 64
 _LEAST_CAPACITY = 4
 
 
-class Store:
+class SampleBuffer:
     """Shared by the receiving thread and the task. Hold `lock` for all but `one_by_one`."""
 
     def __init__(self, buffer: Buffer, rank: int, most_bytes: int | None = None) -> None:
@@ -53,7 +53,7 @@ class Store:
         # While the task reads by sample, large ones land in arrays of their own, which it is then
         # given with no copy.
         self._loose: dict[int, Array] = {}
-        self._recycler = Recycler(most_idle=self._slots)
+        self._recycler = ArrayPool(most_idle=self._slots)
         # Slots that were reserved, and whose rows hold no whole sample.
         self._spoiled: set[int] = set()
         # Records that came on credit that had lapsed, when their room had gone to others.
@@ -164,7 +164,7 @@ class Store:
         waiting = self._overflowing * self.policy.min_uses if self.policy.ended else 0
         return self.policy.available() + waiting
 
-    def take(self, count: int, recycler: Recycler | None = None) -> Batch:
+    def take(self, count: int, recycler: ArrayPool | None = None) -> Batch:
         parts = []
         self._shelve_loose()
         while count:
@@ -279,7 +279,7 @@ class Store:
             ) from error
         self._columns[:] = schema.columns(self._records).items()
 
-    def _gather(self, slots: list[int], recycler: Recycler | None = None) -> Batch:
+    def _gather(self, slots: list[int], recycler: ArrayPool | None = None) -> Batch:
         rows = np.fromiter(slots, np.intp, len(slots))
         fields = {
             name: recycler.gather(column, rows) if recycler else column[rows]

@@ -14,10 +14,10 @@ from typing import cast
 
 from ..errors import StreamError
 from ..protocol import wire
-from .connection import Caller, Inlet
+from .connection import ReaderConnection, WriterId
 from .credit import Credit
-from .member_session import Party
-from .sample_buffer import Store
+from .member_session import MemberSession
+from .sample_buffer import SampleBuffer
 
 #: Connections that have not proved the secret: how many are kept, and for how long.
 MAX_STRANGERS = 128
@@ -32,16 +32,16 @@ _ACCEPTS_PER_TURN = 16
 
 
 class Receiver:
-    def __init__(self, store: Store, secret: bytes, bind: str) -> None:
+    def __init__(self, store: SampleBuffer, secret: bytes, bind: str) -> None:
         self._store = store
         self._secret = secret
         self._credit = Credit(store)
         store.on_room = self._credit.grant
         store.on_settled = self._send_pasts
-        self._inlets: dict[int, Inlet] = {}
-        self._strangers: dict[Inlet, None] = {}
+        self._inlets: dict[int, ReaderConnection] = {}
+        self._strangers: dict[ReaderConnection, None] = {}
         # A party of several ranks stays until its member is done, for ranks that come late.
-        self._parties: dict[int, Party] = {}
+        self._parties: dict[int, MemberSession] = {}
         self._refusal: str | None = None
         self._receiving = threading.Lock()
         self._closed = threading.Event()
@@ -146,7 +146,7 @@ class Receiver:
             if not isinstance(error, OSError | MemoryError):
                 raise
 
-    def _attend(self, inlet: Inlet, events: int, enough: Callable[[], bool]) -> None:
+    def _attend(self, inlet: ReaderConnection, events: int, enough: Callable[[], bool]) -> None:
         if events & select.EPOLLOUT:
             with self._store.lock:
                 inlet.send()
@@ -168,7 +168,7 @@ class Receiver:
             connection.setblocking(False)
             wire.tune(connection)
             self._poller.register(connection, select.EPOLLIN)
-            inlet = Inlet(
+            inlet = ReaderConnection(
                 connection, self._poller, self._store, self._credit, self._secret, self._party_of
             )
             # The task goes through the inlets when it begins to read.
@@ -195,7 +195,7 @@ class Receiver:
         with self._store.lock:
             self._drop(next(iter(self._strangers)))
 
-    def _party_of(self, caller: Caller) -> Party:
+    def _party_of(self, caller: WriterId) -> MemberSession:
         """The caller's party. A new turn fences off the one before."""
         member, attempt, turn = caller.member, caller.attempt, caller.turn
         if self._refusal:
@@ -207,11 +207,11 @@ class Receiver:
                 raise StreamError(f"Attempt {attempt} of member {member} has been superseded.")
             if party:
                 self._dismiss(party, f"A later attempt of member {member} has superseded this one.")
-            party = Party(self._store, self._credit, member, entry, caller.size)
+            party = MemberSession(self._store, self._credit, member, entry, caller.size)
             self._parties[member] = party
         return party
 
-    def _dismiss(self, party: Party, reason: str) -> None:
+    def _dismiss(self, party: MemberSession, reason: str) -> None:
         party.failure = None
         for inlet in _inlets_of(party):
             inlet.refuse(reason)
@@ -233,10 +233,10 @@ class Receiver:
                 self._dismiss(party, party.failure)
         self._credit.grant(urgent=True)
 
-    def _connected(self) -> set[Party]:
+    def _connected(self) -> set[MemberSession]:
         return {inlet.party for inlet in self._inlets.values() if inlet.party}
 
-    def _drop(self, inlet: Inlet) -> None:
+    def _drop(self, inlet: ReaderConnection) -> None:
         del self._inlets[inlet.connection.fileno()]
         self._strangers.pop(inlet, None)
         inlet.close()
@@ -249,5 +249,5 @@ class Receiver:
                 self._dismiss(party, party.failure)
 
 
-def _inlets_of(party: Party) -> list[Inlet]:
-    return cast("list[Inlet]", list(party.seats.values()))
+def _inlets_of(party: MemberSession) -> list[ReaderConnection]:
+    return cast("list[ReaderConnection]", list(party.seats.values()))

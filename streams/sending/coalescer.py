@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, byte_array
 from ..protocol.digest import Digest
 from ..samples import Array, octets
@@ -85,7 +85,7 @@ class _Turn:
             raise self.failure from error
 
 
-class Outbox:
+class Coalescer:
     """The task's thread fills one stage while a background thread may be sending the other."""
 
     def __init__(self, label: str, sender: Sender, host: TimedHost) -> None:
@@ -100,7 +100,7 @@ class Outbox:
         self._thread: threading.Thread | None = None
         self._put_at = self._sent_at = -_SLOW_S
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: BlockLayout) -> None:
         if self._staging_small:
             return  # the layout of whole samples cannot change, and some may be staged
         self._layout, schema = layout, layout.schema

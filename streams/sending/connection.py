@@ -24,7 +24,7 @@ class _HungUp(ReaderLost):
     """The reader closed a connection that it had accepted."""
 
 
-class Link:
+class WriterConnection:
     def __init__(self, rank: int, address: wire.Address, secret: bytes) -> None:
         self.credit = 0
         #: Asked for, and not yet granted.

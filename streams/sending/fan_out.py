@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, Parts
 from ..protocol.digest import Digest
 from ..protocol.routes import Route, Turn
 from ..samples import Array
-from .coalescer import Outbox, difference_notice
+from .coalescer import Coalescer, difference_notice
 from .sender import Sender
 from .timed_host import TimedHost
 
 
-class Dispatch:
+class FanOut:
     """All ranks serve the readers in one order, so none waits at one for a rank at another."""
 
     def __init__(
@@ -23,7 +23,7 @@ class Dispatch:
         self._rank, self._size = rank, size
         self.begin_turn(0, 0, Digest())
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: BlockLayout) -> None:
         for outbox in self._outboxes:
             outbox.begin(layout)
 
@@ -66,7 +66,7 @@ class Dispatch:
         self._senders = [
             Sender(route, number, rank, size, index, deepcopy(digest)) for route in self._routes
         ]
-        self._outboxes = [Outbox(self._label, sender, self._host) for sender in self._senders]
+        self._outboxes = [Coalescer(self._label, sender, self._host) for sender in self._senders]
         # A loop over a lone reader would be a twentieth of a small sample's cost.
         self.append = self._outboxes[0].append if len(self._routes) == 1 else self._append_to_each
 

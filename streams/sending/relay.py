@@ -9,7 +9,7 @@ from ..buffers import Fifo
 from ..errors import StreamError
 from ..protocol import wire
 from ..protocol.routes import Route
-from ..receiving.sample_buffer import Store
+from ..receiving.sample_buffer import SampleBuffer
 from ..receiving.server import Receiver
 from ..samples import Batch
 from ..schema import Schema
@@ -22,7 +22,7 @@ _POLL_S = 0.02
 @contextmanager
 def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) -> Iterator[Route]:
     """Give `take`, on another thread, all that has been acknowledged by the time of the exit."""
-    store = Store(Fifo(_CAPACITY), 0, most_bytes=_MOST_BYTES)
+    store = SampleBuffer(Fifo(_CAPACITY), 0, most_bytes=_MOST_BYTES)
     secret = secrets.token_bytes(wire.SECRET_BYTES)
     if schema:
         store.adopt(schema)

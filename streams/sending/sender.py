@@ -4,15 +4,14 @@ import select
 import time
 from collections.abc import Callable
 
-from ranktide.common.index_set import IndexSet
-
 from ..errors import StreamError
 from ..protocol import wire
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..protocol.digest import Digest
+from ..protocol.index_set import IndexSet
 from ..protocol.routes import Route
 from ..protocol.wire import Kind
-from .connection import Link, Waiting
+from .connection import Waiting, WriterConnection
 
 #: The bytes of the records from one place up to another.
 Records = Callable[[int, int], list[memoryview]]
@@ -33,7 +32,7 @@ class Sender:
         #: Set if this attempt is found to differ from an earlier one.
         self.difference: str | None = None
         self._links = [
-            Link(reader_rank, wire.Address.decode(address), route.secret)
+            WriterConnection(reader_rank, wire.Address.decode(address), route.secret)
             for reader_rank, address in enumerate(route.addresses)
         ]
         self._route = route
@@ -52,9 +51,9 @@ class Sender:
         #: Spoils the digests sent after a difference, so that later attempts find one too.
         self._spoiler = 0
         self._poller = select.poll()
-        self._by_descriptor: dict[int, Link] = {}
+        self._by_descriptor: dict[int, WriterConnection] = {}
 
-    def open(self, layout: Layout | None, waiting: Waiting) -> None:
+    def open(self, layout: BlockLayout | None, waiting: Waiting) -> None:
         """Fence earlier attempts on every rank, and learn which of their samples entered.
 
         It may be called again with another layout.
@@ -216,7 +215,7 @@ class Sender:
                 with waiting():
                     self._listen(None)
 
-    def _reserve(self, waiting: Waiting) -> Link:
+    def _reserve(self, waiting: Waiting) -> WriterConnection:
         host = self._links[self._turn]
         host.send([wire.frame(Kind.OFFER, self._index), host.request(1)], waiting)
         # This is a wait for the other ranks: were one to hang, the task must still time out.
@@ -226,7 +225,7 @@ class Sender:
         link.credit -= 1
         return link
 
-    def _await_pull(self, waiting: Waiting) -> Link:
+    def _await_pull(self, waiting: Waiting) -> WriterConnection:
         self._links[self._turn].send([wire.frame(Kind.OFFER, self._index)], waiting)
         # Rank 0 shows the wait if it is for room. Otherwise it is for rank 0, which may hang.
         while not (pulling := [link for link in self._links if link.pulled is not None]):
@@ -258,7 +257,12 @@ class Sender:
                 self._spoiler = _EVERY_BIT
 
     def _send_frame(
-        self, link: Link, count: int, parts: list[memoryview], waiting: Waiting, flowing: bool
+        self,
+        link: WriterConnection,
+        count: int,
+        parts: list[memoryview],
+        waiting: Waiting,
+        flowing: bool,
     ) -> None:
         link.credit -= count
         head = wire.HEADER.pack(
@@ -268,7 +272,7 @@ class Sender:
             head = link.request(self._window - ahead) + head
         link.send([head, *parts], waiting)
 
-    def _link_with_credit(self, wanted: int, waiting: Waiting) -> Link:
+    def _link_with_credit(self, wanted: int, waiting: Waiting) -> WriterConnection:
         link = self._choose(wanted, waiting)
         if link is None:
             self._listen(0)
@@ -279,7 +283,7 @@ class Sender:
             link = self._choose(wanted, waiting)
         return link
 
-    def _choose(self, wanted: int, waiting: Waiting) -> Link | None:
+    def _choose(self, wanted: int, waiting: Waiting) -> WriterConnection | None:
         """Ranks take turns, and one that has said that it is full is passed over."""
         for step in range(len(self._links)):
             rank = (self._turn + step) % len(self._links)

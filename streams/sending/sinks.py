@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ..protocol.block_layout import Layout
+from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, Parts
 from ..protocol.routes import Route, Turn
 from ..samples import Array, Sample
@@ -12,7 +12,7 @@ from ..samples import Array, Sample
 class Sink(Protocol):
     """Takes samples that fit the latest layout, and keeps no reference to their arrays."""
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: BlockLayout) -> None:
         """Called before the first sample of each turn, and whenever blocks move."""
 
     def append(self, sample: Mapping[str, Array]) -> None: ...
@@ -40,7 +40,7 @@ class Sink(Protocol):
 class Discard:
     """A sink that drops everything."""
 
-    def begin(self, layout: Layout) -> None:
+    def begin(self, layout: BlockLayout) -> None:
         pass
 
     def append(self, sample: Mapping[str, Array]) -> None:

@@ -18,7 +18,7 @@ class Ring(Protocol):
 
 
 @dataclass(frozen=True)
-class Crew:
+class WriterRanks:
     """The ranks of a member, as one of them sees them."""
 
     rank: int = 0

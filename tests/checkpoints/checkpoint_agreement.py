@@ -119,7 +119,7 @@ def beside_busy_python(nodes, directory):
                 assert time.monotonic() < deadline
             assert checkpoints.read()[0].all()
         # The wait that it falls back on ends by itself, and also when the message comes.
-        ranks, message = group.Team(comm, 30, group.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = group.RankGroup(comm, 30, group.threading.Event()), np.zeros(1, np.uint8)
         if comm.rank == 0:
             request = ranks._comm.Irecv(message, 1, 1)
             ranks._block([request])
@@ -142,7 +142,7 @@ def without_threads(nodes, directory):
             checkpoints.save(1, spread_state(1, comm.rank, 2))
             assert load(directory)["model"]["step"] == 1
         # Slow polls must not bring in the wait whose alarm a second thread sends.
-        ranks, message = group.Team(comm, 3000, group.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = group.RankGroup(comm, 3000, group.threading.Event()), np.zeros(1, np.uint8)
         if comm.rank == 0:
             seconds = itertools.count()
 
@@ -154,7 +154,7 @@ def without_threads(nodes, directory):
 
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(group, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
-                patch.delattr(group.Team, "_block")
+                patch.delattr(group.RankGroup, "_block")
                 ranks.exchange([], [(1, message)], "a test")
             assert message[0] == 1
         else:

@@ -8,11 +8,11 @@ from checkpoint_rig import Listener, alone, memory_files
 
 from ranktide.checkpoints import load
 from ranktide.checkpoints.disk import writer
-from ranktide.workers.task_context import Context, Seat
+from ranktide.workers.task_context import Context, Runtime
 
 
 def attempt(directory, **options):
-    context = Context(Seat(), attempt=1, seed=0)
+    context = Context(Runtime(), attempt=1, seed=0)
     context._checkpoints = alone(directory, **{"keep": 1, **options})
     return context
 

@@ -20,5 +20,5 @@ def test_a_suspension_counts_toward_no_timeout(monkeypatch):
     monkeypatch.setattr(group, "time", Fake(monotonic=monotonic, sleep=lambda _: None))
     monkeypatch.setitem(sys.modules, "mpi4py", never)
     with pytest.raises(TimeoutError):
-        group.Team(None, 60, threading.Event())._wait([], "due()")
+        group.RankGroup(None, 60, threading.Event())._wait([], "due()")
     assert next(looks) == pytest.approx(60, abs=2)

@@ -16,7 +16,7 @@ SECRET = b"s" * 32
 
 @pytest.fixture
 def server(tmp_path):
-    return chunk_server.ChunkServer("127.0.0.1", SECRET, tmp_path / "ours")
+    return chunk_server.MemoryServer("127.0.0.1", SECRET, tmp_path / "ours")
 
 
 def left_in_memory(directory):
@@ -69,7 +69,7 @@ def test_each_side_needs_the_secret(server, monkeypatch):
     assert len(until_closed(sock)) == wire.NONCE_BYTES
 
     monkeypatch.setattr(
-        chunk_server.ChunkServer, "_serve", lambda _, s, n: s.sendall(bytes(32)) or s.close()
+        chunk_server.MemoryServer, "_serve", lambda _, s, n: s.sendall(bytes(32)) or s.close()
     )
     with pytest.raises(OSError, match="does not know the run's secret"):
         AgentHolder("n", server.address, SECRET).files("any")

@@ -34,7 +34,7 @@ def test_a_plain_wait_does_not_count_a_suspension(suspended):
 
 
 def test_a_watched_wait_does_not_count_a_suspension_or_an_earlier_wait(suspended):
-    watching = peer_watch.Watch(LIMIT_S, lambda: None)
+    watching = peer_watch.PeerWatch(LIMIT_S, lambda: None)
     for waits in (1, 2):
         with pytest.raises(CollectiveTimeout):
             watching.until(lambda: False, lambda: "rank 1")

@@ -134,7 +134,9 @@ def test_the_package_imports_only_the_standard_library():
     code = """
 import sys
 before = set(sys.modules)
-from ranktide.slurm import allocation, mpi, profiles, queue, script, steps
+from ranktide.slurm import allocation, profiles
+from ranktide.slurm.batch import queue, script
+from ranktide.slurm.launch import mpi, steps
 mpi.find_library()
 new = {name for name in set(sys.modules) - before if not name.startswith("ranktide.slurm")}
 print(*sorted(name for name in new if name.split(".")[0] not in sys.stdlib_module_names))

@@ -17,7 +17,7 @@ import stream_rig
 from stream_rig import LARGE, SMALL, check, identities
 
 from ranktide.streams import Fifo, Firo, Reservoir
-from ranktide.streams.endpoints import Supply
+from ranktide.streams.endpoints import StreamProgress
 
 COUNTS = [30, 1, 0, 45, 12, 12, 12, 50, 7, 31]
 LIVES = 3
@@ -51,7 +51,7 @@ def live(comm, ends, case, parts, last):
         if fed:
             fed.add_done_callback(lambda _: (FOLDER / case).touch())
         else:
-            reader._dealer._supply = lambda: Supply(0, None, (FOLDER / case).exists())
+            reader._dealer._supply = lambda: StreamProgress(0, None, (FOLDER / case).exists())
     record["peeked"] = identities(reader.peek(3))
     record["seen"] = []
     for _ in range(1 if last else 3):

@@ -16,9 +16,9 @@ from mpi4py import MPI
 from stream_rig import LARGE, SMALL, Host, check, identities, open_writer, put_range, run_member
 
 from ranktide.streams import Fifo, Firo, Reservoir, StreamError
-from ranktide.streams.endpoints import Supply
-from ranktide.streams.receiving.restored_ledger import History
-from ranktide.streams.receiving.sample_buffer import Store
+from ranktide.streams.endpoints import StreamProgress
+from ranktide.streams.receiving.restored_ledger import RestoredLedger
+from ranktide.streams.receiving.sample_buffer import SampleBuffer
 
 comm = MPI.COMM_WORLD
 stream = partial(stream_rig.stream, comm=comm)
@@ -76,7 +76,9 @@ def reservoir_honours_min_uses():
 def batches_assembled_ahead_agree():
     with (
         mock.patch("os.sched_getaffinity", lambda _: {0, 1}),
-        mock.patch.object(Store, "foresee", autospec=True, side_effect=Store.foresee) as foresee,
+        mock.patch.object(
+            SampleBuffer, "foresee", autospec=True, side_effect=SampleBuffer.foresee
+        ) as foresee,
     ):
         uses, _ = batches_agree(Firo(32, threshold=8), [70, 45], 8, LARGE)
         assert uses.total() - len(uses) < comm.size
@@ -91,9 +93,11 @@ def a_datasets_last_batch_stays_owed_on_every_rank():
         rig.reader.peek(18)  # which waits for the end, so that ranks have to borrow
         given = 0
         for batch in rig.reader.dataset(2):
-            assert History.merge(comm.allgather(rig.reader.checkpoint_part())).samples <= given
+            assert (
+                RestoredLedger.merge(comm.allgather(rig.reader.checkpoint_part())).samples <= given
+            )
             given += comm.allreduce(len(batch.index))
-        assert History.merge(comm.allgather(rig.reader.checkpoint_part())).samples == 17
+        assert RestoredLedger.merge(comm.allgather(rig.reader.checkpoint_part())).samples == 17
         assert not fed or fed.result() is None
 
 
@@ -103,7 +107,9 @@ def iteration_gives_each_sample_to_one_rank():
         ended = comm.irecv(source=0) if comm.rank else None
         fed = rig.members(counts) if comm.rank == 0 else None
         if ended:
-            rig.reader._dealer._supply = lambda: Supply(0, None, not ended or ended.test()[0])
+            rig.reader._dealer._supply = lambda: StreamProgress(
+                0, None, not ended or ended.test()[0]
+            )
         seen = [check(sample.member, sample.index, sample) for sample in rig.reader]
         if fed:
             fed.result()

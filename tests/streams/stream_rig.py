@@ -9,7 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from ranktide.streams.blocks import Block
-from ranktide.streams.endpoints import Crew, Holder, Route, Supply, reading, writing, writing_to
+from ranktide.streams.endpoints import (
+    Holder,
+    Route,
+    StreamProgress,
+    WriterRanks,
+    reading,
+    writing,
+    writing_to,
+)
 from ranktide.streams.protocol.wire import Address
 
 SECRET = bytes(range(32))
@@ -133,7 +141,7 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
             barrier.wait()
             return everyone
 
-        crew = Crew(rank, size, gather, lambda: cut_short)
+        crew = WriterRanks(rank, size, gather, lambda: cut_short)
         holder = spool_folder and Holder(crew, spool_folder, spool_folder / "saved")
         end = writing_to("The member", routes, crew, host or Host(), holder=holder, **options)
         try:
@@ -149,7 +157,7 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
 
 class Rig:
     def __init__(self):
-        self.supply = Supply(0, None, False)
+        self.supply = StreamProgress(0, None, False)
         self.host = Host()
         self.threads = ThreadPoolExecutor(16)
         self.processes = []
@@ -167,10 +175,10 @@ class Rig:
         """Run members one after another, and keep the supply up to date."""
 
         def work():
-            self.supply = Supply(0, len(counts), False)
+            self.supply = StreamProgress(0, len(counts), False)
             for member, count in enumerate(counts):
                 run_member(self.addresses, member, count, width)
-                self.supply = Supply(member + 1, len(counts), False)
+                self.supply = StreamProgress(member + 1, len(counts), False)
 
         return self.feed(work)
 
@@ -180,10 +188,10 @@ class Rig:
         spared = {member for start, stop in ranges for member in range(start, stop)}
 
         def work():
-            self.supply = Supply(len(spared), len(counts), False)
+            self.supply = StreamProgress(len(spared), len(counts), False)
             for member in sorted(set(range(len(counts))) - spared):
                 run_member(self.addresses, member, counts[member], width)
-                self.supply = Supply(self.supply.finished + 1, len(counts), False)
+                self.supply = StreamProgress(self.supply.finished + 1, len(counts), False)
 
         return self.feed(work)
 

@@ -30,7 +30,7 @@ from ranktide.streams import Block, Fifo, Firo, StreamError, Writer
 from ranktide.streams.blocks import Box, check_cover
 from ranktide.streams.endpoints import Route, writing
 from ranktide.streams.protocol import wire
-from ranktide.streams.protocol.block_layout import Layout
+from ranktide.streams.protocol.block_layout import BlockLayout
 from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.receiving import member_session
 from ranktide.streams.schema import Schema
@@ -322,9 +322,9 @@ def test_a_half_sent_sample_is_dropped_and_its_room_returned():
         to = Route(rig.addresses, SECRET, 0, 1)
         leader, other = (Sender(to, 0, rank, 2, 0, Digest()) for rank in (0, 1))
         with closing(leader), closing(other):
-            leader.open(Layout(schema, {"u": Box((0,), (0,))}), nullcontext)
+            leader.open(BlockLayout(schema, {"u": Box((0,), (0,))}), nullcontext)
             only_u = Schema([schema.fields["u"]])
-            other.open(Layout(only_u, {"u": Box((0,), (LARGE,))}), nullcontext)
+            other.open(BlockLayout(only_u, {"u": Box((0,), (LARGE,))}), nullcontext)
             [link] = other._links
             link.send([wire.frame(wire.Kind.OFFER, 0)], nullcontext)
             leader.send_blocks([memoryview(bytes(8))], nullcontext)

@@ -10,11 +10,11 @@ from random import Random
 import numpy as np
 import pytest
 
-from ranktide.common.index_set import IndexSet
 from ranktide.streams import Fifo, Firo, Reservoir
-from ranktide.streams.batching.planning import Standing, last_shares, peek_counts
+from ranktide.streams.batching.planning import RankStatus, last_shares, peek_counts
+from ranktide.streams.protocol.index_set import IndexSet
 from ranktide.streams.receiving.policies import policy_for
-from ranktide.streams.receiving.sample_buffer import Store
+from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.schema import Schema
 
 
@@ -47,7 +47,8 @@ def test_settings_are_plain_frozen_values():
 def test_imports_wait_until_they_are_needed():
     script = """
 import sys
-from ranktide.streams import Fifo, StreamError, host
+from ranktide.streams import Fifo, StreamError
+from ranktide.streams.protocol import host
 assert "numpy" not in sys.modules
 import ranktide.streams.endpoints
 assert not {"torch", "mpi4py.MPI"} & set(sys.modules)
@@ -75,7 +76,7 @@ def test_stores_keep_their_promises_whatever_the_order_of_events(first_seed):
     for seed in range(first_seed, first_seed + 100):
         rng = Random(seed)
         size, buffer = random_buffer(rng)
-        store, total = Store(buffer, rank=0), rng.randint(0, 80)
+        store, total = SampleBuffer(buffer, rank=0), rng.randint(0, 80)
         store.adopt(Schema.of({"id": np.array(0)}))
         drawn, landings, added = [], [], 0
 
@@ -168,7 +169,7 @@ def test_index_sets_match_sets(seed):
 
 
 def standing(available, received):
-    return Standing(available, available, received, received, 0, True, 0, 0, 0, 0, 0)
+    return RankStatus(available, available, received, received, 0, True, 0, 0, 0, 0, 0)
 
 
 @pytest.mark.parametrize("fill", [False, True])

@@ -29,7 +29,7 @@ from stream_rig import (
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.receiving.ledger import Ledger
-from ranktide.streams.receiving.restored_ledger import History
+from ranktide.streams.receiving.restored_ledger import RestoredLedger
 from ranktide.streams.sending import coalescer
 from ranktide.streams.sending.sinks import Discard
 
@@ -46,7 +46,7 @@ def everything(counts):
 
 
 def ledgered(parts):
-    history = History.merge(parts)
+    history = RestoredLedger.merge(parts)
     runs = [(m, 0, length) for a, b, length in history.whole.tolist() for m in range(a, b)]
     runs += [(m, *run) for m, past in history.partial.items() for run in past.finished.runs()]
     return {(member, index) for member, start, stop in runs for index in range(start, stop)}
@@ -110,7 +110,7 @@ def test_ledgers_are_exact_though_samples_arrive_while_ranks_make_their_parts(fi
             ledgers = [Ledger() for _ in range(rng.randint(1, 3))]
             held = [[] for _ in ledgers]
             for ledger in ledgers:
-                ledger.restore(History.merge(parts))
+                ledger.restore(RestoredLedger.merge(parts))
 
             def member(number, count, rng=rng, ledgers=ledgers, held=held):
                 entries = []
@@ -143,7 +143,7 @@ def test_ledgers_are_exact_though_samples_arrive_while_ranks_make_their_parts(fi
                     owed = np.array(held[rank], np.int64).reshape(-1, 2).T
                     parts.append(ledger.part(*owed, with_history=rank == 0))
                 assert ledgered(parts) == finished, seed
-                for start, stop, length in History.merge(parts).whole.tolist():
+                for start, stop, length in RestoredLedger.merge(parts).whole.tolist():
                     assert counts[start:stop] == [length] * (stop - start), seed
 
 

@@ -32,7 +32,7 @@ from ranktide.streams.protocol.wire import Address, Kind
 from ranktide.streams.receiving import server
 from ranktide.streams.schema import Schema
 from ranktide.streams.sending import coalescer
-from ranktide.streams.sending.connection import Link
+from ranktide.streams.sending.connection import WriterConnection
 
 from support import wait_until
 
@@ -237,7 +237,10 @@ def test_silent_clients_are_dropped_and_hold_nobody_up(monkeypatch):
 
 def test_a_writer_that_is_crowded_out_dials_again(monkeypatch):
     monkeypatch.setattr(server, "MAX_STRANGERS", 1)
-    with stream(Fifo(4)) as rig, closing(Link(0, Address.decode(rig.addresses[0]), SECRET)) as link:
+    with (
+        stream(Fifo(4)) as rig,
+        closing(WriterConnection(0, Address.decode(rig.addresses[0]), SECRET)) as link,
+    ):
         link.greet()
         first = link.connection
         with dial(rig.addresses[0], False):
@@ -270,7 +273,7 @@ def test_a_reader_out_of_descriptors_says_so():
 
 def opened(address, member=0, width=SMALL, credit=0):
     """A connection that speaks the protocol frame by frame."""
-    link = Link(0, Address.decode(address), SECRET)
+    link = WriterConnection(0, Address.decode(address), SECRET)
     link.greet()
     link.prove()
     link.open(opening(member, width=width))

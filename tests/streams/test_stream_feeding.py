@@ -14,8 +14,8 @@ from stream_rig import LARGE, identities, stream
 from torch.utils.data import DataLoader
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError
-from ranktide.streams.receiving.restored_ledger import History
-from ranktide.streams.receiving.sample_buffer import Store
+from ranktide.streams.receiving.restored_ledger import RestoredLedger
+from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.schema import Schema
 
 from support import wait_until
@@ -27,7 +27,7 @@ BUFFERS = [Fifo(32), Firo(32, threshold=4), Reservoir(32, threshold=4, min_uses=
 @pytest.fixture
 def foreseen(monkeypatch):
     """Lists the threads on which batches were assembled ahead, as if there were cores to spare."""
-    threads, foresee = [], Store.foresee
+    threads, foresee = [], SampleBuffer.foresee
 
     def noting(store, count):
         found = foresee(store, count)
@@ -35,7 +35,7 @@ def foreseen(monkeypatch):
         return found
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(Store, "foresee", noting)
+    monkeypatch.setattr(SampleBuffer, "foresee", noting)
     return threads
 
 
@@ -61,7 +61,7 @@ def test_foreseen_batches_keep_the_buffers_promises():
             [Fifo(capacity), Firo(capacity, 3), Reservoir(capacity, 3, least, most)]
         )
         least, most = getattr(buffer, "min_uses", 1), getattr(buffer, "max_uses", 1)
-        store, added, drawn, ahead = Store(buffer, rank=0), 0, [], None
+        store, added, drawn, ahead = SampleBuffer(buffer, rank=0), 0, [], None
         store.adopt(Schema.of({"id": np.array(0)}))
         while added < 60 or store.available():
             event = rng.random()
@@ -100,7 +100,7 @@ def test_a_batch_assembled_ahead_is_neither_counted_nor_lost(buffer, foreseen):
         progress = rig.reader.progress
         wait_until(lambda: len(foreseen) == 2, "the next batch")
         uses = Counter(each for batch in kept for each in identities(batch))
-        finished = History.merge([rig.reader.checkpoint_part()]).samples
+        finished = RestoredLedger.merge([rig.reader.checkpoint_part()]).samples
         assert finished == sum(count >= least for count in uses.values())
         assert rig.reader.progress == progress
 
@@ -176,9 +176,9 @@ def test_the_last_batch_of_a_dataset_with_no_length_stays_owed():
         rig.members([12])
         dataset = rig.reader.dataset(4)
         assert [batch.index[0] for batch in islice(dataset, 2)] == [0, 4]
-        assert History.merge([rig.reader.checkpoint_part()]).samples == 4
+        assert RestoredLedger.merge([rig.reader.checkpoint_part()]).samples == 4
         assert [batch.index[0] for batch in dataset] == [4, 8]
-        assert History.merge([rig.reader.checkpoint_part()]).samples == 12
+        assert RestoredLedger.merge([rig.reader.checkpoint_part()]).samples == 12
         assert not list(dataset)
 
 
@@ -193,6 +193,6 @@ def test_loader_processes_are_refused(steps):
 
 
 def test_a_fifo_may_be_sized_in_bytes():
-    store = Store(Fifo(1000), rank=0, most_bytes=800)
+    store = SampleBuffer(Fifo(1000), rank=0, most_bytes=800)
     store.adopt(Schema.of({"u": np.zeros(10)}))
     assert store.room() == 10

@@ -22,7 +22,7 @@ from stream_rig import (
 )
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
-from ranktide.streams.endpoints import Supply
+from ranktide.streams.endpoints import StreamProgress
 from ranktide.streams.schema import DTYPES
 from ranktide.streams.sending.sinks import Discard
 
@@ -343,14 +343,14 @@ def test_progress_follows_the_members_while_they_run():
 
 def test_progress_never_falls_when_more_members_appear():
     with stream(Fifo(64)) as rig:
-        rig.supply = Supply(0, 2, False)
+        rig.supply = StreamProgress(0, 2, False)
         fed = rig.threads.submit(run_member, rig.addresses, 0, 10)
         samples = iter(rig.reader)
         for _ in range(10):
             next(samples)
         fed.result()
         assert rig.reader.progress == 0.5
-        rig.supply = Supply(1, 10, False)
+        rig.supply = StreamProgress(1, 10, False)
         assert rig.reader.progress == 0.5
 
 

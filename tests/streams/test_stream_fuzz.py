@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 from stream_rig import SECRET, SMALL, field, read_all, run_member, stream
 
-from ranktide.common.index_set import IndexSet
 from ranktide.streams import Fifo, StreamError
 from ranktide.streams.blocks import Box
 from ranktide.streams.errors import ReaderLost
 from ranktide.streams.protocol import wire
-from ranktide.streams.protocol.block_layout import Layout
+from ranktide.streams.protocol.block_layout import BlockLayout
 from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.protocol.index_set import IndexSet
 from ranktide.streams.protocol.routes import Route
 from ranktide.streams.protocol.wire import Address, Kind, frame
 from ranktide.streams.schema import MAX_FIELDS, Field, Schema
-from ranktide.streams.sending.connection import Link
+from ranktide.streams.sending.connection import WriterConnection
 from ranktide.streams.sending.sender import Sender
 
 SCHEMA = Schema.of({"u": field(0, 0, SMALL), "t": np.array(0)})
@@ -58,10 +58,10 @@ def conversations(member):
     """The frames of each rank of a writer, for three kinds of writer."""
     ending = [frame(Kind.RELEASE), frame(Kind.END, 2), frame(Kind.DONE, 2)]
     data = [frame(Kind.ASK, 2), frame(Kind.DATA, payload=bytes(2 * SCHEMA.record_bytes))]
-    yield [[opening(member, Layout(SCHEMA)), *data, *ending]]
+    yield [[opening(member, BlockLayout(SCHEMA)), *data, *ending]]
 
     def blocks(schema, box, rank, size):
-        layout = Layout(schema, {"u": box})
+        layout = BlockLayout(schema, {"u": box})
         asks = [] if rank else [frame(Kind.ASK, 1)]
         block = frame(Kind.BLOCK, payload=bytes(layout.payload_bytes))
         return [opening(member, layout, rank, size), frame(Kind.OFFER), *asks, block, *ending]
@@ -72,7 +72,7 @@ def conversations(member):
 
 
 def proved(address):
-    link = Link(0, Address.decode(address), SECRET)
+    link = WriterConnection(0, Address.decode(address), SECRET)
     link.greet()
     link.prove()
     link.connection.settimeout(30)
@@ -119,7 +119,7 @@ def test_a_reader_outlives_damaged_frames_and_leaks_no_room(seed):
         with closing(
             sender := Sender(Route(rig.addresses, SECRET, honest, 1), 0, 0, 1, 0, Digest())
         ):
-            sender.open(Layout(SCHEMA), nullcontext)
+            sender.open(BlockLayout(SCHEMA), nullcontext)
             [link] = sender._links
             link.send([link.request(64)], nullcontext)
             while link.credit < 64:
@@ -138,7 +138,7 @@ def test_a_writer_refuses_or_outlives_damaged_answers():
     runs.add(0, 1)
     for _ in range(1500):
         rank, size = rng.choice([(0, 1), (0, 2), (1, 2)])
-        layout = Layout(SCHEMA, {"u": Box((0,), (2,))} if size > 1 else {})
+        layout = BlockLayout(SCHEMA, {"u": Box((0,), (2,))} if size > 1 else {})
         answers = [
             frame(Kind.WELCOME, 1, 7, runs.encode()),
             frame(Kind.LEDGER, 1, 7, runs.encode()),
@@ -177,13 +177,13 @@ def test_a_writer_refuses_or_outlives_damaged_answers():
 def test_a_damaged_layout_is_refused_or_fits_in_an_array():
     rng, refused = Random(0), 0
     schema = Schema.of({"u": np.zeros((0, 3)), "v": np.zeros((2, 3), np.int8), "t": np.array(0)})
-    layout = Layout(schema, {"u": Box((0, 1), (0, 2)), "v": Box((1, 0), (1, 3))})
+    layout = BlockLayout(schema, {"u": Box((0, 1), (0, 2)), "v": Box((1, 0), (1, 3))})
     for _ in range(3000):
         encoded = [schema.encode(), layout.encode_table()]
         victim = rng.randrange(2)
         encoded[victim] = damaged(rng, [encoded[victim]])
         try:
-            found = Layout.decode(*encoded)
+            found = BlockLayout.decode(*encoded)
         except StreamError:
             refused += 1
         else:
@@ -195,7 +195,7 @@ def test_a_damaged_layout_is_refused_or_fits_in_an_array():
 def test_the_largest_opening_is_taken_and_a_larger_one_is_refused_unread():
     names = [f"{n:03}".ljust(255, "x") for n in range(MAX_FIELDS)]
     schema = Schema([Field(name, np.dtype("u1"), (1,) * 16) for name in names])
-    largest = opening(0, Layout(schema, dict.fromkeys(names, Box((0,) * 16, (1,) * 16))))
+    largest = opening(0, BlockLayout(schema, dict.fromkeys(names, Box((0,) * 16, (1,) * 16))))
     with stream(Fifo(1)) as rig:
         link = proved(rig.addresses[0])
         link.connection.sendall(largest)

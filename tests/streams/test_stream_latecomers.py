@@ -5,13 +5,13 @@ from stream_rig import read_all, stream
 
 from ranktide.streams import Fifo
 from ranktide.streams.protocol.wire import Address
-from ranktide.streams.receiving.connection import Inlet
+from ranktide.streams.receiving.connection import ReaderConnection
 
 from support import wait_until
 
 
 def test_a_writer_may_connect_just_as_the_task_begins_to_read(monkeypatch):
-    past, latecomers = Inlet.past, []
+    past, latecomers = ReaderConnection.past, []
 
     def past_while_another_connects(inlet):
         address = Address.decode(rig.addresses[0])
@@ -19,7 +19,7 @@ def test_a_writer_may_connect_just_as_the_task_begins_to_read(monkeypatch):
         time.sleep(0.2)  # the receiving thread's chance to accept it
         return past(inlet)
 
-    monkeypatch.setattr(Inlet, "past", past_while_another_connects)
+    monkeypatch.setattr(ReaderConnection, "past", past_while_another_connects)
     with stream(Fifo(4)) as rig:
         fed = rig.members([1])
         wait_until(lambda: rig.reader._store.ledger.entries, "the first writer")

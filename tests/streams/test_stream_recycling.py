@@ -5,7 +5,7 @@ from stream_rig import LARGE, field, stream
 
 from ranktide.streams import Fifo
 from ranktide.streams.protocol.wire import LARGE_SAMPLE_BYTES
-from ranktide.streams.receiving.array_pool import Recycler
+from ranktide.streams.receiving.array_pool import ArrayPool
 
 
 def address(array):
@@ -17,14 +17,14 @@ def address(array):
 def test_it_gathers_what_indexing_does(dtype, width):
     column = np.random.default_rng(0).random((5, 2, width)).astype(dtype)[:, :1]
     rows = np.array([4, 0, 2])
-    gathered = Recycler(most_idle=1).gather(column, rows)
+    gathered = ArrayPool(most_idle=1).gather(column, rows)
     assert (gathered.dtype, gathered.shape) == (column.dtype, (3, 1, width))
     assert gathered.tobytes() == column[rows].tobytes()
 
 
 def test_memory_is_used_again_only_after_its_last_view_has_gone():
     column = np.arange(4, dtype=np.uint8).repeat(LARGE_SAMPLE_BYTES).reshape(4, -1)
-    recycler = Recycler(most_idle=2)
+    recycler = ArrayPool(most_idle=2)
     first = recycler.gather(column, np.array([0, 1]))
     place, view = address(first), first[1:].ravel().data
     del first
@@ -36,14 +36,14 @@ def test_memory_is_used_again_only_after_its_last_view_has_gone():
 
 
 def test_large_samples_that_are_kept_stay_whole_and_the_others_share_their_memory(monkeypatch):
-    buffers, empty = {}, Recycler.empty
+    buffers, empty = {}, ArrayPool.empty
 
     def watched(recycler, nbytes):
         array = empty(recycler, nbytes)
         buffers[address(array)] = array.base.obj  # held, so that only the recycler can reuse it
         return array
 
-    monkeypatch.setattr(Recycler, "empty", watched)
+    monkeypatch.setattr(ArrayPool, "empty", watched)
     with stream(Fifo(4)) as rig:
         rig.members([60], LARGE)
         kept = {sample.index: sample["u"][1:] for sample in rig.reader if sample.index % 10 == 0}

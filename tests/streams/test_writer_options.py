@@ -27,7 +27,7 @@ from stream_rig import (
 
 from ranktide.streams import Block, Fifo, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
-from ranktide.streams.sending.fan_out import Dispatch
+from ranktide.streams.sending.fan_out import FanOut
 from ranktide.streams.sending.timed_host import TimedHost
 
 
@@ -160,7 +160,7 @@ def test_a_bad_value_in_a_block_is_placed_in_the_global_field():
 
 def program(turn, count, width=SMALL):
     """Does what a C program does with its turn."""
-    with closing(Dispatch("The program", turn.routes, 0, 1, TimedHost())) as sink:
+    with closing(FanOut("The program", turn.routes, 0, 1, TimedHost())) as sink:
         sink.begin_turn(turn.number, turn.first_index, Digest(turn.seed))
         put_range(Writer(sink), 0, range(turn.first_index, turn.first_index + count), width)
         sink.finish(last=False)

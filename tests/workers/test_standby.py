@@ -12,7 +12,7 @@ from studies import Study, is_alive
 
 from ranktide.orchestrator.control.gangs.record import Death
 from ranktide.orchestrator.control.gangs.restarts import Restarts
-from ranktide.orchestrator.control.gangs.standby_policy import Standbys
+from ranktide.orchestrator.control.gangs.standby_policy import StandbyPolicy
 from ranktide.workers.protocol.watchdog_messages import Imported, Imports, Prepare
 from ranktide.workers.standby import pool as standby_module
 from ranktide.workers.standby.import_log import ImportLog
@@ -181,7 +181,7 @@ def test_a_standby_serves_no_fresh_process_and_no_other_threads_or_kind_of_devic
         return bool(gang.plan.standby)
 
     sent, imported = [], Imported(1, Imports([], {}, {}))
-    standbys = Standbys(sent.append)
+    standbys = StandbyPolicy(sent.append)
     standbys.hear(gang(fresh=True), imported)
     assert not sent and not is_warm(gang())
     standbys.hear(gang(), imported)
@@ -214,7 +214,7 @@ def test_members_on_different_gpus_share_one_standby():
     orders = Fake(marker=f"standby-test-{os.getpid()}", warning_signal=int(signal.SIGUSR1))
     pids = []
     with selectors.DefaultSelector() as selector:
-        standbys = standby_module.Standbys(orders, b"secret", selector)
+        standbys = standby_module.StandbyPool(orders, b"secret", selector)
         for gpu, threads in (b"0", b"1"), (b"1", b"1"), (b"1", b"2"):
             environment = {b"CUDA_VISIBLE_DEVICES": gpu, b"OMP_NUM_THREADS": threads}
             standbys.prepare(Prepare(1, Imports([], {}, environment)))

@@ -36,7 +36,7 @@ def find_route(hosts: Sequence[str], port: int, limit_s: float) -> tuple[str, st
     )
 
 
-class Uplink:
+class ControllerLink:
     """One life of the connection. Once it has dropped, messages may be missing: make a new one."""
 
     def __init__(

@@ -10,13 +10,13 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.slurm.batch import queue
 from ranktide.slurm.errors import SlurmError
 
-from ..protocol.messages import AgentOrders
+from ..protocol.messages import AgentSettings
 
 MOST_TRIES = 8
 
 
 class LeaseWatch:
-    def __init__(self, folder: RunFolder, node: str, orders: AgentOrders) -> None:
+    def __init__(self, folder: RunFolder, node: str, orders: AgentSettings) -> None:
         self._folder = folder
         self._node = node
         self._patience_s = orders.node_timeout_s

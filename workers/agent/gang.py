@@ -14,15 +14,15 @@ from msgspec import Raw
 from ranktide.slurm.errors import SlurmError
 
 from ..ipc.framing import frame
-from ..ipc.gang_page import Dashboard
+from ..ipc.gang_page import GangPage
 from ..ipc.memfd import memory_file
-from ..ipc.tickets import TicketOffice
+from ..ipc.tickets import TicketWriter
 from ..protocol import messages as p
 from ..protocol.base import Message
 from ..system.processes import describe_exit, gang_marker, kill_marked, tail
 from .launch_command import rank_launch
 from .rank_connection import RankConnection
-from .rank_monitor import Vitals
+from .rank_monitor import RankMonitor
 
 START_LIMIT_S = 180
 QUIT_GRACE_S = 2
@@ -33,10 +33,10 @@ BLOCKED_AFTER_S = 1
 
 
 @dataclass
-class Harbour:
+class AgentContext:
     """What the agent lends to each of its gangs."""
 
-    site: p.Site
+    site: p.LaunchSettings
     node: str
     address: str
     marker: str
@@ -45,9 +45,11 @@ class Harbour:
 
 
 class LocalGang:
-    def __init__(self, harbour: Harbour, plan: p.GangPlan, predecessors: list["LocalGang"]) -> None:
+    def __init__(
+        self, harbour: AgentContext, plan: p.GangPlan, predecessors: list["LocalGang"]
+    ) -> None:
         self.id = plan.gang
-        self.dashboard = Dashboard()
+        self.dashboard = GangPage()
         self.blobs: set[int] = set()
         self.ending = False
         self.gone = False
@@ -58,13 +60,13 @@ class LocalGang:
         # They may still hold the memory and GPUs that this gang was given.
         self._predecessors = predecessors
         self._leads = plan.berths[0].node == harbour.node
-        self._tickets = TicketOffice()
+        self._tickets = TicketWriter()
         self._unstarted: list[int] = []
         self._next_ticket = 1
         self._connections: list[RankConnection] = []
         self._marker = gang_marker(harbour.marker, self.id)
         alone = plan.processes == 1
-        self.vitals = Vitals(self.id, self._marker, alone, self._connections, harbour.tell)
+        self.vitals = RankMonitor(self.id, self._marker, alone, self._connections, harbour.tell)
         self._admitted = False
         self._backlog: list[bytes] = []
         self._launcher: subprocess.Popen[bytes] | None = None
@@ -104,7 +106,7 @@ class LocalGang:
 
     def recall(self) -> None:
         if tickets := self._tickets.take_back():
-            self._harbour.tell(p.Returned(self.id, tickets))
+            self._harbour.tell(p.CallsReturned(self.id, tickets))
 
     def end(self, gently: bool, at_once: bool = False) -> None:
         if gently and self._admitted:

@@ -8,11 +8,11 @@ from ranktide.slurm.allocation import Node
 from ranktide.slurm.launch.mpi import gang_launch, rank_environment
 from ranktide.slurm.launch.steps import Launch, step_environment
 
-from ..protocol.messages import GangPlan, Site
+from ..protocol.messages import GangPlan, LaunchSettings
 from ..system.processes import MARKER_VARIABLE, gang_marker
 
 
-def slurm_layout(site: Site, plan: GangPlan) -> tuple[list[tuple[Node, int]], bool]:
+def slurm_layout(site: LaunchSettings, plan: GangPlan) -> tuple[list[tuple[Node, int]], bool]:
     """The gang's ranks by node, and whether the job is heterogeneous."""
     if site.allocation is None:
         return [(Node(plan.berths[0].node, plan.ranks, None, 0, 0), plan.ranks)], False
@@ -21,7 +21,7 @@ def slurm_layout(site: Site, plan: GangPlan) -> tuple[list[tuple[Node, int]], bo
     return [(nodes[b.node], len(b.cores)) for b in plan.berths], allocation.heterogeneous
 
 
-def rank_launch(site: Site, plan: GangPlan, run_marker: str) -> Launch:
+def rank_launch(site: LaunchSettings, plan: GangPlan, run_marker: str) -> Launch:
     """The whole command, with its whole environment."""
     launch = Launch([])
     if plan.processes > 1:

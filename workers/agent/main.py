@@ -20,19 +20,19 @@ from ranktide.checkpoints.memory.housekeeping import OWNER_VARIABLE, free_memory
 from ranktide.common.run_folder import RunFolder
 
 from ..checkpoint_memory.cleanup import free_what_others_left
-from ..checkpoint_memory.server import ChunkServer
+from ..checkpoint_memory.server import MemoryServer
 from ..ipc.framing import frame
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
 from ..protocol import watchdog_messages as wm
-from ..standby.pool import Standbys
+from ..standby.pool import StandbyPool
 from ..system.machine import describe_node, interface_address, raise_open_files_limit
 from ..system.mpich_shm import SegmentSweeper, free_abandoned_segments
 from ..system.processes import gang_marker, kill_marked
-from .controller_link import Uplink, find_route
+from .controller_link import ControllerLink, find_route
 from .failover import LeaseWatch
-from .gang import Harbour, LocalGang
-from .rank_listener import Doorway
+from .gang import AgentContext, LocalGang
+from .rank_listener import RankListener
 
 CHECK_EVERY_S = 0.05
 HASTY_CHECK_EVERY_S = 0.005  # while a gang is ending, and others may wait for its slots
@@ -43,7 +43,7 @@ SUSPENDED_AFTER_S = 2  # so long a gap between checks means that Slurm suspended
 
 
 class Agent:
-    def __init__(self, folder: RunFolder, orders: p.AgentOrders) -> None:
+    def __init__(self, folder: RunFolder, orders: p.AgentSettings) -> None:
         self._folder, self._orders = folder, orders
         self._secret = folder.secret.read_bytes()
         self._node = orders.local_node or os.environ["SLURMD_NODENAME"]
@@ -54,13 +54,13 @@ class Agent:
         self._chunks = (
             None
             if orders.local_node
-            else ChunkServer(self._address, self._secret, folder.checkpoints)
+            else MemoryServer(self._address, self._secret, folder.checkpoints)
         )
         self._selector = selectors.EpollSelector()
-        self._doorway = Doorway(orders.marker, self._secret, self._selector, self._on_rank)
-        self._standbys = Standbys(orders, self._secret, self._selector)
+        self._doorway = RankListener(orders.marker, self._secret, self._selector, self._on_rank)
+        self._standbys = StandbyPool(orders, self._secret, self._selector)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._harbour: Harbour | None = None
+        self._harbour: AgentContext | None = None
         self._gangs: dict[int, LocalGang] = {}
         self._blobs: dict[int, bytes] = {}
         self._early: dict[int, list[socket.socket]] = {}
@@ -109,7 +109,7 @@ class Agent:
 
     def _connect(self) -> None:
         patience_s = 0 if self._orders.local_node else self._orders.node_timeout_s
-        self._uplink = Uplink(self._context, self._secret, self._url, patience_s)
+        self._uplink = ControllerLink(self._context, self._secret, self._url, patience_s)
         hello = describe_node(self._node)
         hello.chunk_address = self._chunks.address if self._chunks else None
         self._uplink.tell(hello)
@@ -155,7 +155,7 @@ class Agent:
                 gang.assign(message)
                 if message.count >= DEEP_PREFETCH:
                     self._gather_until = time.monotonic() + 0.02
-            case p.Blob():
+            case p.BlobData():
                 self._blobs[message.id] = frame(message)
             case p.Forget(blobs):
                 for blob in blobs:
@@ -178,7 +178,7 @@ class Agent:
                 self._start_gang(plan)
             case p.Welcome(site):
                 marker, tell = self._orders.marker, self._uplink.tell
-                self._harbour = Harbour(
+                self._harbour = AgentContext(
                     site, self._node, self._address, marker, self._selector, tell
                 )
                 self._lease.reset()
@@ -257,7 +257,7 @@ class Agent:
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]), int(sys.argv[2]))
-    orders = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentOrders)
+    orders = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings)
     raise_open_files_limit()
     # Dask needs its workers to hash alike, and ranks and attempts then agree on the order of a set.
     os.environ.setdefault("PYTHONHASHSEED", "1")

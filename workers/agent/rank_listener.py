@@ -24,7 +24,7 @@ def peer_is_this_user(sock: socket.socket) -> bool:
     return peer_credentials(sock)[1] == os.geteuid()
 
 
-class Doorway:
+class RankListener:
     def __init__(
         self,
         marker: str,

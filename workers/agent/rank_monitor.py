@@ -42,7 +42,7 @@ def _imports(rank: RankConnection, reading: Reading, clock: _Clock, stale: bool)
     return not stacks or "<frozen importlib" in stacks.rpartition("\n\n")[2]
 
 
-class Vitals:
+class RankMonitor:
     def __init__(
         self,
         gang: int,
@@ -90,7 +90,9 @@ class Vitals:
             rank, ticket = connection.rank or 0, int(reading.ticket)
             frozen_s, on_stream = min(quiet_s, now - reading.noted_at), bool(reading.stream_waits)
             pulses.append(
-                wm.Pulse(rank, ticket, quiet_s, clock.stopped_s, *totals, frozen_s, on_stream)
+                wm.RankProgress(
+                    rank, ticket, quiet_s, clock.stopped_s, *totals, frozen_s, on_stream
+                )
             )
             if ticket and self._alone:
                 matters |= 0 < reading.limit_s <= quiet_s
@@ -98,7 +100,7 @@ class Vitals:
                 matters |= bool(reading.limit_s or reading.collectives)
         self._told_of_stop = any(pulse.stopped_s for pulse in pulses)
         if matters or self._told_of_stop:
-            self._tell(wm.Pulses(self._gang, pulses))
+            self._tell(wm.GangProgress(self._gang, pulses))
 
     def _collect(self, now: float, due: float) -> None:
         ranks = self._ranks()
@@ -115,7 +117,7 @@ class Vitals:
         for rank, state, stacks in zip(ranks, states, self._answers, strict=True):
             page = read_page(rank.page)
             findings.append(
-                wm.Finding(
+                wm.RankState(
                     rank=rank.rank or 0,
                     pid=rank.pid,
                     state=state,

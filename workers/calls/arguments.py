@@ -15,7 +15,7 @@ from .stream_host import StreamHost
 if TYPE_CHECKING:
     from ranktide.streams.endpoints import Holder
 
-    from ..rank.runtime import RankSeat
+    from ..rank.runtime import RankRuntime
 
 HELD_BACK = "held-back"
 """The folder, among a call's checkpoints, for the samples of atomic streams that they refer to."""
@@ -33,7 +33,7 @@ def bound(kind: str, name: int | str) -> Any:
 class Binder(ExitStack):
     """Leaving it normally flushes the writers, and waits until their samples are acknowledged."""
 
-    def __init__(self, seat: "RankSeat", call: p.Call, blobs: dict[int, bytes]) -> None:
+    def __init__(self, seat: "RankRuntime", call: p.CallRequest, blobs: dict[int, bytes]) -> None:
         super().__init__()
         assert call.bindings is not None
         self._seat = seat
@@ -75,7 +75,7 @@ class Binder(ExitStack):
         return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
 
     def _open_writer(self, name: str) -> Any:
-        from ranktide.streams.endpoints import Crew, Holder, Route, label_of, writing_to
+        from ranktide.streams.endpoints import Holder, Route, WriterRanks, label_of, writing_to
         from ranktide.streams.protocol.labels import width_of
 
         seat, bindings = self._seat, self._bindings
@@ -84,7 +84,9 @@ class Binder(ExitStack):
         host = StreamHost(seat, self._call.ticket, name, position)
         self._writers.callback(host.forget)
         ring = MpiRing(seat.lockstep, self._call.ticket) if seat.lockstep else None
-        crew = Crew(seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address, ring)
+        crew = WriterRanks(
+            seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address, ring
+        )
         if binding.atomic and self._holder is None:
             saved = seat.checkpoint_directory() / HELD_BACK
             self._holder = self._outermost.enter_context(Holder(crew, seat.folder.root, saved))

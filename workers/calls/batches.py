@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ranktide.common.loaded_types import is_a, is_tensor
 
-from ..protocol.messages import Call
+from ..protocol.messages import CallRequest
 from ..uses.recorder import Recorder
 from .eval_mode import EvalMode
 from .malloc_tuning import keep_freed_memory
@@ -40,7 +40,12 @@ class BatchFunction:
         self._name, self._function = name, function
 
     def prepare(
-        self, call: Call, blobs: Mapping[int, bytes], device: str, leads: bool, recorder: Recorder
+        self,
+        call: CallRequest,
+        blobs: Mapping[int, bytes],
+        device: str,
+        leads: bool,
+        recorder: Recorder,
     ) -> Callable[[], Any]:
         """Load the arguments, and give the call that is then left to make."""
         keep_freed_memory()

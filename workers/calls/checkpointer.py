@@ -15,13 +15,13 @@ from ..uses import recorder
 from . import arguments
 
 if TYPE_CHECKING:
-    from ..rank.runtime import RankSeat
+    from ..rank.runtime import RankRuntime
 
 STREAMS_KEY = "ranktide streams"
 
 
 class _Host:
-    def __init__(self, seat: "RankSeat", ticket: int) -> None:
+    def __init__(self, seat: "RankRuntime", ticket: int) -> None:
         self._seat, self._ticket = seat, ticket
         self.stopping = seat.stopping
 
@@ -29,13 +29,15 @@ class _Host:
         self._seat.channel.send(p.Notice(f"{self._seat.task_name}: {text}"))
 
     def holding(self, bytes_in_shared_memory: int) -> None:
-        self._seat.channel.send(p.Holding(self._ticket, self._seat.rank, bytes_in_shared_memory))
+        self._seat.channel.send(
+            p.HoldingCheckpoint(self._ticket, self._seat.rank, bytes_in_shared_memory)
+        )
 
     def committed(self, step: int, parity: int) -> None:
-        self._seat.channel.send(p.Saved(self._ticket, step, on_disk=False, parity=parity))
+        self._seat.channel.send(p.CheckpointSaved(self._ticket, step, on_disk=False, parity=parity))
 
     def written(self, step: int, age_s: float = 0) -> None:
-        self._seat.channel.send(p.Saved(self._ticket, step, on_disk=True, age_s=age_s))
+        self._seat.channel.send(p.CheckpointSaved(self._ticket, step, on_disk=True, age_s=age_s))
 
 
 class _MembersOnly:
@@ -50,7 +52,7 @@ class _MembersOnly:
 
 
 class TaskCheckpointer(Checkpointer):
-    def __init__(self, seat: "RankSeat", call: p.Call) -> None:
+    def __init__(self, seat: "RankRuntime", call: p.CallRequest) -> None:
         self._seat, self._attempt = seat, call.attempt
         comm = seat.comm() if seat.size > 1 else None
         holders = [

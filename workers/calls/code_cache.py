@@ -14,11 +14,11 @@ from typing import Any
 import msgspec
 
 from ..pickling.classes import ClassStates
-from ..protocol.messages import Call
+from ..protocol.messages import CallRequest
 from ..workflow_state.environment import Environment
 from ..workflow_state.libraries import Libraries, LibraryState
 from ..workflow_state.module_globals import ModuleGlobals
-from .definition import Definition
+from .definition import TaskCode
 
 _NAMES_CODE = pickle.STACK_GLOBAL[0]
 """A pickle without this byte holds only built-in data."""
@@ -59,7 +59,7 @@ class _SnapshotFinder(importlib.abc.MetaPathFinder):
 
 
 class Loaded:
-    def __init__(self, definition: Definition) -> None:
+    def __init__(self, definition: TaskCode) -> None:
         self.definition = definition
         self.classes = ClassStates()
         self.library_state: LibraryState = pickle.loads(definition.library_state)
@@ -67,7 +67,7 @@ class Loaded:
         self.script_globals: dict[str, Any] | None = None
 
 
-class Library:
+class CodeCache:
     """A rank's blobs, and the functions made from them."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
@@ -91,11 +91,11 @@ class Library:
     def look_up(self, blob: int) -> Loaded:
         """Runs no user code."""
         if (loaded := self._loaded.get(blob)) is None:
-            definition = msgspec.msgpack.decode(self.blobs[blob], type=Definition)
+            definition = msgspec.msgpack.decode(self.blobs[blob], type=TaskCode)
             loaded = self._loaded[blob] = Loaded(definition)
         return loaded
 
-    def function(self, loaded: Loaded, call: Call | None = None) -> Callable[..., Any]:
+    def function(self, loaded: Loaded, call: CallRequest | None = None) -> Callable[..., Any]:
         """Before each call. It also takes back what the last call did to the workflow's state."""
         if loaded is not self._active:
             self._active = None  # if this fails halfway, nobody's settings are in force

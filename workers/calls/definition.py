@@ -3,7 +3,7 @@
 from ..protocol.base import Record
 
 
-class Definition(Record):
+class TaskCode(Record):
     """It travels as a blob."""
 
     name: str

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 import msgspec
 
-from ranktide.streams.protocol.host import Supply
+from ranktide.streams.protocol.host import StreamProgress
 from ranktide.streams.protocol.labels import first_of
 from ranktide.streams.protocol.stopwatch import Stopwatch
 
@@ -17,24 +17,24 @@ from ..protocol import stream_messages as sm
 from ..task_context import context
 
 if TYPE_CHECKING:
-    from ..rank.runtime import RankSeat
+    from ..rank.runtime import RankRuntime
 
 SUPPLY_AGE_S = 0.02
 
 
-def current_seat() -> "RankSeat":
-    """For Ranktide's own jobs, which only ever run on a rank."""
-    return cast("RankSeat", context()._seat)
+def current_seat() -> "RankRuntime":
+    """For Ranktide's own calls, which only ever run on a rank."""
+    return cast("RankRuntime", context()._seat)
 
 
 class StreamHost:
-    def __init__(self, seat: "RankSeat", ticket: int, name: str, position: int) -> None:
+    def __init__(self, seat: "RankRuntime", ticket: int, name: str, position: int) -> None:
         """`position` counts the call's readers, and then its writers."""
         self._seat, self._ticket, self._name, self._position = seat, ticket, name, position
         self._held_address: bytes | None = None
         self._inquiries = 0
         self._reading = False
-        self._supply, self._supply_until = Supply(0, None, False), 0.0
+        self._supply, self._supply_until = StreamProgress(0, None, False), 0.0
         self._waits, self._told_s = Stopwatch(), 0.0
 
     @contextmanager
@@ -56,12 +56,12 @@ class StreamHost:
     def differs(self, text: str) -> None:
         self._seat.channel.send(sm.Differs(self._ticket, self._name, text))
 
-    def supply(self) -> Supply:
+    def supply(self) -> StreamProgress:
         # A trainer asks at every step, and looking costs a short step several percent.
         if (now := time.monotonic()) >= self._supply_until:
             self._tell_waits(1.0)
             word = self._latest()
-            self._supply = Supply(word.finished, word.total, word.ended)
+            self._supply = StreamProgress(word.finished, word.total, word.ended)
             self._supply_until = now + SUPPLY_AGE_S
         return self._supply
 

@@ -9,7 +9,7 @@ import msgspec
 
 from ranktide.checkpoints.memory.remote import Range
 
-from . import wire as wire
+from . import wire
 
 
 class AgentHolder:

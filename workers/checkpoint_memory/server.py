@@ -19,7 +19,7 @@ import msgspec
 
 from ranktide.checkpoints.memory.housekeeping import folders_under
 
-from . import wire as wire
+from . import wire
 
 MOST_UNGREETED = 256
 _GREETING_BYTES = wire.NONCE_BYTES + wire.PROOF_BYTES
@@ -33,7 +33,7 @@ class _Caller:
     greeting: bytes = b""
 
 
-class ChunkServer:
+class MemoryServer:
     def __init__(self, host: str, secret: bytes, checkpoints: Path) -> None:
         """It serves the slots of checkpoint directories under `checkpoints`, and nothing else."""
         self._secret, self._checkpoints = secret, checkpoints

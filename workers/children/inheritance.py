@@ -16,9 +16,9 @@ from functools import partial
 from multiprocessing import reduction, spawn
 from typing import Any, NamedTuple, NoReturn
 
-from ..calls.code_cache import Library
+from ..calls.code_cache import CodeCache
 from ..pickling.values import dump_for_workers
-from ..protocol.messages import Call
+from ..protocol.messages import CallRequest
 from ..uses import hooks, recorder
 from .tokens import by_token, is_of_script, token_of
 
@@ -32,7 +32,7 @@ class Code(NamedTuple):
     tokens: frozenset[bytes]  # of all that it then has
 
 
-def code_of(call: Call | None, library: Library) -> Code | None:
+def code_of(call: CallRequest | None, library: CodeCache) -> Code | None:
     if call is None:
         return None
     blobs: Mapping[int, bytes] = library.blobs
@@ -111,7 +111,7 @@ def _start(
     uses: recorder.Inheritance | None,
 ) -> None:
     Family(lambda: code, common)
-    library = Library(print)
+    library = CodeCache(print)
     library.blobs.update(code.blobs)
     try:
         library.function(library.look_up(code.definition))

@@ -1,4 +1,4 @@
-"""The job that writes a kept stream's shards. The controller says which deliveries count."""
+"""The call that writes a kept stream's shards. The controller says which deliveries count."""
 
 import time
 from contextlib import closing
@@ -15,8 +15,8 @@ from ranktide.streams.datasets.finite_note import write_finite
 from ranktide.streams.datasets.settings import Keep
 from ranktide.streams.datasets.writing import folder as folders
 from ranktide.streams.datasets.writing.shard_writer import SHARD_BYTES, ShardWriter
-from ranktide.streams.receiving.array_pool import Recycler
-from ranktide.streams.receiving.sample_buffer import Store
+from ranktide.streams.receiving.array_pool import ArrayPool
+from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.receiving.server import Receiver
 from ranktide.streams.samples import Batch
 
@@ -25,7 +25,7 @@ from ..protocol import messages as p
 from ..protocol import stream_messages as sm
 
 if TYPE_CHECKING:
-    from ..rank.runtime import RankSeat
+    from ..rank.runtime import RankRuntime
 
 BUFFER = Fifo(1 << 16)
 BUFFER_BYTES = 96 << 20
@@ -41,7 +41,7 @@ def keep(
 ) -> None:
     seat = current_seat()
     write_finite(folder, finite)
-    store = Store(BUFFER, 0, most_bytes=BUFFER_BYTES)
+    store = SampleBuffer(BUFFER, 0, most_bytes=BUFFER_BYTES)
     with (
         closing(Receiver(store, secret, seat.address)) as receiver,
         closing(ShardWriter(folder, settings)) as shards,
@@ -55,10 +55,10 @@ def keep(
 class Keeper:
     def __init__(
         self,
-        seat: "RankSeat",
+        seat: "RankRuntime",
         stream: str,
         folder: Path,
-        store: Store,
+        store: SampleBuffer,
         shards: ShardWriter,
         first_seal_s: float,
     ) -> None:
@@ -67,7 +67,7 @@ class Keeper:
         self._folder, self._store, self._shards = folder, store, shards
         self._first_seal_s = first_seal_s
         self._began = self._waiting_since = time.monotonic()
-        self._recycler = Recycler(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
+        self._recycler = ArrayPool(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
         self._lots = 0
         self._keys: dict[int, str] = {}
         self._widths: dict[int, int] = {}
@@ -98,16 +98,16 @@ class Keeper:
         for name in found.damaged:
             text = f"{self._folder / SHARDS / name} cannot be read, so its members run again."
             self._seat.channel.send(p.Notice(text))
-        self._seat.channel.send(sm.Surveyed(*self._subject, address, self._note(found.kept)))
+        self._seat.channel.send(sm.DatasetScanned(*self._subject, address, self._note(found.kept)))
 
-    def _new_orders(self) -> sm.Orders | None:
+    def _new_orders(self) -> sm.KeeperCommands | None:
         channel = self._seat.channel
         channel.poll()
         word = channel.supplies.get(self._subject)
         if word is None or word.finished == self._lots:
             return None
         self._lots = word.finished
-        return msgspec.msgpack.decode(word.orders, type=sm.Orders)
+        return msgspec.msgpack.decode(word.orders, type=sm.KeeperCommands)
 
     @property
     def _piece(self) -> int:
@@ -135,7 +135,7 @@ class Keeper:
             batch = batch.converted(lambda array: array[wanted])
         self._shards.add(batch)
 
-    def _obey(self, orders: sm.Orders) -> None:
+    def _obey(self, orders: sm.KeeperCommands) -> None:
         shards = self._shards
         if orders.reopen:
             folders.reopen(self._folder)
@@ -159,7 +159,7 @@ class Keeper:
             self._seal()
         if orders.end is sm.Ending.COMPLETE:
             folders.finish(self._folder, self._keys, self._widths, self._known_shards)
-        self._seat.channel.send(sm.Obeyed(*self._subject))
+        self._seat.channel.send(sm.CommandsAck(*self._subject))
 
     def _has_waited_enough(self) -> bool:
         """The wait grows with the run, so that a slow solver does not get a file per member."""

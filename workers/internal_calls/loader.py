@@ -1,4 +1,4 @@
-"""The job that sends members from disk to a stream's reader."""
+"""The call that sends members from disk to a stream's reader."""
 
 import pickle
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class _Shelved(NamedTuple):
         return read_member(self.folder, self.members[first])
 
 
-@lru_cache(1)  # so that a dataset reads its catalogue once for all the jobs of a replay
+@lru_cache(1)  # so that a dataset reads its catalogue once for all the calls of a replay
 def _unpickle(source: bytes) -> Dataset | _Shelved:
     if isinstance(found := pickle.loads(source), Dataset):
         return found

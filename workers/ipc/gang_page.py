@@ -16,7 +16,7 @@ from .memfd import memory_file
 _READY, _TICKET, _DEADLINE, _WAITING_SINCE, _STREAM, _STOPPING = range(6)
 
 
-class Dashboard:
+class GangPage:
     def __init__(self, fd: int | None = None) -> None:
         if fd is None:
             fd = memory_file("dashboard")

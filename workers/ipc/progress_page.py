@@ -62,7 +62,7 @@ def read_stacks(fd: int) -> str:
     return os.pread(fd, 1 << 18, mmap.PAGESIZE).decode(errors="replace")
 
 
-class PulsePage:
+class ProgressPage:
     """The rank's side."""
 
     def __init__(self, fd: int) -> None:

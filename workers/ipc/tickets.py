@@ -10,7 +10,7 @@ from array import array
 from contextlib import suppress
 
 
-class TicketOffice:
+class TicketWriter:
     """The agent's side."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class TicketOffice:
         os.close(self._write_fd)
 
 
-class TicketHolder:
+class TicketReader:
     """Rank 0's side."""
 
     def __init__(self, fd: int) -> None:

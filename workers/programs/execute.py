@@ -17,7 +17,7 @@ from ranktide.slurm.launch.environment import step_environment
 
 from .. import task_context
 from ..errors import CommandFailed
-from ..protocol.messages import GangPlan, Site
+from ..protocol.messages import GangPlan, LaunchSettings
 from ..rank.torchrun_env import Rendezvous
 from ..system.processes import MARKER_VARIABLE, describe_exit, tail
 from ..uses import recorder
@@ -40,7 +40,7 @@ _FIRST_ENDING = re.compile(r"(?:srun: error: (?=\S+: tasks? )|EXIT STRING: )(.+)
 class ProgramHost:
     """Where programs may run. With no plan, that is one process on this machine."""
 
-    site: Site | None = None
+    site: LaunchSettings | None = None
     plan: GangPlan | None = None
     count_steps: Callable[[int], None] = lambda steps: None
     address: str = "127.0.0.1"

@@ -20,7 +20,7 @@ from ranktide.slurm.launch.steps import Launch
 
 from ..agent.launch_command import slurm_layout
 from ..errors import CommandFailed
-from ..protocol.messages import GangPlan, Site
+from ..protocol.messages import GangPlan, LaunchSettings
 from ..rank.torchrun_env import Rendezvous
 from ..system.processes import MARKER_VARIABLE
 from .request import candidates
@@ -50,7 +50,12 @@ class ProgramRanks:
     """
 
     def __init__(
-        self, site: Site, plan: GangPlan, argv: list[str], cwd: Path, env: Mapping[str, str]
+        self,
+        site: LaunchSettings,
+        plan: GangPlan,
+        argv: list[str],
+        cwd: Path,
+        env: Mapping[str, str],
     ) -> None:
         """`argv` starts with an absolute path. `cwd` and `env` are as `setup` left them."""
         self._site, self._plan, self._argv, self._cwd, self._env = site, plan, argv, cwd, env

@@ -75,7 +75,7 @@ class Caller:
         return taken
 
 
-class Door:
+class ProgramListener:
     def __init__(
         self,
         host: str,

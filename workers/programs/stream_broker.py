@@ -17,8 +17,8 @@ from ranktide.streams.protocol import wire
 from ranktide.streams.sending import coalescer
 from ranktide.streams.writer import Writer
 
-from .listener import Caller, Door, Kind
-from .writer_handoff import Loan, counted
+from .listener import Caller, Kind, ProgramListener
+from .writer_handoff import WriterHandoff, counted
 
 #: How long a program may go on once its stream has failed, to report that in its own way.
 FAILED_GRACE_S = 10.0
@@ -44,13 +44,13 @@ class ProgramStreams(ExitStack):
         """Unless the writers are `named` as their streams are, a lone one answers to any name."""
         super().__init__()
         self._writers, self._named, self._progress = writers, named, progress
-        self._loans: dict[str, Loan] = {}
-        self._claims: dict[Caller, tuple[Loan, int]] = {}
+        self._loans: dict[str, WriterHandoff] = {}
+        self._claims: dict[Caller, tuple[WriterHandoff, int]] = {}
         self._failure: str | None = None
         self._vanished = False
         self._stderr, self._searched = stderr, 0
         self._give_up_at: float | None = None
-        self._door = Door(address, self._obey, self._note_hang_up)
+        self._door = ProgramListener(address, self._obey, self._note_hang_up)
         self.callback(self._door.close)
         fd, self.ticket = tempfile.mkstemp(prefix="streams.", suffix=".ticket", dir=folder)
         self.callback(Path(self.ticket).unlink, missing_ok=True)
@@ -130,7 +130,7 @@ class ProgramStreams(ExitStack):
             return
         if name not in self._loans:
             turn = self.enter_context(self._writers[name]._lend())
-            self._loans[name] = Loan(name, turn, ranks)
+            self._loans[name] = WriterHandoff(name, turn, ranks)
             self.callback(lambda: self._loans[name].settle(self._failure))
         loan = self._loans[name]
         loan.opened.add(rank)

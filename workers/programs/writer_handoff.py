@@ -13,7 +13,7 @@ def counted(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
-class Loan:
+class WriterHandoff:
     def __init__(self, name: str, turn: Turn, ranks: int) -> None:
         self.name, self.ranks = name, ranks
         self.opened: set[int] = set()

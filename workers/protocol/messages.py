@@ -11,10 +11,10 @@ from msgspec import Raw, Struct
 from .base import Message, Record
 from .stream_messages import Bindings, StreamReport, StreamSupply
 from .use_messages import Used
-from .watchdog_messages import Examine, Examined, Imported, Prepare, Pulses
+from .watchdog_messages import Examine, Examined, GangProgress, Imported, Prepare
 
 
-class Berth(Record):
+class NodePlacement(Record):
     """What a gang holds on one node. The lists have an entry for each rank there."""
 
     node: str
@@ -26,7 +26,7 @@ class Berth(Record):
 
 class GangPlan(Record):
     gang: int
-    berths: list[Berth]  # rank 0 is on the first node, whose agent runs the launcher
+    berths: list[NodePlacement]  # rank 0 is on the first node, whose agent runs the launcher
     cpus_per_rank: int
     command: bool  # one process, which starts programs on the berths
     standby: int = 0  # the standby process that its ranks may be forked from
@@ -40,7 +40,7 @@ class GangPlan(Record):
         return 1 if self.command else self.ranks
 
 
-class Site(Record):
+class LaunchSettings(Record):
     """What is the same for all of a run's agents and ranks."""
 
     directory: bytes
@@ -51,7 +51,7 @@ class Site(Record):
     warning_signal: int = signal.SIGUSR1
 
 
-class AgentOrders(Struct):
+class AgentSettings(Struct):
     """Written by the controller, as JSON in the run's scratch folder."""
 
     marker: str
@@ -73,7 +73,7 @@ class Leeway(Record):
     device_errors: bool
 
 
-class Call(Record):
+class CallRequest(Record):
     ticket: int
     number: int
     attempt: int
@@ -98,7 +98,7 @@ class Call(Record):
 
 
 class Welcome(Message):
-    site: Site
+    site: LaunchSettings
 
 
 class Rejoin(Message):
@@ -121,7 +121,7 @@ class FreeCheckpoints(Message):
     directory: bytes
 
 
-class Blob(Message):
+class BlobData(Message):
     id: int
     data: bytes
 
@@ -160,7 +160,7 @@ ToAgent = (
     | Shutdown
     | Stopping
     | FreeCheckpoints
-    | Blob
+    | BlobData
     | Forget
     | StartGang
     | EndGang
@@ -176,21 +176,21 @@ ToAgent = (
 
 
 class Setup(Message):
-    site: Site
+    site: LaunchSettings
     plan: GangPlan
     node: str
     address: str
 
 
 class Calls(Message):
-    calls: list[Call]
+    calls: list[CallRequest]
 
 
 class Quit(Message):
     pass
 
 
-ToRank = Setup | Blob | Forget | Calls | StreamSupply | Quit
+ToRank = Setup | BlobData | Forget | Calls | StreamSupply | Quit
 
 
 # From a rank, through its agent, to the controller.
@@ -232,13 +232,13 @@ class Failed(Message):
     origin: str = ""  # the error's class, and where it was raised
 
 
-class Holding(Message):
+class HoldingCheckpoint(Message):
     ticket: int
     rank: int
     checkpoint_bytes: int
 
 
-class Saved(Message):
+class CheckpointSaved(Message):
     """From rank 0: a checkpoint is safe at one level."""
 
     ticket: int
@@ -276,8 +276,8 @@ FromRank = (
     | Done
     | Failed
     | StreamReport
-    | Holding
-    | Saved
+    | HoldingCheckpoint
+    | CheckpointSaved
     | Metrics
     | Notice
     | StepsUsed
@@ -308,7 +308,7 @@ class Reports(Message):
     items: list[FromRank]
 
 
-class Returned(Message):
+class CallsReturned(Message):
     gang: int
     tickets: list[int]
 
@@ -346,11 +346,11 @@ ToController = (
     | Heartbeat
     | Stopping
     | Reports
-    | Returned
+    | CallsReturned
     | TimedOut
     | Blocked
     | Broken
     | GangGone
-    | Pulses
+    | GangProgress
     | Examined
 )

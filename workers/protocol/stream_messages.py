@@ -35,7 +35,7 @@ class ReaderBinding(Record):
 class Bindings(Record):
     """What the futures and stream ends among a call's arguments stand for."""
 
-    results: dict[int, int]  # job number to blob
+    results: dict[int, int]  # call number to blob
     writers: dict[str, WriterBinding]
     readers: dict[str, ReaderBinding]
 
@@ -73,7 +73,7 @@ class Ending(IntEnum):
     INCOMPLETE = 2
 
 
-class Orders(Record):
+class KeeperCommands(Record):
     """What a keeper is to do, in this order."""
 
     reopen: bool = False  # the dataset is no longer complete
@@ -96,7 +96,7 @@ class KeptRow(NamedTuple):
     width: int = 1
 
 
-class Surveyed(Message):
+class DatasetScanned(Message):
     """A keeper's first word: where it listens, and the members on disk."""
 
     ticket: int
@@ -105,7 +105,7 @@ class Surveyed(Message):
     members: list[KeptRow]
 
 
-class Obeyed(Message):
+class CommandsAck(Message):
     ticket: int
     stream: str
 
@@ -155,6 +155,14 @@ class Filled(Message):
 
 
 StreamReport = (
-    Listening | Inquiry | Surveyed | Obeyed | Sealed | SavesAtStop | Differs | Waited | Filled
+    Listening
+    | Inquiry
+    | DatasetScanned
+    | CommandsAck
+    | Sealed
+    | SavesAtStop
+    | Differs
+    | Waited
+    | Filled
 )
 """From a rank to the controller. Each has the ticket of its call."""

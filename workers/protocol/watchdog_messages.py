@@ -3,7 +3,7 @@
 from .base import Message, Record
 
 
-class Pulse(Record):
+class RankProgress(Record):
     """One rank, as its agent sees it. Only differences between its totals mean anything."""
 
     rank: int
@@ -17,9 +17,9 @@ class Pulse(Record):
     on_stream: bool = False  # it waits for one
 
 
-class Pulses(Message):
+class GangProgress(Message):
     gang: int
-    pulses: list[Pulse]
+    pulses: list[RankProgress]
 
 
 class Examine(Message):
@@ -28,7 +28,7 @@ class Examine(Message):
     gang: int
 
 
-class Finding(Record):
+class RankState(Record):
     rank: int
     pid: int
     state: str  # the letter that ps shows
@@ -50,7 +50,7 @@ class Program(Record):
 
 class Examined(Message):
     gang: int
-    ranks: list[Finding]
+    ranks: list[RankState]
     programs: list[Program]
 
 

@@ -17,7 +17,7 @@ from ..protocol import stream_messages as sm
 _decode = msgspec.msgpack.Decoder(p.ToRank).decode
 
 
-class Channel:
+class AgentLink:
     def __init__(self, marker: str, secret: bytes, gang: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(agent_address(marker))

@@ -2,15 +2,15 @@
 
 from ..calls import arguments
 from ..protocol import stream_messages as sm
-from .agent_link import Channel
+from .agent_link import AgentLink
 
 TELL_EVERY_S = 0.5
 
 
-class Gauges:
+class BufferReports:
     """For a thread other than the task's, since a slow reader is the one worth hearing of."""
 
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: AgentLink) -> None:
         self._channel = channel
         self._told: list[sm.Filled] = []
         self._due = 0.0

@@ -18,36 +18,36 @@ from ranktide.common.run_folder import RunFolder
 from .. import task_context
 from ..agent.rank_monitor import IMPORT_ALLOWANCE_S
 from ..calls import arguments, batches
-from ..calls.code_cache import Library, Loaded
+from ..calls.code_cache import CodeCache, Loaded
 from ..calls.randomness import Seeder
 from ..children.inheritance import Family, code_of
-from ..ipc.tickets import TicketHolder
+from ..ipc.tickets import TicketReader
 from ..pickling.results import describe_failure, dump_result
 from ..protocol import messages as p
 from ..protocol.use_messages import merged
-from ..reuse.health import Fitness
-from ..reuse.process_reset import Leftovers
+from ..reuse.health import WorkerHealth
+from ..reuse.process_reset import ProcessReset
 from ..standby.import_log import Changes, ImportLog
 from ..task_context import Context
 from ..uses import hooks
 from ..uses.recorder import Recorder
-from .agent_link import Channel
+from .agent_link import AgentLink
 from .lockstep import Lockstep
-from .output_capture import Capture
-from .progress_monitor import Observer
-from .runtime import RankSeat, WrongWorld
+from .output_capture import OutputCapture
+from .progress_monitor import ProgressMonitor
+from .runtime import RankRuntime, WrongWorld
 
 
 class Rank:
-    def __init__(self, seat: RankSeat) -> None:
+    def __init__(self, seat: RankRuntime) -> None:
         self._seat = seat
         self._leads = seat.rank == 0
-        self._tickets = TicketHolder(seat.channel.tickets_fd)
-        self._library = Library(lambda text: seat.channel.send(p.Notice(text)))
-        self._capture = Capture(
+        self._tickets = TicketReader(seat.channel.tickets_fd)
+        self._library = CodeCache(lambda text: seat.channel.send(p.Notice(text)))
+        self._capture = OutputCapture(
             seat.folder.unnamed_output(seat.plan.gang, seat.rank), seat.log_path
         )
-        self._fitness, self._leftovers = Fitness(seat.device), Leftovers()
+        self._fitness, self._leftovers = WorkerHealth(seat.device), ProcessReset()
         Family(lambda: code_of(seat.call, self._library))
         self._seeder = Seeder(seat.rank, seat.device)
         self._cwd = seat.site.cwd
@@ -71,7 +71,7 @@ class Rank:
                             self._attempt(call)
                         if watched:
                             pulse.end()
-                case p.Blob(blob, data):
+                case p.BlobData(blob, data):
                     library.blobs[blob] = data
                 case p.Forget(blobs):
                     library.forget(blobs)
@@ -79,11 +79,11 @@ class Rank:
                 case p.Quit():
                     return
 
-    def _claim(self, call: p.Call) -> bool:
+    def _claim(self, call: p.CallRequest) -> bool:
         claimed = self._leads and not self._fitness.spent and self._tickets.claim(call.ticket)
         return self._seat.agree_to_begin(claimed) if self._seat.lockstep else claimed
 
-    def _attempt(self, call: p.Call) -> None:
+    def _attempt(self, call: p.CallRequest) -> None:
         seat, lockstep, fitness = self._seat, self._seat.lockstep, self._fitness
         loaded = self._library.look_up(call.definition)
         seat.task_name, seat.call, seat.saw_stopping = loaded.definition.name, call, False
@@ -153,7 +153,7 @@ class Rank:
             self._seat.channel.send(used)
         return news == 3
 
-    def _run(self, call: p.Call, loaded: Loaded, context: Context) -> Any:
+    def _run(self, call: p.CallRequest, loaded: Loaded, context: Context) -> Any:
         os.chdir(self._cwd)
         function = self._library.function(loaded, call)
         if call.bindings is None:
@@ -169,7 +169,7 @@ class Rank:
         finally:
             arguments.current = None
 
-    def _invoke(self, function: Callable[..., Any], call: p.Call, context: Context) -> Any:
+    def _invoke(self, function: Callable[..., Any], call: p.CallRequest, context: Context) -> Any:
         args: tuple[Any, ...]
         recorder = self._recorder
         if isinstance(function, batches.BatchFunction):
@@ -202,7 +202,7 @@ class Rank:
             self._seat.pulse.mark_returned()
         return result
 
-    def _fail(self, call: p.Call, error: BaseException, context: Context) -> p.Failed:
+    def _fail(self, call: p.CallRequest, error: BaseException, context: Context) -> p.Failed:
         traceback_of_task = error.__traceback__
         while traceback_of_task and traceback_of_task.tb_frame.f_code.co_filename == __file__:
             traceback_of_task = traceback_of_task.tb_next
@@ -228,7 +228,7 @@ def _await_death() -> NoReturn:
         signal.pause()
 
 
-def _survive_slurm_signals(seat: RankSeat) -> None:
+def _survive_slurm_signals(seat: RankRuntime) -> None:
     """Slurm warns every process of a job. The controller decides when ranks end."""
     warnings = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, seat.site.warning_signal}
 
@@ -246,11 +246,11 @@ def main(imports_made: Sequence[tuple[str, Changes]] = ()) -> None:
     directory, start, marker, gang = sys.argv[1:]
     del sys.argv[1:]
     secret = RunFolder(Path(directory), int(start)).secret.read_bytes()
-    channel = Channel(marker, secret, int(gang))
+    channel = AgentLink(marker, secret, int(gang))
     setup = channel.receive()
     assert isinstance(setup, p.Setup)
     try:
-        seat = RankSeat(channel, setup)
+        seat = RankRuntime(channel, setup)
     except WrongWorld as error:
         channel.announce(0)
         channel.send(p.Unfit(str(error)))
@@ -258,7 +258,7 @@ def main(imports_made: Sequence[tuple[str, Changes]] = ()) -> None:
     channel.announce(seat.rank)
     _survive_slurm_signals(seat)
     imports = ImportLog(lambda: seat.pulse.show_importing(True), imports_made)
-    Observer(seat, imports)
+    ProgressMonitor(seat, imports)
     Rank(seat).serve()
     gc.freeze()  # with torch loaded, the last collections would keep the slots for a second
 

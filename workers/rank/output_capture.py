@@ -48,7 +48,7 @@ def _lasting(original: object) -> _Stream:
     return stream
 
 
-class Capture:
+class OutputCapture:
     def __init__(self, unnamed: Path, log_path: Callable[[], Path | None]) -> None:
         """`log_path` tells where the running task's output belongs."""
         self._unnamed = unnamed

@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING
 from .. import task_context
 from ..calls import arguments
 from ..protocol import watchdog_messages as wm
-from .buffer_reports import Gauges
+from .buffer_reports import BufferReports
 
 if TYPE_CHECKING:
     from ..standby.import_log import ImportLog
-    from .runtime import RankSeat
+    from .runtime import RankRuntime
 
 LOOK_EVERY_S = 0.2
 SETTLED_AFTER_S = 1.0
 """A call must run this long with no new import before its imports are worth making in advance."""
 
 
-class Observer:
-    def __init__(self, seat: "RankSeat", imports: "ImportLog") -> None:
+class ProgressMonitor:
+    def __init__(self, seat: "RankRuntime", imports: "ImportLog") -> None:
         self._seat, self._imports = seat, imports
         self._signs: object = None
         self._files, self._files_due = 0, 0.0
         self._import_mark, self._imports_since = (0, 0), 0.0
         self._reported = (0, 0)  # for which definition, and how many imports
-        self._gauges = Gauges(seat.channel)
+        self._gauges = BufferReports(seat.channel)
         threading.Thread(target=self._serve, name="ranktide-pulse", daemon=True).start()
 
     def _serve(self) -> None:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from ranktide.common.run_folder import RunFolder
 
-from ..ipc.gang_page import Dashboard
-from ..ipc.progress_page import PulsePage
+from ..ipc.gang_page import GangPage
+from ..ipc.progress_page import ProgressPage
 from ..protocol import messages as p
 from ..system.machine import share_environment
 from ..system.mpich_pmi2_workaround import gaps_filled
 from ..system.processes import unlink_mpi_segments
-from ..task_context import Context, Seat
-from .agent_link import Channel
+from ..task_context import Context, Runtime
+from .agent_link import AgentLink
 from .lockstep import Lockstep
 from .slurm_signals import SlurmSignals
 from .torchrun_env import choose_master, torchrun_variables
@@ -33,15 +33,15 @@ class WrongWorld(Exception):
     pass
 
 
-class RankSeat(Seat):
-    def __init__(self, channel: Channel, setup: p.Setup) -> None:
+class RankRuntime(Runtime):
+    def __init__(self, channel: AgentLink, setup: p.Setup) -> None:
         self.channel = channel
-        self.dashboard = Dashboard(channel.dashboard_fd)
-        self.pulse = PulsePage(channel.pulse_fd)
+        self.dashboard = GangPage(channel.dashboard_fd)
+        self.pulse = ProgressPage(channel.pulse_fd)
         self.site, self.plan, self.address = setup.site, setup.plan, setup.address
         self.folder = RunFolder.at(setup.site.directory, setup.site.start)
         self.lockstep: Lockstep | None = None
-        self.call: p.Call | None = None
+        self.call: p.CallRequest | None = None
         self.task_name = ""
         self.saw_stopping = False
         self.signals = SlurmSignals() if self.site.allocation else None

@@ -24,7 +24,7 @@ _DEVICE_WORDS = re.compile(
 _NO_LEEWAY = p.Leeway(0, False)
 
 
-class Fitness:
+class WorkerHealth:
     def __init__(self, device: str) -> None:
         self.spent = False
         """Whether the worker has ended its last call."""
@@ -41,7 +41,7 @@ class Fitness:
         if self.damaged or ((self._device or "mpi4py.MPI" in sys.modules) and self._finds_damage()):
             self.spent = True
 
-    def note_failure(self, call: p.Call, error: BaseException, report: p.Failed) -> None:
+    def note_failure(self, call: p.CallRequest, error: BaseException, report: p.Failed) -> None:
         """Also completes the report."""
         leeway = call.leeway or _NO_LEEWAY
         report.origin = _origin(error)

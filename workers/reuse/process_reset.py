@@ -19,7 +19,7 @@ Change = tuple[Hashable, Undo | None]
 """What is about to be changed, and how to put it back."""
 
 
-class Leftovers:
+class ProcessReset:
     """Make only one in a process."""
 
     def __init__(self) -> None:

@@ -23,14 +23,14 @@ from ..rank.agent_link import die_with
 from ..system.processes import MARKER_VARIABLE
 from .import_log import Changes, changes, package_files, read_at_start
 from .pool import IMPORTS
-from .process_state import MOST_DESCRIPTORS, Inheritance, inherit, move_above
+from .process_state import MOST_DESCRIPTORS, ProcessState, inherit, move_above
 
 _PR_SET_PDEATHSIG = 1
 _GPU_CONTEXTS = ("/dev/nvidia-uvm", "/dev/kfd")
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch starts CUDA to see whether there is any
 
 
-class Standby:
+class ForkServer:
     def __init__(self) -> None:
         self.made: list[tuple[str, Changes]] = []
         self._control = socket.socket(fileno=0)
@@ -91,7 +91,7 @@ class Standby:
         stub.setblocking(True)
         stub.sendall(b"!")
         letter, *fds = socket.recv_fds(stub, 1, MOST_DESCRIPTORS + 2)[1]
-        given = msgspec.msgpack.decode(_read_and_close(letter), type=Inheritance)
+        given = msgspec.msgpack.decode(_read_and_close(letter), type=ProcessState)
         if read_at_start(given.environment) != read_at_start(self._environment):
             os._exit(0)
         if any(fd > 2 and fd in self._open_files for fd in given.descriptors):
@@ -159,7 +159,7 @@ def main() -> None:
     # Slurm warns every process of a job.
     for number in {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, int(sys.argv[1])}:
         signal.signal(number, signal.SIG_IGN)
-    standby = Standby()
+    standby = ForkServer()
     standby.serve()
     rank.main(standby.made)
 

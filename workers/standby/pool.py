@@ -11,7 +11,7 @@ import msgspec
 
 from ranktide.slurm.launch.steps import step_environment
 
-from ..agent.rank_listener import Doorway
+from ..agent.rank_listener import RankListener
 from ..ipc.memfd import memory_file
 from ..protocol import messages as p
 from ..protocol.watchdog_messages import Imports, Prepare
@@ -30,7 +30,7 @@ def _conditions(imports: Imports) -> dict[bytes, bytes]:
 
 
 class _Process:
-    def __init__(self, orders: p.AgentOrders, imports: Imports) -> None:
+    def __init__(self, orders: p.AgentSettings, imports: Imports) -> None:
         self.conditions = _conditions(imports)
         env = {os.fsencode(k): os.fsencode(v) for k, v in step_environment(os.environ).items()}
         env = {name: text for name, text in env.items() if name not in read_at_start(env)}
@@ -58,13 +58,13 @@ class _Process:
         self.process.kill()
 
 
-class Standbys:
+class StandbyPool:
     def __init__(
-        self, orders: p.AgentOrders, secret: bytes, selector: selectors.BaseSelector
+        self, orders: p.AgentSettings, secret: bytes, selector: selectors.BaseSelector
     ) -> None:
         self._orders = orders
         self._processes: dict[int, _Process] = {}  # the one least recently wanted first
-        self._doorway = Doorway(stub_marker(orders.marker), secret, selector, self._on_stub)
+        self._doorway = RankListener(stub_marker(orders.marker), secret, selector, self._on_stub)
 
     def prepare(self, message: Prepare) -> None:
         if os.environ.get(SWITCH_VARIABLE) == "0":

@@ -13,7 +13,7 @@ MOST_DESCRIPTORS = 250  # the kernel's limit for one message is 253
 _LIMITS = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
 
 
-class Inheritance(Struct):
+class ProcessState(Struct):
     arguments: list[bytes]
     environment: dict[bytes, bytes]
     descriptors: list[int]
@@ -31,13 +31,13 @@ def stub_marker(run_marker: str) -> str:
     return f"{run_marker}-stubs"
 
 
-def own_inheritance(arguments: Sequence[str]) -> Inheritance:
+def own_inheritance(arguments: Sequence[str]) -> ProcessState:
     os.umask(umask := os.umask(0))
     descriptors = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         with suppress(OSError):  # the listing's own
             descriptors += [fd] if os.get_inheritable(fd) else []
-    return Inheritance(
+    return ProcessState(
         arguments=list(map(os.fsencode, arguments)),
         environment=dict(os.environb),
         descriptors=descriptors,
@@ -51,7 +51,7 @@ def own_inheritance(arguments: Sequence[str]) -> Inheritance:
     )
 
 
-def inherit(given: Inheritance, descriptors: Sequence[int]) -> None:
+def inherit(given: ProcessState, descriptors: Sequence[int]) -> None:
     """`descriptors` must be clear of the numbers that they are to get: see `move_above`."""
     for received, number in zip(descriptors, given.descriptors, strict=True):
         os.dup2(received, number)

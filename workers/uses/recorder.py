@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from ..protocol.messages import Call
+from ..protocol.messages import CallRequest
 from ..protocol.use_messages import (
     ABSENT,
     FOUND_CODE,
@@ -80,7 +80,9 @@ class Recorder:
         global current
         current, self._ticket, self._began_ns = self, ticket, time.time_ns()
 
-    def note_call(self, call: Call, function: Any, own: Sequence[Any], shared: Any = ()) -> None:
+    def note_call(
+        self, call: CallRequest, function: Any, own: Sequence[Any], shared: Any = ()
+    ) -> None:
         """`own` are its arguments, apart from the `shared` keywords of a map."""
         if call.definition != self._definition or call.shared != self._shared:
             self._begin_series(call, function, shared)
@@ -90,7 +92,7 @@ class Recorder:
             if type(value) not in arguments.NUMBERS:
                 return self._note_texts(arguments.texts_in(own))
 
-    def _begin_series(self, call: Call, function: Any, shared: Any) -> None:
+    def _begin_series(self, call: CallRequest, function: Any, shared: Any) -> None:
         self._definition, self._shared = call.definition, call.shared
         self.callers.own_package = str(getattr(function, "__module__", "")).partition(".")[0]
         if call.definition not in self._named_by_code:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..terminal import UNDECIDED, Refusal, command_for
 from .queue_reasons import needs_a_person
 from .run_files import Submission
-from .run_state import Condition, observe
+from .run_state import RunState, observe
 from .slurm_jobs import RunJob
 
 DEFAULT_PATIENCE_S = 900
@@ -22,7 +22,7 @@ def is_stuck(job: RunJob) -> bool:
 
 def watch(
     root: Path, submission: Submission | None = None, patience_s: float = DEFAULT_PATIENCE_S
-) -> Iterator[Condition]:
+) -> Iterator[RunState]:
     """Yield the run's condition a few times a second. The last one is that of an ended run.
 
     A job that is queued or running is waited for, since Slurm limits it. Doubt is limited here.

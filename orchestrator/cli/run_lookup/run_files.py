@@ -33,13 +33,13 @@ class _Versioned(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Traces:
+class RunFiles:
     root: Path
     submission: Submission | None
     owners: frozenset[int]  # the users whose jobs these may be
     awaits_controller: bool  # none has started since the submission
     folder: RunFolder | None = None  # this and the rest are the last controller's
-    holder: lease.Holder | None = None
+    holder: lease.LeaseHolder | None = None
     released: bool = False
     renewed: float = 0
     status: Status | None = None
@@ -85,7 +85,7 @@ def _holds_run(root: Path) -> bool:
     )
 
 
-def read_traces(root: Path, submission: Submission | None = None) -> Traces:
+def read_traces(root: Path, submission: Submission | None = None) -> RunFiles:
     """`submission` stands in for the folder's, which is missing while `--fresh` moves it."""
     submission = submission or _read_submission(root / RECORD)
     script = stat_afresh(root / SCRIPT)
@@ -93,13 +93,13 @@ def read_traces(root: Path, submission: Submission | None = None) -> Traces:
     renewal = folder and stat_afresh(folder.lease)
     owners = frozenset(found.st_uid for found in (script, renewal) if found)
     if not folder or not renewal:
-        return Traces(root, submission, owners, awaits_controller=True)
+        return RunFiles(root, submission, owners, awaits_controller=True)
     # One file server stamped both, so no two clocks are compared.
     awaits = bool(submission and script and script.st_mtime_ns > renewal.st_mtime_ns)
     released = folder.released.exists()  # first, since the last status is saved before it
     holder = lease.holder_of(folder)
     status, fault = _read_status(folder)
-    return Traces(
+    return RunFiles(
         root, submission, owners, awaits, folder, holder, released, renewal.st_mtime, status, fault
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ranktide.orchestrator.resume import lease
 from ranktide.slurm.errors import SlurmError
 
-from .run_files import Submission, Traces, read_traces, stat_afresh
+from .run_files import RunFiles, Submission, read_traces, stat_afresh
 from .slurm_jobs import RunJob, jobs_of_run, list_jobs
 
 LIVE_STATES = ("pending", "starting", "running", "stopping", "unresponsive")
@@ -26,13 +26,13 @@ class Pulse(Enum):
 
 
 @dataclass(frozen=True)
-class Condition:
+class RunState:
     state: str
     detail: str
     job: RunJob | None  # the one that explains the state
     jobs: list[RunJob]
     pulse: Pulse
-    traces: Traces
+    traces: RunFiles
     slurm_error: str | None
 
     @property
@@ -45,7 +45,7 @@ class Condition:
 
 def observe(
     root: Path, submission: Submission | None = None, query_s: float = PATIENT_QUERY_S
-) -> Condition:
+) -> RunState:
     traces = read_traces(root, submission)
     listed: list[RunJob] = []
     error = None
@@ -61,10 +61,10 @@ def observe(
     later = read_traces(root, submission)
     if (later.folder, later.released) != (traces.folder, traces.released):
         return observe(root, submission, query_s)
-    return Condition(*judge(later, jobs, pulse, error), jobs, pulse, later, error)
+    return RunState(*judge(later, jobs, pulse, error), jobs, pulse, later, error)
 
 
-def _feel_pulse(traces: Traces, jobs: list[RunJob]) -> Pulse:
+def _feel_pulse(traces: RunFiles, jobs: list[RunJob]) -> Pulse:
     folder, holder = traces.folder, traces.holder
     # `submit` saw that an earlier holder was gone, and it has renewed nothing since.
     if not folder or not holder or traces.released or traces.awaits_controller:
@@ -92,7 +92,7 @@ def _feel_pulse(traces: Traces, jobs: list[RunJob]) -> Pulse:
 Verdict = tuple[str, str, RunJob | None]
 
 
-def judge(traces: Traces, jobs: list[RunJob], pulse: Pulse, error: str | None) -> Verdict:
+def judge(traces: RunFiles, jobs: list[RunJob], pulse: Pulse, error: str | None) -> Verdict:
     current = next((job for job in jobs if job.is_current), None)
     if pulse is Pulse.BEATING:
         stopping = traces.status and traces.status.state != "running"
@@ -130,7 +130,7 @@ def _never_opened(job: RunJob) -> Verdict:
     return "failed", f"{job}, and its workflow never opened this run folder.", job
 
 
-def _ending(traces: Traces, job: RunJob | None) -> Verdict:
+def _ending(traces: RunFiles, job: RunJob | None) -> Verdict:
     outcome = traces.outcome
     of_job = f"{job}. " if job and job.state.name != "COMPLETED" else ""
     if outcome in ("finished", "failed"):

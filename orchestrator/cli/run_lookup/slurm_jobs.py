@@ -13,7 +13,7 @@ from ranktide.slurm.errors import QueryFailed
 from ranktide.slurm.launch.environment import client_environment
 from ranktide.slurm.text import expand_hostlist
 
-from .run_files import Traces
+from .run_files import RunFiles
 
 # A requeue or a successor comes soon after the last sign of life, and a reused id much later.
 LONGEST_GAP_S = 86_400
@@ -58,7 +58,7 @@ class RunJob:
         return f"Job {self.id} is {self.state.name}{reason}"
 
 
-def list_jobs(traces: Traces, timeout_s: float) -> list[RunJob]:
+def list_jobs(traces: RunFiles, timeout_s: float) -> list[RunJob]:
     """Give all jobs of the folder's users, oldest first, from one query."""
     cluster = traces.submission.cluster if traces.submission else None
     jobs: dict[str, RunJob] = {}
@@ -75,7 +75,7 @@ def list_jobs(traces: Traces, timeout_s: float) -> list[RunJob]:
     return sorted(jobs.values(), key=lambda job: (job.submitted, len(job.id), job.id))
 
 
-def jobs_of_run(jobs: list[RunJob], traces: Traces) -> list[RunJob]:
+def jobs_of_run(jobs: list[RunJob], traces: RunFiles) -> list[RunJob]:
     holder = traces.holder
     for job in jobs:
         job.is_submitted = bool(traces.submission and traces.submission.tag in job.tags)
@@ -94,7 +94,7 @@ def jobs_of_run(jobs: list[RunJob], traces: Traces) -> list[RunJob]:
     return [job for job in jobs if job.is_submitted or job.is_current or job.is_next]
 
 
-def _hosted(job: RunJob, traces: Traces) -> bool:
+def _hosted(job: RunJob, traces: RunFiles) -> bool:
     """Clusters that share a file system number their jobs alike, but not their nodes."""
     used = {node.name for node in traces.status.nodes} if traces.status else set()
     elsewhere = job.active and used and used.isdisjoint(job.nodes)

@@ -20,7 +20,7 @@ from ranktide.slurm.profiles import Profile
 
 from ..run_lookup.follow import is_stuck
 from ..run_lookup.run_files import RECORD, SCRIPT, SUBMISSION, Submission, read_traces
-from ..run_lookup.run_state import Condition, observe
+from ..run_lookup.run_state import RunState, observe
 from ..status import QUERY_S
 from ..terminal import Refusal, command_for, remark, say
 
@@ -101,7 +101,7 @@ def warn_if_stuck(root: Path, submission: Submission) -> None:
         )
 
 
-def _was_queued_unanswered(condition: Condition, script: str) -> bool:
+def _was_queued_unanswered(condition: RunState, script: str) -> bool:
     submission, saved = condition.traces.submission, condition.traces.root / SCRIPT
     unanswered = submission and submission.job_id is None
     found = any(job.is_submitted for job in condition.jobs)
@@ -110,7 +110,7 @@ def _was_queued_unanswered(condition: Condition, script: str) -> bool:
     )
 
 
-def _refuse_if_live(condition: Condition) -> None:
+def _refuse_if_live(condition: RunState) -> None:
     root = condition.traces.root
     if condition.ended is None:
         raise Refusal(f"Nothing was submitted, since {root} may have a job. {condition.detail}")
@@ -124,7 +124,7 @@ def _refuse_if_live(condition: Condition) -> None:
     lease.refuse_if_live(root)
 
 
-def _queue(script: str, before: Condition) -> queue.Job:
+def _queue(script: str, before: RunState) -> queue.Job:
     """The saved script's time stamp tells later commands which leases came before this job."""
     root, earlier = before.traces.root, before.traces.submission
     displaced = [root / SCRIPT]
@@ -153,12 +153,12 @@ def _sole_submitter(root: Path) -> Iterator[None]:
     """Creating a link is atomic on shared file systems, where locks are not reliable."""
     claim = root / SUBMISSION / "submitting"
     with suppress(OSError, msgspec.DecodeError):
-        holder = msgspec.json.decode(os.readlink(claim), type=lease.Holder)
+        holder = msgspec.json.decode(os.readlink(claim), type=lease.LeaseHolder)
         expired = time.time() - claim.lstat().st_mtime > LONGEST_SUBMISSION_S
         if (alive := holder.is_alive_here()) is False or (expired and not alive):
             claim.unlink()
     try:
-        claim.symlink_to(msgspec.json.encode(lease.Holder.this_process()).decode())
+        claim.symlink_to(msgspec.json.encode(lease.LeaseHolder.this_process()).decode())
     except FileExistsError:
         raise Refusal(
             f"Another `ranktide submit` is at work on {root}. If it was killed, delete {claim}."

@@ -1,4 +1,4 @@
-"""A job is one call of a task, through all of its attempts."""
+"""One call of a task, through all of its attempts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
     from ..gangs.record import GangRecord
     from ..streams.state import Member, StreamState
-    from .failure import Flaw
-    from .internal_calls import Servant
+    from .failure import CallFailure
+    from .internal_calls import InternalCall
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Definition:
 
 
 class Plan(Struct, eq=False):
-    """What the jobs of one `submit` or `map` have in common."""
+    """What the calls of one `submit` or `map` have in common."""
 
     name: str
     definition: Definition
@@ -64,8 +64,8 @@ class Plan(Struct, eq=False):
     shared: Blob | None
     reads: "tuple[StreamState, ...]"
     writes: "tuple[StreamState, ...]"
-    servant: "Servant | None" = None  # for Ranktide's own jobs
-    batch: int = 0  # the most items in one job, if the task takes lists of them
+    servant: "InternalCall | None" = None  # for Ranktide's own calls
+    batch: int = 0  # the most items in one call, if the task takes lists of them
     training_mode: "TrainingMode | None" = None  # for such a task, in a run folder of format 1
 
 
@@ -76,10 +76,10 @@ class Stage(Enum):
     HELD = 3  # its attempt has failed, and whether that counts is not yet known
 
 
-class Job(Struct, eq=False, gc=False):
-    """The garbage collector does not see jobs, which spares a map a tenth of its time.
+class Call(Struct, eq=False, gc=False):
+    """The garbage collector does not see calls, which spares a map a tenth of its time.
 
-    So whatever points at a job that points back must let go by itself.
+    So whatever points at a call that points back must let go by itself.
     """
 
     number: int
@@ -90,7 +90,7 @@ class Job(Struct, eq=False, gc=False):
     sink: "TaskFuture[Any] | Ensemble[Any, Any]"
     index: int
     needs: "tuple[TaskFuture[Any], ...]"
-    stillborn: "Flaw | None" = None  # for an item that could not be pickled
+    stillborn: "CallFailure | None" = None  # for an item that could not be pickled
     parameters: bytes = b""  # what a dataset says of it
     former: FormerKeys | None = None
     seeding: bytes = b""  # see Call
@@ -124,4 +124,4 @@ class Job(Struct, eq=False, gc=False):
         return gang is not None and gang.head is self
 
     def __repr__(self) -> str:
-        return f"<job {self.number} of {self.plan.name}>"
+        return f"<call {self.number} of {self.plan.name}>"

@@ -1,4 +1,4 @@
-"""Why a job has no result, and whether anybody has looked."""
+"""Why a call has no result, and whether anybody has looked."""
 
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -9,7 +9,7 @@ from ranktide.orchestrator.resume.records import FailureRecord
 from ranktide.workers.errors import RemoteError
 
 
-class Attention:
+class SeenFlag:
     """The members of an ensemble share one: whoever has seen one failure knows to look."""
 
     __slots__ = ("paid",)
@@ -18,17 +18,19 @@ class Attention:
         self.paid = False
 
 
-class Flaw:
+class CallFailure:
     __slots__ = ("_source", "attention", "root", "tolerated")
 
-    def __init__(self, source: BaseException | FailureRecord, cause: "Flaw | None" = None) -> None:
+    def __init__(
+        self, source: BaseException | FailureRecord, cause: "CallFailure | None" = None
+    ) -> None:
         self._source = source
-        self.root: Flaw | None = cause and (cause.root or cause)
-        self.attention = Attention()
+        self.root: CallFailure | None = cause and (cause.root or cause)
+        self.attention = SeenFlag()
         self.tolerated = False  # within a stream's max_failures
 
     @classmethod
-    def cancellation(cls, reason: str = "") -> "Flaw":
+    def cancellation(cls, reason: str = "") -> "CallFailure":
         flaw = cls(CancelledError(reason))
         flaw.look()
         return flaw

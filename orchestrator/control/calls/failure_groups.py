@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ranktide.common.text import first_line
 from ranktide.orchestrator.status import FailureGroup
 
-from .failure import Flaw
+from .failure import CallFailure
 
 FAILURES_ANNOUNCED = 3  # for each task, or stream
 MOST_MESSAGES = 8
@@ -16,12 +16,12 @@ MOST_MESSAGES = 8
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 
 
-class Failures:
+class FailureGroups:
     def __init__(self) -> None:
         self._by_task: defaultdict[str, dict[str, FailureGroup]] = defaultdict(dict)
         self._original: set[tuple[str, str]] = set()  # not merely the effects of another failure
 
-    def group(self, task: str, flaw: Flaw) -> FailureGroup:
+    def group(self, task: str, flaw: CallFailure) -> FailureGroup:
         """For the caller to count the failure in."""
         groups, message = self._by_task[task], first_line(flaw.summary)
         if (cause := _NUMBER.sub("0", message)) not in groups and len(groups) >= MOST_MESSAGES:

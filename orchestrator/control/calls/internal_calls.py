@@ -1,4 +1,4 @@
-"""Ranktide's own jobs, such as those that move a stream's samples to and from disk."""
+"""Ranktide's own calls, such as those that move a stream's samples to and from disk."""
 
 import pickle
 from abc import ABC, abstractmethod
@@ -11,11 +11,11 @@ from ranktide.orchestrator.resume.records import NO_KEY
 from ranktide.streams.errors import StreamError
 from ranktide.workers.protocol import stream_messages as sm
 
-from .call import Job, Plan, Stage
-from .failure import Flaw
+from .call import Call, Plan, Stage
+from .failure import CallFailure
 
 if TYPE_CHECKING:
-    from .table import Book
+    from .table import CallTable
 
 PREFIX = "ranktide-"
 KEEPER, LOADER = f"{PREFIX}keeper", f"{PREFIX}loader"
@@ -23,18 +23,18 @@ RESTARTS = 5
 """In a row, with nothing gained between them."""
 
 
-class Post(NamedTuple):
-    """What a servant's jobs are made from. The workflow's thread prepares it."""
+class InternalCallSpec(NamedTuple):
+    """What a servant's calls are made from. The workflow's thread prepares it."""
 
     plan: Plan
     numbers: Iterator[int]
 
 
-class Servant(ABC):
-    """Runs one job at a time, which has no future and no record in the journal."""
+class InternalCall(ABC):
+    """Runs one call at a time, which has no future and no record in the journal."""
 
-    def __init__(self, book: "Book", post: Post) -> None:
-        self.job: Job | None = None
+    def __init__(self, book: "CallTable", post: InternalCallSpec) -> None:
+        self.call: Call | None = None
         self._book = book
         self._plan = replace(post.plan, servant=self)
         self._numbers = post.numbers
@@ -42,20 +42,20 @@ class Servant(ABC):
 
     @abstractmethod
     def succeeded(self) -> None:
-        """Its job has returned."""
+        """Its call has returned."""
 
     @abstractmethod
     def interrupted(self) -> None:
-        """Its job has ended early, and may run again."""
+        """Its call has ended early, and may run again."""
 
     @abstractmethod
-    def failed(self, flaw: Flaw) -> None:
+    def failed(self, flaw: CallFailure) -> None:
         """For good."""
 
-    def report(self, message: sm.StreamReport) -> None:  # noqa: B027 (not every job has words)
-        """A word from its job."""
+    def report(self, message: sm.StreamReport) -> None:  # noqa: B027 (not every call has words)
+        """A word from its call."""
 
-    def lost(self, flaw: Flaw) -> None:
+    def lost(self, flaw: CallFailure) -> None:
         self._losses += 1
         if self._losses <= RESTARTS:
             self.interrupted()
@@ -65,19 +65,19 @@ class Servant(ABC):
     def _start(self, *arguments: object) -> None:
         payload = pickle.dumps((arguments, {}), 5)
         no_sink = cast(Any, None)
-        self.job = Job(next(self._numbers), self._plan, payload, 0, NO_KEY, no_sink, 0, ())
-        self._book.dispatcher.queue(self.job, self._plan.demand)
+        self.call = Call(next(self._numbers), self._plan, payload, 0, NO_KEY, no_sink, 0, ())
+        self._book.dispatcher.queue(self.call, self._plan.demand)
 
     def _stop(self) -> None:
-        if job := self.job:
-            self._book.dispatcher.stop(job)
-            if job.stage is Stage.IDLE:
-                self.job = None
+        if call := self.call:
+            self._book.dispatcher.stop(call)
+            if call.stage is Stage.IDLE:
+                self.call = None
 
-    def _blame(self, text: str, cause: Flaw) -> Flaw:
+    def _blame(self, text: str, cause: CallFailure) -> CallFailure:
         """A flaw that the run raises on closing, unless somebody has looked at it."""
         kind = type(cause.error) if isinstance(cause.error, StreamError) else StreamError
-        flaw = Flaw(kind(text), cause)
+        flaw = CallFailure(kind(text), cause)
         self._book.flaws.append(flaw)
         self._book.failures.group(self._plan.name, flaw).failed += 1
         self._book.notice(text)

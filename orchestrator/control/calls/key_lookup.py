@@ -1,7 +1,7 @@
-"""Settles the key under which a job's work is stored, and keeps the record of what it used.
+"""Settles the key under which a call's work is stored, and keeps the record of what it used.
 
-A job whose record has uses waits while another thread compares them with the present. If one has
-changed, the job gets a new key, and so its checkpoints, kept samples and dependants follow.
+A call whose record has uses waits while another thread compares them with the present. If one has
+changed, the call gets a new key, and so its checkpoints, kept samples and dependants follow.
 """
 
 import os
@@ -30,10 +30,10 @@ from ranktide.orchestrator.resume.uses.overwrites import Overwrites
 from ranktide.orchestrator.resume.uses.present import Present, library_version
 from ranktide.workers.protocol.use_messages import SCRIPT, SHARED, Used, module_of
 
-from .call import Definition, Job
+from .call import Call, Definition
 
 if TYPE_CHECKING:
-    from .table import Book
+    from .table import CallTable
 
 CHANGES_ANNOUNCED = 5
 CLOSING_PATIENCE_S = 10
@@ -43,8 +43,8 @@ Cached = dict[object, bytes]
 """The group of uses that a gang's caches hold, by the scope, definition or plan that has them."""
 
 
-class Lookup:
-    def __init__(self, book: "Book", folder: RunFolder, cwd: Path, answers: Answers) -> None:
+class KeyLookup:
+    def __init__(self, book: "CallTable", folder: RunFolder, cwd: Path, answers: Answers) -> None:
         history, journal = book.history, book.journal
         self.waiting: Counter[str] = Counter()
         """The calls of each task that are with the comparing thread."""
@@ -59,46 +59,46 @@ class Lookup:
         self._announced: dict[str, set[str]] = {}
         self._versions_compared: set[bytes] = set()
         self._versions_stored: set[bytes] = set()
-        self._queue: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
             target=self._serve, name=f"{THREAD_PREFIX}lookup", daemon=True
         )
         self._thread.start()
 
-    def settle_key(self, job: Job) -> bool:
-        """False if that takes longer. The job then comes back through `Book.keyed`."""
-        definition = job.plan.definition
+    def settle_key(self, call: Call) -> bool:
+        """False if that takes longer. The call then comes back through `CallTable.keyed`."""
+        definition = call.plan.definition
         unchecked = definition.libraries and definition.recipe.digest not in self._versions_compared
         # Others keep their turn, so that none starts ahead of a question about its task.
-        if unchecked or self.waiting or job.key in self._history.calls:
-            self.waiting[job.plan.name] += job.count
-            self._queue.put(job)
+        if unchecked or self.waiting or call.key in self._history.calls:
+            self.waiting[call.plan.name] += call.count
+            self._queue.put(call)
             return False
-        if job.former:
-            self._adopt(job)
+        if call.former:
+            self._adopt(call)
         return True
 
-    def hear(self, job: Job, report: Used, cached: Cached) -> None:
-        if job.plan.servant:
+    def hear(self, call: Call, report: Used, cached: Cached) -> None:
+        if call.plan.servant:
             return
-        log, plan, environment = self._log, job.plan, job.plan.definition.environment
+        log, plan, environment = self._log, call.plan, call.plan.definition.environment
         owners: dict[str, object] = {SCRIPT: plan.definition, SHARED: plan}
         for scope, uses in report.cached.items():
             owner, ids = owners.get(scope, scope), [log.id_of(use, environment) for use in uses]
             cached[owner] = log.group(cached.get(owner, NO_KEY), ids)
         ids = [log.id_of(use, environment) for use in report.uses]
-        ids += (group for owner, group in cached.items() if _reaches(job, owner))
-        job.uses = job.uses or CallUses(job.key)
-        log.add(job.uses, job.attempt, ids, report)
+        ids += (group for owner, group in cached.items() if _reaches(call, owner))
+        call.uses = call.uses or CallUses(call.key)
+        log.add(call.uses, call.attempt, ids, report)
         if report.saving:
-            self.storing(job)
+            self.storing(call)
 
-    def storing(self, job: Job, holds_work: bool = True) -> None:
-        """Call it before anything is stored under the job's key. A failure holds no work."""
-        if job.uses:
-            self._log.store(job.uses, job.attempt, job.key, holds_work)
-        if holds_work and job.plan.definition.libraries:
-            self._store_versions(job.plan.definition)
+    def storing(self, call: Call, holds_work: bool = True) -> None:
+        """Call it before anything is stored under the call's key. A failure holds no work."""
+        if call.uses:
+            self._log.store(call.uses, call.attempt, call.key, holds_work)
+        if holds_work and call.plan.definition.libraries:
+            self._store_versions(call.plan.definition)
 
     def has_announced(self, task: str) -> bool:
         """Whether it has said why calls of that task run again."""
@@ -114,36 +114,36 @@ class Lookup:
             if (key := _versions_key(definition)) not in self._history.calls:
                 self._log.store_versions(key, sorted(definition.libraries))
 
-    def _adopt(self, job: Job) -> None:
-        assert job.former is not None
-        atomic = any(stream.atomic for stream in job.plan.reads)
-        if mode := job.plan.training_mode:
-            job.former = job.former._replace(additions=job.former.additions | mode.additions)
-        plain_key = job.key
-        job.key = self._format_1.key_for(job.plan.name, plain_key, job.former, atomic)
-        job.uses = CallUses(plain_key) if job.key != plain_key else None
-        if job.key in job.former.keys and job.plan.definition.libraries:
-            self._store_versions(job.plan.definition)  # so that the next upgrade is noticed
+    def _adopt(self, call: Call) -> None:
+        assert call.former is not None
+        atomic = any(stream.atomic for stream in call.plan.reads)
+        if mode := call.plan.training_mode:
+            call.former = call.former._replace(additions=call.former.additions | mode.additions)
+        plain_key = call.key
+        call.key = self._format_1.key_for(call.plan.name, plain_key, call.former, atomic)
+        call.uses = CallUses(plain_key) if call.key != plain_key else None
+        if call.key in call.former.keys and call.plan.definition.libraries:
+            self._store_versions(call.plan.definition)  # so that the next upgrade is noticed
 
-    def _decide(self, job: Job, record: CallRecord | None, change: Change | None) -> None:
-        name = job.plan.name
-        self.waiting[name] -= job.count
+    def _decide(self, call: Call, record: CallRecord | None, change: Change | None) -> None:
+        name = call.plan.name
+        self.waiting[name] -= call.count
         if not self.waiting[name]:
             del self.waiting[name]
-        if job.resolved:
+        if call.resolved:
             return
         if change and change.finding is not Finding.CHANGED and (not record or record.holds_work):
             at_a_requeue = change.finding is Finding.CHANGED_AT_REQUEUE
             raise question(name, at_requeue(str(change)) if at_a_requeue else str(change))
-        self._versions_compared.add(job.plan.definition.recipe.digest)
+        self._versions_compared.add(call.plan.definition.recipe.digest)
         if record:
-            job.uses = CallUses(job.key, None if change else record)
-            job.key = next_key(record.key) if change else record.key
-        elif job.former:
-            self._adopt(job)
+            call.uses = CallUses(call.key, None if change else record)
+            call.key = next_key(record.key) if change else record.key
+        elif call.former:
+            self._adopt(call)
         if change:
             self._announce(name, change)
-        self._book.keyed(job)
+        self._book.keyed(call)
 
     def _announce(self, task: str, change: Change) -> None:
         announced = self._announced.setdefault(task, set())
@@ -164,29 +164,29 @@ class Lookup:
                     self._changes.greatest(self._history.call(key).uses, environment)
                 self._overwrites.rewind()
                 self._end_round([])
-            while job := self._queue.get():
-                jobs = [job]
-                while len(jobs) < LARGEST_ROUND and not self._queue.empty():
-                    if (job := self._queue.get()) is None:
+            while call := self._queue.get():
+                calls = [call]
+                while len(calls) < LARGEST_ROUND and not self._queue.empty():
+                    if (call := self._queue.get()) is None:
                         return
-                    jobs.append(job)
-                self._end_round(list(map(self._compare, jobs)))
+                    calls.append(call)
+                self._end_round(list(map(self._compare, calls)))
         except BaseException as error:
             self._book.post(partial(_raise, error))
 
-    def _compare(self, job: Job) -> Callable[[], None]:
-        history, definition = self._history, job.plan.definition
+    def _compare(self, call: Call) -> Callable[[], None]:
+        history, definition = self._history, call.plan.definition
         if definition.recipe.digest not in self._versions_compared:
             for name in definition.libraries:
                 library_version(name)  # here, since the first look may be slow
             if (key := _versions_key(definition)) in history.calls:
                 if change := self._changes.greatest(history.call(key).uses, {}):
-                    return partial(self._decide, job, None, change)
-        if job.key not in history.calls:
-            return partial(self._decide, job, None, None)
-        record = history.call(job.key)
+                    return partial(self._decide, call, None, change)
+        if call.key not in history.calls:
+            return partial(self._decide, call, None, None)
+        record = history.call(call.key)
         change = self._changes.greatest(record.uses, definition.environment)
-        return partial(self._decide, job, record, change)
+        return partial(self._decide, call, record, change)
 
     def _end_round(self, decisions: list[Callable[[], None]]) -> None:
         self._changes.end_round()
@@ -197,11 +197,11 @@ class Lookup:
         self._book.post(lambda _: [decide() for decide in decisions])
 
 
-def _reaches(job: Job, owner: object) -> bool:
-    definition = job.plan.definition
+def _reaches(call: Call, owner: object) -> bool:
+    definition = call.plan.definition
     if isinstance(owner, str):
         return definition.finds_code or not definition.scopes.isdisjoint([owner, module_of(owner)])
-    return owner is definition or owner is job.plan
+    return owner is definition or owner is call.plan
 
 
 def _versions_key(definition: Definition) -> bytes:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.monitoring.divergence import DivergenceNotices
-from ranktide.orchestrator.monitoring.latest_values import Latest
+from ranktide.orchestrator.monitoring.latest_values import LatestValues
 from ranktide.orchestrator.monitoring.metrics_log import MetricsLog
 from ranktide.orchestrator.monitoring.rates import Timing
 from ranktide.orchestrator.monitoring.timeline import Timeline
@@ -16,16 +16,16 @@ from ranktide.workers.protocol import stream_messages as sm
 from ranktide.workers.protocol import watchdog_messages as wm
 from ranktide.workers.protocol.use_messages import Used
 
-from ..calls.call import Job, Stage
-from ..calls.table import Book
-from ..hangs.watchdog import Hang, Vigil
-from ..nodes.registry import Fleet
+from ..calls.call import Call, Stage
+from ..calls.table import CallTable
+from ..hangs.watchdog import Hang, HangWatchdog
+from ..nodes.registry import NodeRegistry
 from . import record
-from .attempt_outcomes import Verdicts
+from .attempt_outcomes import AttemptOutcomes
 from .attempts import begin_attempts
 from .record import Death, GangRecord
 from .restarts import Restarts
-from .standby_policy import Standbys
+from .standby_policy import StandbyPolicy
 
 LONGEST_DOUBT_S = 1
 """Failures that are held back wait only this long for their worker's next call to end."""
@@ -33,14 +33,19 @@ LONGEST_DOUBT_S = 1
 
 class Dispatcher:
     def __init__(
-        self, folder: RunFolder, book: Book, fleet: Fleet, metrics: MetricsLog, timeline: Timeline
+        self,
+        folder: RunFolder,
+        book: CallTable,
+        fleet: NodeRegistry,
+        metrics: MetricsLog,
+        timeline: Timeline,
     ) -> None:
         self.gangs: dict[int, GangRecord] = {}
-        self.queued: dict[int, Job] = {}
+        self.queued: dict[int, Call] = {}
         self.more_in_batches: Counter[e.Demand | None] = Counter()
-        """By how many a lane's calls outnumber its jobs."""
+        """By how many a lane's calls outnumber its calls."""
         self.timings: defaultdict[str, Timing] = defaultdict(Timing)
-        self.latest = Latest()
+        self.latest = LatestValues()
         self.steps_used = 0
         self._folder = folder
         self._book = book
@@ -51,48 +56,48 @@ class Dispatcher:
         self._divergence = DivergenceNotices(book.notice)
         self._restarts = Restarts(folder, fleet)
         self.free_checkpoints = self._restarts.free_checkpoints
-        self._vigil = Vigil(folder, fleet.send, book.notice)
-        self.verdicts = Verdicts(folder, book, fleet, timeline, self._vigil)
+        self._vigil = HangWatchdog(folder, fleet.send, book.notice)
+        self.verdicts = AttemptOutcomes(folder, book, fleet, timeline, self._vigil)
         self._retrials, self._health = self.verdicts.retrials, self.verdicts.health
-        self._standbys = Standbys(fleet.broadcast)
+        self._standbys = StandbyPolicy(fleet.broadcast)
         self._events: list[e.Event] = []
 
     # For the book.
 
-    def queue(self, job: Job, demand: e.Demand) -> None:
-        if job.attempt:
-            demand = self._restarts.demand(job, demand)
-            self._events += self._restarts.release(job)
-            if job in self._retrials.trials:
+    def queue(self, call: Call, demand: e.Demand) -> None:
+        if call.attempt:
+            demand = self._restarts.demand(call, demand)
+            self._events += self._restarts.release(call)
+            if call in self._retrials.trials:
                 demand = demand._replace(new_gang=True)
-        job.stage, job.demand = Stage.QUEUED, demand
-        self.queued[job.number] = job
-        if job.count != 1:
-            self.more_in_batches[demand] += job.count - 1
+        call.stage, call.demand = Stage.QUEUED, demand
+        self.queued[call.number] = call
+        if call.count != 1:
+            self.more_in_batches[demand] += call.count - 1
         last = self._events[-1] if self._events else None
         if type(last) is e.Submit and last.demand == demand:
-            last.jobs.append(job.number)
+            last.calls.append(call.number)
         else:
-            self._events.append(e.Submit(demand, [job.number]))
+            self._events.append(e.Submit(demand, [call.number]))
 
-    def stop(self, job: Job) -> None:
-        """A dispatched job comes back through `Book.interrupted`, unless it succeeds first."""
-        if job.stage is Stage.QUEUED:
-            assert job.demand is not None
-            job.stage = Stage.IDLE
-            self._unqueue([job.number])
-            self._events.append(e.Withdraw(job.demand, job.number))
-        elif (gang := job.gang) and not job.doomed:
-            job.doomed = True
-            if gang.head is job:
+    def stop(self, call: Call) -> None:
+        """A dispatched call comes back through `CallTable.interrupted`, unless it succeeds."""
+        if call.stage is Stage.QUEUED:
+            assert call.demand is not None
+            call.stage = Stage.IDLE
+            self._unqueue([call.number])
+            self._events.append(e.Withdraw(call.demand, call.number))
+        elif (gang := call.gang) and not call.doomed:
+            call.doomed = True
+            if gang.head is call:
                 self._end(gang, None)
             elif not gang.has_doomed:
                 self._fleet.send(gang.lead, p.Recall(gang.id))
             gang.has_doomed = True
-        elif job.stage is Stage.HELD:
-            job.doomed = True
+        elif call.stage is Stage.HELD:
+            call.doomed = True
 
-    def tell_reader(self, reader: Job, message: sm.StreamSupply) -> None:
+    def tell_reader(self, reader: Call, message: sm.StreamSupply) -> None:
         if gang := reader.gang:
             message.gang, message.ticket = gang.id, next(iter(gang.calls))
             for node in gang.slots:
@@ -122,21 +127,21 @@ class Dispatcher:
         rejected = []
         for command in self._scheduler.step(events):
             match command:
-                case e.Dispatch(number, jobs):
-                    self._dispatch(self.gangs[number], self._unqueue(jobs))
+                case e.Dispatch(number, calls):
+                    self._dispatch(self.gangs[number], self._unqueue(calls))
                 case e.Launch(number, shape, placement):
                     self.gangs[number] = self._fleet.launch(number, shape, placement)
                 case e.Retire(number):
                     self._dismantle(self.gangs[number], gently=True)
                 case e.Evict(number):
                     self._end(self.gangs[number], None)
-                case e.Reject(jobs, reason):
-                    rejected += [(job, reason) for job in self._unqueue(jobs)]
-        # Only now, since the book may withdraw jobs, and must know which are still queued.
-        for job, _ in rejected:
-            job.stage = Stage.IDLE
-        for job, reason in rejected:
-            self._book.rejected(job, reason)
+                case e.Reject(calls, reason):
+                    rejected += [(call, reason) for call in self._unqueue(calls)]
+        # Only now, since the book may withdraw calls, and must know which are still queued.
+        for call, _ in rejected:
+            call.stage = Stage.IDLE
+        for call, reason in rejected:
+            self._book.rejected(call, reason)
         for gang in self._retrials.doubted():
             if not gang.calls:
                 self._replace(gang)
@@ -161,15 +166,15 @@ class Dispatcher:
         match message:
             case p.Reports(_, items):
                 self._on_reports(gang, items)
-            case p.Returned(_, tickets):
+            case p.CallsReturned(_, tickets):
                 self._events.append(e.Returned(gang.id, len(tickets)))
                 self._take_back(gang, tickets)
-                gang.has_doomed = any(job.doomed for job in gang.calls.values())
+                gang.has_doomed = any(call.doomed for call in gang.calls.values())
             case p.Blocked(_, ticket, stream) if gang.head is gang.calls.get(ticket):
                 gang.blocked_on = stream
             case p.TimedOut(_, ticket) if ticket in gang.calls:
                 self._end(gang, message)
-            case wm.Pulses() | wm.Examined():
+            case wm.GangProgress() | wm.Examined():
                 if hang := self._vigil.hear(gang, node, message):
                     self._end(gang, hang)
             case p.Broken(_, rank):
@@ -180,19 +185,19 @@ class Dispatcher:
                 self._heard_from(gang, node)
         self._timeline.follow(gang)
 
-    def _unqueue(self, numbers: list[int]) -> list[Job]:
+    def _unqueue(self, numbers: list[int]) -> list[Call]:
         """They are of one lane."""
-        jobs = list(map(self.queued.pop, numbers))
-        if self.more_in_batches and jobs[0].demand in self.more_in_batches:
-            self.more_in_batches[jobs[0].demand] -= sum(job.count - 1 for job in jobs)
-        return jobs
+        calls = list(map(self.queued.pop, numbers))
+        if self.more_in_batches and calls[0].demand in self.more_in_batches:
+            self.more_in_batches[calls[0].demand] -= sum(call.count - 1 for call in calls)
+        return calls
 
-    def _dispatch(self, gang: GangRecord, jobs: list[Job]) -> None:
-        if (first := gang.next_ticket) == 1 and jobs[0] not in self._restarts.starting_cold:
-            self._standbys.offer(gang, jobs[0])
-        calls, blobs = begin_attempts(gang, jobs, self._book.streams, self._restarts)
-        self._retrials.grant_leeway(jobs, calls)
-        self._fleet.assign(gang, first, calls, blobs)
+    def _dispatch(self, gang: GangRecord, calls: list[Call]) -> None:
+        if (first := gang.next_ticket) == 1 and calls[0] not in self._restarts.starting_cold:
+            self._standbys.offer(gang, calls[0])
+        requests, blobs = begin_attempts(gang, calls, self._book.streams, self._restarts)
+        self._retrials.grant_leeway(calls, requests)
+        self._fleet.assign(gang, first, requests, blobs)
         self._timeline.follow(gang)
 
     def _on_reports(self, gang: GangRecord, items: list[p.FromRank]) -> None:
@@ -202,21 +207,21 @@ class Dispatcher:
         for item in items:
             if type(item) is p.Done:
                 ended, seconds, spent = ended + 1, seconds + item.seconds, item.last
-                job = calls.pop(item.ticket)
-                job.stage, job.gang, job.doomed = Stage.IDLE, None, False
+                call = calls.pop(item.ticket)
+                call.stage, call.gang, call.doomed = Stage.IDLE, None, False
                 if item.value is None:
-                    self._timeline.interrupted(gang, job)
-                    book.interrupted(job)
+                    self._timeline.interrupted(gang, call)
+                    book.interrupted(call)
                     continue
-                book.succeeded(job, item.value)
+                book.succeeded(call, item.value)
                 if retrials.streaks or retrials.trials:
-                    retrials.note_success(gang, job)
-                if job.failed_on or self._health.streaks:
-                    self._judge_nodes(gang, job)
+                    retrials.note_success(gang, call)
+                if call.failed_on or self._health.streaks:
+                    self._judge_nodes(gang, call)
             elif type(item) is p.Failed and gang.plan.processes == 1:
                 ended, seconds, spent = ended + 1, seconds + item.seconds, item.last
-                self._end_attempt(gang, job := calls.pop(item.ticket), item)
-                self.verdicts.on_failure(gang, job, item)
+                self._end_attempt(gang, call := calls.pop(item.ticket), item)
+                self.verdicts.on_failure(gang, call, item)
             else:
                 self._on_other_report(gang, item)
         if ended:
@@ -239,19 +244,19 @@ class Dispatcher:
                 self._metrics.add(item)
                 self.latest.log(item)
                 self._divergence.hear(item)
-            case Used(ticket) if job := gang.calls.get(ticket):
-                self._book.lookup.hear(job, item, gang.cached_uses)
+            case Used(ticket) if call := gang.calls.get(ticket):
+                self._book.lookup.hear(call, item, gang.cached_uses)
             case p.Ready():
                 gang.ready, gang.head_since = True, time.monotonic()
-            case p.Saved(ticket) if job := gang.calls.get(ticket):
-                self.latest.save(job, gang.slots, item)
+            case p.CheckpointSaved(ticket) if call := gang.calls.get(ticket):
+                self.latest.save(call, gang.slots, item)
             case _ if isinstance(item, sm.StreamReport):
-                if (job := gang.calls.get(item.ticket)) and not gang.ending:
-                    self._book.streams.report(job, item, gang.plan.processes)
-            case p.Holding(ticket, rank, size) if job := gang.calls.get(ticket):
+                if (call := gang.calls.get(item.ticket)) and not gang.ending:
+                    self._book.streams.report(call, item, gang.plan.processes)
+            case p.HoldingCheckpoint(ticket, rank, size) if call := gang.calls.get(ticket):
                 node, megabytes = gang.note_holding(rank, size)
                 self._events.append(e.Holding(gang.id, node, megabytes))
-                job.checkpointed_on = gang.layout if any(gang.holdings.values()) else ()
+                call.checkpointed_on = gang.layout if any(gang.holdings.values()) else ()
             case p.Failed() | p.Unfit():
                 self._end(gang, item)
             case wm.Imported():
@@ -262,14 +267,14 @@ class Dispatcher:
                 self.steps_used += count
 
     def _take_back(self, gang: GangRecord, tickets: list[int]) -> None:
-        jobs = [gang.calls.pop(ticket) for ticket in tickets if ticket in gang.calls]
-        for job in jobs:
-            job.stage, job.gang, job.doomed = Stage.IDLE, None, False
-            job.attempt -= 1
-        if gang.head in jobs:
+        calls = [gang.calls.pop(ticket) for ticket in tickets if ticket in gang.calls]
+        for call in calls:
+            call.stage, call.gang, call.doomed = Stage.IDLE, None, False
+            call.attempt -= 1
+        if gang.head in calls:
             gang.note_head()
-        for job in jobs:
-            self._book.interrupted(job)
+        for call in calls:
+            self._book.interrupted(call)
 
     def _end(self, gang: GangRecord, cause: record.Cause) -> None:
         gang.blame(cause)
@@ -290,7 +295,7 @@ class Dispatcher:
         self._fleet.dismantle(gang, gently)
 
     def _heard_from(self, gang: GangRecord, node: str) -> None:
-        """Once no node runs it any more, settle what became of its jobs."""
+        """Once no node runs it any more, settle what became of its calls."""
         gang.unheard.discard(node)
         if gang.unheard:
             return
@@ -301,26 +306,26 @@ class Dispatcher:
         if isinstance(cause, p.Failed | p.TimedOut | Hang):
             ticket = cause.ticket
         elif ticket in unstarted and (cause is None or gang.calls_ended):
-            ticket = None  # it died idle. One that never ran a job is charged, or it could loop
+            ticket = None  # it died idle. One that never ran a call is charged, or it could loop
         culprit = gang.calls.pop(ticket or 0, None)
         logs = record.name_logs(self._folder, gang, culprit)
         self._take_back(gang, [ticket for ticket in gang.calls if ticket in unstarted])
-        ended: list[tuple[Job, record.Cause]] = [(job, None) for job in gang.calls.values()]
-        for job, its_cause in [*ended, (culprit, cause)] if culprit else ended:
-            self._end_attempt(gang, job, its_cause)
-            self.verdicts.on_gang_gone(gang, job, its_cause, logs)
+        ended: list[tuple[Call, record.Cause]] = [(call, None) for call in gang.calls.values()]
+        for call, its_cause in [*ended, (culprit, cause)] if culprit else ended:
+            self._end_attempt(gang, call, its_cause)
+            self.verdicts.on_gang_gone(gang, call, its_cause, logs)
         self._retrials.begin_trials(gang)
         self._timeline.follow(gang)
 
-    def _end_attempt(self, gang: GangRecord, job: Job, cause: record.Cause) -> None:
-        job.gang = None
-        self._restarts.note_attempt(job, gang, cause)
+    def _end_attempt(self, gang: GangRecord, call: Call, cause: record.Cause) -> None:
+        call.gang = None
+        self._restarts.note_attempt(call, gang, cause)
         if gang.holdings:
             gang.holdings.clear()
             self._events += [e.Holding(gang.id, node, 0) for node in gang.slots]
 
-    def _judge_nodes(self, gang: GangRecord, job: Job) -> None:
-        for node in self.verdicts.nodes_to_set_aside(gang, job):
+    def _judge_nodes(self, gang: GangRecord, call: Call) -> None:
+        for node in self.verdicts.nodes_to_set_aside(gang, call):
             for other in [other for other in self.gangs.values() if node in other.slots]:
                 self._end(other, None)
             self._events.append(e.NodeLost(node))

@@ -13,8 +13,8 @@ from ranktide.orchestrator.scheduling.resources import Shape
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.system.processes import tail
 
-from ..calls.call import Job
-from ..calls.failure import Flaw
+from ..calls.call import Call
+from ..calls.failure import CallFailure
 from ..hangs.watchdog import Hang
 
 
@@ -34,8 +34,8 @@ class GangRecord:
     plan: p.GangPlan
     shape: Shape
     slots: dict[str, list[int]]  # by node
-    calls: dict[int, Job] = field(default_factory=dict)  # by ticket, oldest first
-    head: Job | None = None
+    calls: dict[int, Call] = field(default_factory=dict)  # by ticket, oldest first
+    head: Call | None = None
     head_since: float = 0
     ready: bool = False
     next_ticket: int = 1
@@ -92,27 +92,28 @@ def suspects(gang: GangRecord, cause: Cause) -> set[str]:
     return set(cause.nodes if isinstance(cause, Hang) and cause.nodes else gang.slots)
 
 
-def task_failure(folder: RunFolder, job: Job, failure: p.Failure) -> Flaw:
+def task_failure(folder: RunFolder, call: Call, failure: p.Failure) -> CallFailure:
     place = (
-        f"Raised by the task {job.plan.name} on rank {failure.rank}, host {failure.host}, "
-        f"attempt {job.attempt}."
+        f"Raised by the task {call.plan.name} on rank {failure.rank}, host {failure.host}, "
+        f"attempt {call.attempt}."
     )
-    log = folder.output(job.plan.name, job.number, job.attempt, failure.rank)
+    log = folder.output(call.plan.name, call.number, call.attempt, failure.rank)
     if failure.printed:
         place += f" Its output is in {encodable(log)}"
     texts = failure.summary, failure.traceback, place
-    return Flaw(FailureRecord(failure.exception, *texts, failure.permanent))
+    return CallFailure(FailureRecord(failure.exception, *texts, failure.permanent))
 
 
-def timeout(gang: GangRecord, job: Job, logs: dict[int, Path]) -> Flaw:
+def timeout(gang: GangRecord, call: Call, logs: dict[int, Path]) -> CallFailure:
     message = (
-        f"{job.plan.name} ran longer than its timeout of {job.plan.timeout_s:g} s on {gang.lead}, "
-        f"attempt {job.attempt}, and was stopped. Raise `timeout`, or find where it hangs."
+        f"{call.plan.name} ran longer than its timeout of {call.plan.timeout_s:g} s "
+        f"on {gang.lead}, attempt {call.attempt}, and was stopped. Raise `timeout`, or find "
+        "where it hangs."
     )
-    return Flaw(TaskTimeout(message + _quote(logs, 0)))
+    return CallFailure(TaskTimeout(message + _quote(logs, 0)))
 
 
-def loss(gang: GangRecord, job: Job, death: Death, logs: dict[int, Path]) -> Flaw:
+def loss(gang: GangRecord, call: Call, death: Death, logs: dict[int, Path]) -> CallFailure:
     words = gang.last_words
     if death.whole_node:
         what = f"lost the node {death.node}, which {death.whole_node}"
@@ -121,14 +122,14 @@ def loss(gang: GangRecord, job: Job, death: Death, logs: dict[int, Path]) -> Fla
     else:
         what = f"lost {'a rank' if death.rank is None else f'rank {death.rank}'} on {death.node}"
     message = (
-        f"{job.plan.name} {what}, on attempt {job.attempt} with restarts={job.plan.restarts}. "
+        f"{call.plan.name} {what}, on attempt {call.attempt} with restarts={call.plan.restarts}. "
         f"{words.ending if words else ''}"
     )
-    return Flaw(WorkerLost(message.strip() + _quote(logs, death.rank)))
+    return CallFailure(WorkerLost(message.strip() + _quote(logs, death.rank)))
 
 
-def name_logs(folder: RunFolder, gang: GangRecord, culprit: Job | None) -> dict[int, Path]:
-    """Give what dead ranks had printed to the job that they were running."""
+def name_logs(folder: RunFolder, gang: GangRecord, culprit: Call | None) -> dict[int, Path]:
+    """Give what dead ranks had printed to the call that they were running."""
     logs = {}
     for rank in range(gang.plan.processes):
         unnamed = folder.unnamed_output(gang.id, rank)

@@ -1,4 +1,4 @@
-"""What a job needs in order to start again at once, from its checkpoints in memory."""
+"""What a call needs in order to start again at once, from its checkpoints in memory."""
 
 import os
 from collections.abc import Iterable
@@ -8,8 +8,8 @@ from ranktide.orchestrator.scheduling import events as e
 from ranktide.orchestrator.scheduling.scheduler import Scheduler
 from ranktide.workers.protocol import messages as p
 
-from ..calls.call import Job, Stage
-from ..nodes.registry import Fleet
+from ..calls.call import Call, Stage
+from ..nodes.registry import NodeRegistry
 from ..streams.state import StreamState
 from .record import Cause, Death, GangRecord
 
@@ -17,30 +17,30 @@ FEWEST_FRESH_MEMBERS = 32
 
 
 class Restarts:
-    def __init__(self, folder: RunFolder, fleet: Fleet) -> None:
+    def __init__(self, folder: RunFolder, fleet: NodeRegistry) -> None:
         self._folder, self._fleet = folder, fleet
-        self._kept_room: dict[Job, int] = {}
+        self._kept_room: dict[Call, int] = {}
         self._refilled_by: dict[StreamState, int] = {}
-        self.starting_cold: set[Job] = set()
-        self._unclaimed: set[Job] = set()
-        self._ran_on: dict[Job, set[str]] = {}
+        self.starting_cold: set[Call] = set()
+        self._unclaimed: set[Call] = set()
+        self._ran_on: dict[Call, set[str]] = {}
 
-    def demand(self, job: Job, demand: e.Demand) -> e.Demand:
-        """For a job that has run before."""
-        if job.checkpointed_on:
-            demand = demand._replace(prefer=job.checkpointed_on)
-        elif job.failed_on:
-            demand = demand._replace(avoid=job.failed_on)
-        if job in self._kept_room:
-            writers = frozenset(plan.demand.kind for s in job.plan.reads for plan in s.sources)
+    def demand(self, call: Call, demand: e.Demand) -> e.Demand:
+        """For a call that has run before."""
+        if call.checkpointed_on:
+            demand = demand._replace(prefer=call.checkpointed_on)
+        elif call.failed_on:
+            demand = demand._replace(avoid=call.failed_on)
+        if call in self._kept_room:
+            writers = frozenset(plan.demand.kind for s in call.plan.reads for plan in s.sources)
             demand = demand._replace(resuming=True, displaces=writers)
-        if job.checkpointed_on:
-            self._plan_refill(job)
-        if behind := max((self._refilled_by.get(s, 0) for s in job.plan.writes), default=0):
+        if call.checkpointed_on:
+            self._plan_refill(call)
+        if behind := max((self._refilled_by.get(s, 0) for s in call.plan.writes), default=0):
             demand = demand._replace(behind=behind)
         return demand
 
-    def _plan_refill(self, reader: Job) -> None:
+    def _plan_refill(self, reader: Call) -> None:
         """A member that runs again takes its whole time, and may owe only a sample or two.
 
         So where the reader waits for a threshold, a wave of members that have not run goes first.
@@ -48,27 +48,27 @@ class Restarts:
         cpus = sum(link.node.cpus for link in self._fleet.nodes.values())
         for stream in reader.plan.reads:
             if stream.threshold > 1:
-                newest = max((m.job.number for m in stream.members() if m.job.attempt), default=0)
+                newest = max((m.call.number for m in stream.members() if m.call.attempt), default=0)
                 self._refilled_by[stream] = newest + max(cpus, FEWEST_FRESH_MEMBERS)
 
     def keeps_room(self, gang: GangRecord) -> bool:
-        """Whether the ending gang's slots are kept from others until its job is queued again."""
-        job = gang.head
-        if job and gang.shape.cpus and not (job.doomed or job.resolved):
-            if job.checkpointed_on or job.plan.reads or job.plan.demand.most:
-                self._kept_room[job] = gang.id
-        return job in self._kept_room
+        """Whether the ending gang's slots are kept from others until its call is queued again."""
+        call = gang.head
+        if call and gang.shape.cpus and not (call.doomed or call.resolved):
+            if call.checkpointed_on or call.plan.reads or call.plan.demand.most:
+                self._kept_room[call] = gang.id
+        return call in self._kept_room
 
-    def release(self, job: Job) -> list[e.Event]:
-        return [e.GangLost(self._kept_room.pop(job))] if job in self._kept_room else []
+    def release(self, call: Call) -> list[e.Event]:
+        return [e.GangLost(self._kept_room.pop(call))] if call in self._kept_room else []
 
     def release_unclaimed(self) -> list[e.Event]:
-        """Call it each tick. The book gets one in which to queue a job that has ended."""
+        """Call it each tick. The book gets one in which to queue a call that has ended."""
         earlier, self._unclaimed = self._unclaimed, {j for j in self._kept_room if j.gang is None}
-        late = [job for job in self._unclaimed if job.resolved or job in earlier]
-        return [event for job in late for event in self.release(job)]
+        late = [call for call in self._unclaimed if call.resolved or call in earlier]
+        return [event for call in late for event in self.release(call)]
 
-    def in_their_writers_way(self, gangs: Iterable[GangRecord], scheduler: Scheduler) -> list[Job]:
+    def in_their_writers_way(self, gangs: Iterable[GangRecord], scheduler: Scheduler) -> list[Call]:
         """Readers that hold what their writers need, since a node was lost or a wider one came."""
         readers = {
             reader: gang.id
@@ -84,21 +84,23 @@ class Restarts:
         self._kept_room |= readers
         return list(readers)
 
-    def note_attempt(self, job: Job, gang: GangRecord, cause: Cause) -> None:
+    def note_attempt(self, call: Call, gang: GangRecord, cause: Cause) -> None:
         """Call it as an attempt ends without a result."""
-        self.starting_cold.discard(job)
+        self.starting_cold.discard(call)
         died = isinstance(cause, Death) and not cause.whole_node
         # A bad standby would spend every restart. Without checkpoints nothing shows how far a
         # rank got, so only the last restart is kept from it.
-        suspect = not gang.holdings if job.checkpointed_on else job.losses + 1 >= job.plan.restarts
+        suspect = (
+            not gang.holdings if call.checkpointed_on else call.losses + 1 >= call.plan.restarts
+        )
         if died and gang.plan.standby and suspect:
-            self.starting_cold.add(job)
+            self.starting_cold.add(call)
         if len(self._fleet.nodes) > 1:  # it may have saved there, even if no word of that came
-            self._ran_on.setdefault(job, set()).update(gang.slots)
+            self._ran_on.setdefault(call, set()).update(gang.slots)
 
-    def holders(self, job: Job, gang: GangRecord) -> tuple[tuple[str, str, int], ...]:
+    def holders(self, call: Call, gang: GangRecord) -> tuple[tuple[str, str, int], ...]:
         nodes = [
-            self._fleet.nodes[n] for n in sorted(self._ran_on.get(job, ())) if n not in gang.slots
+            self._fleet.nodes[n] for n in sorted(self._ran_on.get(call, ())) if n not in gang.slots
         ]
         return tuple(
             (link.node.name, *link.hello.chunk_address)
@@ -107,13 +109,13 @@ class Restarts:
         )
 
     def forget_ended(self) -> None:
-        """A node that was cut off while the job went on may have come back with its memory."""
-        for job in [job for job in self._ran_on if job.resolved and job.stage is Stage.IDLE]:
-            if not job.members:  # a stream may run a member again
-                self.free_checkpoints(job, self._ran_on.pop(job))
+        """A node that was cut off while the call went on may have come back with its memory."""
+        for call in [call for call in self._ran_on if call.resolved and call.stage is Stage.IDLE]:
+            if not call.members:  # a stream may run a member again
+                self.free_checkpoints(call, self._ran_on.pop(call))
 
-    def free_checkpoints(self, job: Job, nodes: Iterable[str] | None = None) -> None:
-        directory = self._folder.task_checkpoints(job.plan.name, job.checkpoint_key or job.key)
+    def free_checkpoints(self, call: Call, nodes: Iterable[str] | None = None) -> None:
+        directory = self._folder.task_checkpoints(call.plan.name, call.checkpoint_key or call.key)
         for node in self._fleet.nodes if nodes is None else nodes:
             self._fleet.send(node, p.FreeCheckpoints(os.fsencode(directory)))
-        job.checkpointed_on = ()
+        call.checkpointed_on = ()

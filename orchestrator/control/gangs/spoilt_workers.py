@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ranktide.workers.protocol import messages as p
 
-from ..calls.call import Job, Plan, Stage
+from ..calls.call import Call, Plan, Stage
 from .record import GangRecord
 
 STRICT_TRIALS = 3
@@ -25,7 +25,7 @@ GOLDEN_RATIO = 0.618034  # its multiples fall in step with no pattern among the 
 
 
 class Suspect(NamedTuple):
-    job: Job
+    call: Call
     gang: GangRecord
     report: p.Failed
 
@@ -34,7 +34,7 @@ class Suspect(NamedTuple):
 class _Streak:
     """A worker's failures since its last success."""
 
-    last: Job
+    last: Call
     suspects: list[Suspect] = field(default_factory=list)
 
 
@@ -60,7 +60,7 @@ class _Evidence:
         self.origins.add(origin)
 
 
-class Retrials:
+class SpoiltWorkers:
     def __init__(
         self,
         charge: Callable[[Suspect], None],
@@ -69,63 +69,63 @@ class Retrials:
     ) -> None:
         """Each held failure ends in `charge` or `excuse`. `successes` counts those of a task."""
         self.streaks: dict[GangRecord, _Streak] = {}
-        self.trials: dict[Job, _Trial] = {}
-        """By the job whose next attempt needs a new worker."""
+        self.trials: dict[Call, _Trial] = {}
+        """By the call whose next attempt needs a new worker."""
         self._charge, self._excuse, self._successes = charge, excuse, successes
         self._evidence: defaultdict[str, _Evidence] = defaultdict(_Evidence)
 
-    def grant_leeway(self, jobs: list[Job], calls: list[p.Call]) -> None:
-        """The jobs are of one task."""
-        if jobs[0].plan.name in self._evidence:
-            leeway = self._leeway(jobs[0].plan)
-            for call in calls:
-                call.leeway = leeway
+    def grant_leeway(self, calls: list[Call], requests: list[p.CallRequest]) -> None:
+        """The calls are of one task."""
+        if calls[0].plan.name in self._evidence:
+            leeway = self._leeway(calls[0].plan)
+            for request in requests:
+                request.leeway = leeway
 
-    def holds_back(self, gang: GangRecord, job: Job, report: p.Failed) -> bool:
+    def holds_back(self, gang: GangRecord, call: Call, report: p.Failed) -> bool:
         """Hear of a failure on a worker of one process. If this is false, charge it."""
-        evidence = self._evidence[job.plan.name]
+        evidence = self._evidence[call.plan.name]
         if report.damaging:
-            successes = self._successes(job.plan.name)
+            successes = self._successes(call.plan.name)
             earlier = evidence.device_errors if successes == evidence.successes else 0
             evidence.device_errors, evidence.successes = earlier + 1, successes
-        if trial := self.trials.pop(job, None):
-            self._go_on(trial, job.plan, report.origin)
+        if trial := self.trials.pop(call, None):
+            self._go_on(trial, call.plan, report.origin)
         elif report.damaging and report.ticket == 1:
             evidence.confirm(report.origin)
-        streak = self.streaks.setdefault(gang, _Streak(job))
-        follows_another, streak.last = streak.last is not job, job
-        if not follows_another or report.failure.permanent or job.doomed or job.plan.servant:
+        streak = self.streaks.setdefault(gang, _Streak(call))
+        follows_another, streak.last = streak.last is not call, call
+        if not follows_another or report.failure.permanent or call.doomed or call.plan.servant:
             return False
-        streak.suspects.append(Suspect(job, gang, report))
+        streak.suspects.append(Suspect(call, gang, report))
         return True
 
-    def excuses_timeout(self, gang: GangRecord, job: Job) -> bool:
+    def excuses_timeout(self, gang: GangRecord, call: Call) -> bool:
         """A member that failed may have left a lock held, for the next one to wait on."""
         streak = self.streaks.get(gang)
-        if not streak or streak.last is job or streak.last.plan is not job.plan:
+        if not streak or streak.last is call or streak.last.plan is not call.plan:
             return False
-        self.trials[job] = _Trial("", [])
+        self.trials[call] = _Trial("", [])
         return True
 
-    def note_success(self, gang: GangRecord, job: Job) -> None:
-        if trial := self.trials.pop(job, None):
-            self._acquit(trial, job.plan)
+    def note_success(self, gang: GangRecord, call: Call) -> None:
+        if trial := self.trials.pop(call, None):
+            self._acquit(trial, call.plan)
         streak = self.streaks.pop(gang, None)
         for suspect in streak.suspects if streak else ():
             # The worker still works, so an error that the task is known to raise is its own.
-            known = suspect.report.origin in self._evidence[suspect.job.plan.name].origins
+            known = suspect.report.origin in self._evidence[suspect.call.plan.name].origins
             (self._charge if known else self._excuse)(suspect)
 
-    def abandon(self, job: Job) -> None:
-        """The job's attempt has ended in a way that says nothing about other calls."""
-        if trial := self.trials.pop(job, None):
+    def abandon(self, call: Call) -> None:
+        """The call's attempt has ended in a way that says nothing about other calls."""
+        if trial := self.trials.pop(call, None):
             for suspect in trial.waiting:
                 self._excuse(suspect)
 
     def abandon_unwanted(self) -> None:
-        """A job may be cancelled, or its stream paused, before its trial begins."""
-        for job in [job for job in self.trials if job.stage is Stage.IDLE]:
-            self.abandon(job)
+        """A call may be cancelled, or its stream paused, before its trial begins."""
+        for call in [call for call in self.trials if call.stage is Stage.IDLE]:
+            self.abandon(call)
 
     def doubted(self) -> list[GangRecord]:
         """The gangs from which failures are held back."""
@@ -137,7 +137,7 @@ class Retrials:
             return
         alike: defaultdict[tuple[str, str], list[Suspect]] = defaultdict(list)
         for suspect in streak.suspects:
-            alike[suspect.job.plan.name, suspect.report.origin].append(suspect)
+            alike[suspect.call.plan.name, suspect.report.origin].append(suspect)
         streak.suspects = []
         if gang.ending:
             del self.streaks[gang]
@@ -158,11 +158,11 @@ class Retrials:
         # The latest first: whichever call spoilt the worker, that one came after it.
         back = int(trial.failed * GOLDEN_RATIO % 1 * len(trial.waiting))
         suspect = trial.waiting.pop(-1 - back)
-        self.trials[suspect.job] = trial
+        self.trials[suspect.call] = trial
         self._excuse(suspect)
 
     def _go_on(self, trial: _Trial, plan: Plan, origin: str) -> None:
-        """The job on trial has failed again."""
+        """The call on trial has failed again."""
         if origin != trial.origin:
             return self._acquit(trial, plan)
         evidence = self._evidence[plan.name]

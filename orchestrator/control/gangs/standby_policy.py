@@ -6,32 +6,32 @@ from typing import TYPE_CHECKING
 from ranktide.workers.protocol import watchdog_messages as wm
 from ranktide.workers.protocol.base import Message
 
-from ..calls.call import Job
+from ..calls.call import Call
 
 if TYPE_CHECKING:
     from .record import GangRecord
 
 
-class Standbys:
+class StandbyPolicy:
     def __init__(self, broadcast: Callable[[Message], None]) -> None:
         self._broadcast = broadcast
         self._numbers: dict[tuple[int, int, bool], int] = {}
 
     def hear(self, gang: "GangRecord", message: wm.Imported) -> None:
-        job = gang.calls.get(message.ticket)
-        if job and job.plan.restarts and not job.plan.demand.shape.fresh:
-            number = self._numbers.setdefault(_kind(gang, job), len(self._numbers) + 1)
+        call = gang.calls.get(message.ticket)
+        if call and call.plan.restarts and not call.plan.demand.shape.fresh:
+            number = self._numbers.setdefault(_kind(gang, call), len(self._numbers) + 1)
             self._broadcast(wm.Prepare(number, message.imports))
 
-    def offer(self, gang: "GangRecord", job: Job) -> None:
-        """Call it with a new gang's first job, before the gang's plan has been sent.
+    def offer(self, gang: "GangRecord", call: Call) -> None:
+        """Call it with a new gang's first call, before the gang's plan has been sent.
 
         Only a task that has been seen to make those imports gets them made for it.
         """
-        if not job.plan.demand.shape.fresh:
-            gang.plan.standby = self._numbers.get(_kind(gang, job), 0)
+        if not call.plan.demand.shape.fresh:
+            gang.plan.standby = self._numbers.get(_kind(gang, call), 0)
 
 
-def _kind(gang: "GangRecord", job: Job) -> tuple[int, int, bool]:
+def _kind(gang: "GangRecord", call: Call) -> tuple[int, int, bool]:
     """As they load, libraries fix their numbers of threads, and look whether there is a GPU."""
-    return job.plan.definition.blobs[0].id, gang.plan.cpus_per_rank, bool(gang.shape.gpus)
+    return call.plan.definition.blobs[0].id, gang.plan.cpus_per_rank, bool(gang.shape.gpus)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranktide.common.text import joined
-from ranktide.workers.protocol.watchdog_messages import Finding, Program
+from ranktide.workers.protocol.watchdog_messages import Program, RankState
 
 MOST_NAMED = 8
 
@@ -46,7 +46,7 @@ class Frame(NamedTuple):
 @dataclass
 class RankView:
     node: str
-    finding: Finding
+    finding: RankState
     threads: list[list[Frame]]  # the main one first, each with its innermost frame first
 
 
@@ -221,7 +221,7 @@ class _Examination:
         ]
 
 
-def _last_collective(found: Finding) -> str:
+def _last_collective(found: RankState) -> str:
     if not found.last_collective:
         return "none of Ranktide's"
     text = f"number {found.collectives}, {found.last_collective}"

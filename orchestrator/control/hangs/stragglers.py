@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from statistics import median
 from typing import NamedTuple
 
-from ranktide.workers.protocol.watchdog_messages import Pulse
+from ranktide.workers.protocol.watchdog_messages import RankProgress
 
 WINDOW_S = 5.0
 WINDOWS = 4
@@ -24,10 +24,10 @@ class Slow(NamedTuple):
 
 class StragglerWatch:
     def __init__(self) -> None:
-        self._start: tuple[float, dict[int, Pulse]] | None = None
+        self._start: tuple[float, dict[int, RankProgress]] | None = None
         self._streaks: dict[int, list[tuple[float, float]]] = {}  # loss and length, by rank
 
-    def observe(self, now: float, pulses: Mapping[int, Pulse]) -> Slow | None:
+    def observe(self, now: float, pulses: Mapping[int, RankProgress]) -> Slow | None:
         """`pulses` holds the latest of every rank."""
         if self._start is None:
             self._start = now, dict(pulses)

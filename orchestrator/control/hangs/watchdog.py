@@ -17,8 +17,8 @@ from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol import watchdog_messages as wm
 from ranktide.workers.protocol.base import Message
 
-from ..calls.call import Job
-from ..calls.failure import Flaw
+from ..calls.call import Call
+from ..calls.failure import CallFailure
 from . import diagnosis
 from .stragglers import Slow, StragglerWatch
 
@@ -34,19 +34,19 @@ _ROOT = f"{ROOT}/"
 class Hang:
     ticket: int
     nodes: frozenset[str]  # those that the others waited for
-    flaw: Flaw
+    flaw: CallFailure
 
 
 @dataclass
 class _Case:
     ticket: int
-    pulses: dict[int, wm.Pulse] = field(default_factory=dict)  # by rank
+    pulses: dict[int, wm.RankProgress] = field(default_factory=dict)  # by rank
     nodes: dict[int, str] = field(default_factory=dict)
     stragglers: StragglerWatch = field(default_factory=StragglerWatch)
     examinations: dict[str, wm.Examined] | None = None  # by node, once they have been asked for
 
 
-def is_hung(pulses: Iterable[wm.Pulse], processes: int, limit_s: float) -> bool:
+def is_hung(pulses: Iterable[wm.RankProgress], processes: int, limit_s: float) -> bool:
     """One rank's progress is the task's, since the others may rightly be waiting for it."""
     pulses = list(pulses)
     if any(pulse.stopped_s >= limit_s for pulse in pulses):
@@ -58,7 +58,7 @@ def is_hung(pulses: Iterable[wm.Pulse], processes: int, limit_s: float) -> bool:
     return bool(pulses) and all(pulse.quiet_s >= limit_s + margin_s for pulse in pulses)
 
 
-def starves_itself(pulses: Collection[wm.Pulse], processes: int, limit_s: float) -> bool:
+def starves_itself(pulses: Collection[wm.RankProgress], processes: int, limit_s: float) -> bool:
     """A reader's rank that keeps the GIL answers no writer, so the others wait in vain."""
     return (
         len(pulses) == processes
@@ -68,7 +68,7 @@ def starves_itself(pulses: Collection[wm.Pulse], processes: int, limit_s: float)
     )
 
 
-class Vigil:
+class HangWatchdog:
     def __init__(
         self, folder: RunFolder, send: Callable[[str, Message], None], notice: Callable[[str], None]
     ) -> None:
@@ -76,32 +76,34 @@ class Vigil:
         self._cases: WeakKeyDictionary[GangRecord, _Case] = WeakKeyDictionary()
         self._told_slow: set[tuple[str, frozenset[str]]] = set()
 
-    def hear(self, gang: "GangRecord", node: str, message: wm.Pulses | wm.Examined) -> Hang | None:
+    def hear(
+        self, gang: "GangRecord", node: str, message: wm.GangProgress | wm.Examined
+    ) -> Hang | None:
         """Give the hang for which the gang must end, once it has been examined."""
-        if gang.ending or (job := gang.head) is None:
+        if gang.ending or (call := gang.head) is None:
             return None
         ticket, case = next(iter(gang.calls)), self._cases.get(gang)
         if case is None or case.ticket != ticket:
             case = self._cases[gang] = _Case(ticket)
-        if case.examinations is None and isinstance(message, wm.Pulses):
-            self._take_pulses(gang, job, case, node, message.pulses)
+        if case.examinations is None and isinstance(message, wm.GangProgress):
+            self._take_pulses(gang, call, case, node, message.pulses)
         elif case.examinations is not None and isinstance(message, wm.Examined):
             case.examinations[node] = message
             if len(case.examinations) == len(gang.slots):
-                return self._conclude(job, ticket, case.examinations)
+                return self._conclude(call, ticket, case.examinations)
         return None
 
-    def reconsider(self, job: Job, failed: p.Failed) -> Hang | None:
+    def reconsider(self, call: Call, failed: p.Failed) -> Hang | None:
         """Ranks that a collective finds out of step would have hung under any other library."""
         failure = failed.failure
-        if not (job.plan.stall_timeout_s and failure.out_of_step):
+        if not (call.plan.stall_timeout_s and failure.out_of_step):
             return None
-        opening = f"{job.plan.name}'s ranks fell out of step on attempt {job.attempt}."
-        flaw = self._publish(job, f"{opening} {failure.summary}", failure.traceback)
+        opening = f"{call.plan.name}'s ranks fell out of step on attempt {call.attempt}."
+        flaw = self._publish(call, f"{opening} {failure.summary}", failure.traceback)
         return Hang(failed.ticket, frozenset(), flaw)
 
     def _take_pulses(
-        self, gang: "GangRecord", job: Job, case: _Case, node: str, pulses: list[wm.Pulse]
+        self, gang: "GangRecord", call: Call, case: _Case, node: str, pulses: list[wm.RankProgress]
     ) -> None:
         for pulse in pulses:
             if pulse.ticket == case.ticket or pulse.stopped_s:
@@ -111,23 +113,23 @@ class Vigil:
         # Judging at every node's word would take time in the square of their number.
         if node != gang.lead and not any(pulse.stopped_s for pulse in pulses):
             return
-        limit_s, processes = job.plan.stall_timeout_s, gang.plan.processes
+        limit_s, processes = call.plan.stall_timeout_s, gang.plan.processes
         judged = case.pulses.values(), processes, limit_s
         # A task that also writes may be waiting for room, and its other ranks rightly for that.
-        only_reads = job.plan.reads and not job.plan.writes
+        only_reads = call.plan.reads and not call.plan.writes
         if limit_s and (is_hung(*judged) or (only_reads and starves_itself(*judged))):
             case.examinations = {}
             for name in gang.slots:
                 self._send(name, wm.Examine(gang.id))
         elif len(case.pulses) == processes > 1:
             if slow := case.stragglers.observe(time.monotonic(), case.pulses):
-                self._report_slow(job, case, slow)
+                self._report_slow(call, case, slow)
 
-    def _report_slow(self, job: Job, case: _Case, slow: Slow) -> None:
+    def _report_slow(self, call: Call, case: _Case, slow: Slow) -> None:
         nodes = frozenset(case.nodes[rank] for rank in slow.ranks)
-        if (job.plan.name, nodes) in self._told_slow:
+        if (call.plan.name, nodes) in self._told_slow:
             return
-        self._told_slow.add((job.plan.name, nodes))
+        self._told_slow.add((call.plan.name, nodes))
         ranks = diagnosis.name_ranks((rank, case.nodes[rank]) for rank in slow.ranks)
         advice = "Check that the work is shared evenly."
         if all(rank in slow.ranks for rank, node in case.nodes.items() if node in nodes):
@@ -136,11 +138,11 @@ class Vigil:
                 f"or exclude {','.join(sorted(nodes))} with -x."
             )
         self._notice(
-            f"{job.plan.name} is held back by {ranks}: the other ranks have spent "
+            f"{call.plan.name} is held back by {ranks}: the other ranks have spent "
             f"{slow.loss:.0%} of the last {slow.seconds:.0f} s waiting. {advice}"
         )
 
-    def _conclude(self, job: Job, ticket: int, examinations: dict[str, wm.Examined]) -> Hang:
+    def _conclude(self, call: Call, ticket: int, examinations: dict[str, wm.Examined]) -> Hang:
         ranks = [
             diagnosis.RankView(node, found, diagnosis.parse_stacks(found.stacks, linecache.getline))
             for node, examined in examinations.items()
@@ -149,21 +151,23 @@ class Vigil:
         programs = [(node, one) for node, found in examinations.items() for one in found.programs]
         nodes, text = diagnosis.diagnose(ranks, programs, ticket, _ROOT)
         opening = (
-            f"{job.plan.name} made no progress for {job.plan.stall_timeout_s:g} s on attempt "
-            f"{job.attempt}."
+            f"{call.plan.name} made no progress for {call.plan.stall_timeout_s:g} s on attempt "
+            f"{call.attempt}."
         )
         details = diagnosis.report(ranks, programs, ticket, _ROOT)
-        return Hang(ticket, nodes, self._publish(job, f"{opening} {text}", details))
+        return Hang(ticket, nodes, self._publish(call, f"{opening} {text}", details))
 
-    def _publish(self, job: Job, summary: str, details: str) -> Flaw:
-        path = self._folder.output(job.plan.name, job.number, job.attempt, 0)
+    def _publish(self, call: Call, summary: str, details: str) -> CallFailure:
+        path = self._folder.output(call.plan.name, call.number, call.attempt, 0)
         path = path.with_name(path.name.replace(".rank0.", ".hang."))
         with suppress(OSError):  # a full disk must not stop the restart
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(f"{summary}\n\n{details}\n", "utf-8", "backslashreplace")
             summary += f" The stacks are in {path}"
         summary = encodable(summary)
-        if job.losses < job.plan.restarts:
+        if call.losses < call.plan.restarts:
             self._notice(f"{summary}\nIt starts again.")
         remedy = "If it was only slow, raise `stall_timeout`, or call context().progress()."
-        return Flaw(TaskHung(f"{summary}\nIts restarts={job.plan.restarts} are used up. {remedy}"))
+        return CallFailure(
+            TaskHung(f"{summary}\nIts restarts={call.plan.restarts} are used up. {remedy}")
+        )

@@ -23,7 +23,7 @@ class _Absence:
     wait_s: float = 0
 
 
-class Replacements:
+class AgentRespawner:
     """A node that was only cut off still has its agent, and a second one there leaves at once."""
 
     def __init__(

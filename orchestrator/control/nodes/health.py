@@ -1,4 +1,4 @@
-"""Finds nodes that keep failing jobs which then succeed elsewhere."""
+"""Finds nodes that keep failing calls which then succeed elsewhere."""
 
 from collections import Counter
 from collections.abc import Collection

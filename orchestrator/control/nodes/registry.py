@@ -30,7 +30,7 @@ from ranktide.workers.system.processes import kill_marked
 
 from ..calls.call import Blob
 from ..gangs.record import GangRecord
-from .agent_respawn import Replacements
+from .agent_respawn import AgentRespawner
 
 MOST_LOCAL_RESTARTS = 5
 MOST_BATCH_BYTES = 64 << 20
@@ -39,7 +39,7 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[p.ToController]).decode
 
 
-class Gone(NamedTuple):
+class NodeGone(NamedTuple):
     why: str
     for_good: bool
 
@@ -59,7 +59,7 @@ class NodeLink:
     outbox: list[Message] = field(default_factory=list)
 
 
-class Fleet:
+class NodeRegistry:
     def __init__(self, folder: RunFolder, venue: Venue, cwd: bytes, node_timeout_s: float) -> None:
         self.nodes = {node.name: NodeLink(node, order) for order, node in enumerate(venue.nodes)}
         self.ready = False
@@ -71,10 +71,10 @@ class Fleet:
         self._restarts = 0
         # Later changes to the environment go with the calls that are submitted after them.
         self._start_agents = partial(AgentProcess, folder, venue, dict(os.environ))
-        self._replacements = Replacements(self._start_agents, node_timeout_s)
+        self._replacements = AgentRespawner(self._start_agents, node_timeout_s)
         self._first_step_ended = False
         allocation = pickle.dumps(venue.allocation) if venue.allocation else None
-        self._site = p.Site(
+        self._site = p.LaunchSettings(
             os.fsencode(folder.root),
             folder.start,
             cwd,
@@ -91,7 +91,7 @@ class Fleet:
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.socket, port = zmq_link.listen(self._context, secret, bind)
         self._marker = secrets.token_hex(8)
-        orders = p.AgentOrders(
+        orders = p.AgentSettings(
             marker=self._marker,
             hosts=hosts,
             port=port,
@@ -110,7 +110,7 @@ class Fleet:
             self._context.destroy()
             raise
 
-    def received(self) -> Iterator[tuple[str, p.ToController | NodeUp | Gone]]:
+    def received(self) -> Iterator[tuple[str, p.ToController | NodeUp | NodeGone]]:
         while parts := zmq_link.receive(self.socket):
             identity, messages = parts[0], _decode(b"".join(parts[1:]))
             if isinstance(hello := messages[0], p.Hello):
@@ -122,7 +122,7 @@ class Fleet:
             else:
                 zmq_link.send(self.socket, _encode([p.Rejoin()]), [identity])
 
-    def overdue(self, elapsed_s: float) -> list[tuple[str, Gone]]:
+    def overdue(self, elapsed_s: float) -> list[tuple[str, NodeGone]]:
         """Call it right after `received`. Time in which we could not listen must not count."""
         exited = self._agents.has_exited()
         if exited and not self.ready:
@@ -215,13 +215,17 @@ class Fleet:
                 [names[device] if device < len(names) else str(device) for device in devices]
                 for devices in share.devices or [()] * share.ranks
             ]
-            berths.append(p.Berth(share.node, pinned, gpus, threads, not (each and shape.cpus)))
+            berths.append(
+                p.NodePlacement(share.node, pinned, gpus, threads, not (each and shape.cpus))
+            )
         plan = p.GangPlan(number, berths, threads, shape.command)
         for name in slots:
             self.send(name, p.StartGang(plan))
         return GangRecord(plan, shape, slots)
 
-    def assign(self, gang: GangRecord, first: int, calls: list[p.Call], blobs: list[Blob]) -> None:
+    def assign(
+        self, gang: GangRecord, first: int, calls: list[p.CallRequest], blobs: list[Blob]
+    ) -> None:
         ids = [blob.id for blob in blobs]
         for start, part in _parts(calls):
             message = p.Assign(gang.id, first + start, len(part), ids, msgspec.Raw(_encode(part)))
@@ -230,11 +234,11 @@ class Fleet:
                 for blob in blobs:
                     if blob.id not in node.blobs:
                         node.blobs.add(blob.id)
-                        self.send(name, p.Blob(blob.id, blob.data))
+                        self.send(name, p.BlobData(blob.id, blob.data))
                 self.send(name, message)
 
     def dismantle(self, gang: GangRecord, gently: bool) -> None:
-        # The launcher's last words are worth waiting for only if the job is about to fail.
+        # The launcher's last words are worth waiting for only if the call is about to fail.
         at_once = gang.head is not None and gang.head.losses < gang.head.plan.restarts
         for name, slots in gang.slots.items():
             self.nodes[name].free_slots += slots
@@ -258,7 +262,7 @@ class Fleet:
 
     def _greet(
         self, identity: bytes, hello: p.Hello
-    ) -> Iterator[tuple[str, p.Hello | NodeUp | Gone]]:
+    ) -> Iterator[tuple[str, p.Hello | NodeUp | NodeGone]]:
         node = self.nodes[hello.node]
         if node.identity:
             yield hello.node, self._give_up(node, "lost its connection to the controller")
@@ -278,7 +282,7 @@ class Fleet:
             )
         self._note_readiness()
 
-    def _give_up(self, node: NodeLink, why: str) -> Gone:
+    def _give_up(self, node: NodeLink, why: str) -> NodeGone:
         self._by_identity.pop(node.identity or b"", None)
         node.identity = None
         for_good = node.awaited = self._venue.allocation is not None
@@ -287,7 +291,7 @@ class Fleet:
         if not for_good and node.hello:
             self._replace_local_agent(node)
         self._note_readiness()
-        return Gone(why, for_good)
+        return NodeGone(why, for_good)
 
     def _replace_local_agent(self, node: NodeLink) -> None:
         self._restarts += 1
@@ -301,7 +305,7 @@ class Fleet:
         self.ready = all(node.state != "starting" for node in self.nodes.values())
 
 
-def _parts(calls: list[p.Call]) -> Iterator[tuple[int, list[p.Call]]]:
+def _parts(calls: list[p.CallRequest]) -> Iterator[tuple[int, list[p.CallRequest]]]:
     """No message may pass msgpack's 4 GiB."""
     start = size = 0
     for position, call in enumerate(calls):

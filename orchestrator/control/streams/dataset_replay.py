@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ranktide.common.index_set import IndexSet
 from ranktide.streams.buffers import Buffer
 from ranktide.streams.checks.finite_option import Finite
+from ranktide.streams.protocol.index_set import IndexSet
 from ranktide.streams.protocol.labels import first_of, width_of
 from ranktide.streams.samples import Array
 
@@ -17,7 +17,7 @@ from .state import StreamState
 class ReplayState(StreamState):
     """Member `m` of epoch `e` travels as `e * member_period + m`, so ledgers tell epochs apart.
 
-    It has no jobs, and holds nothing for each member or batch but its label.
+    It has no calls, and holds nothing for each member or batch but its label.
     """
 
     def __init__(

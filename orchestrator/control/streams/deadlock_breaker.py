@@ -3,8 +3,8 @@
 import time
 from collections import Counter
 
-from ..calls.call import Job
-from ..calls.table import Book
+from ..calls.call import Call
+from ..calls.table import CallTable
 from ..gangs.dispatcher import Dispatcher
 from ..gangs.record import GangRecord
 from .held_back import Deadlock, deadlock_flaw
@@ -13,13 +13,13 @@ from .state import StreamState
 
 PATIENCE_TICKS = 3
 UNRELATED_PATIENCE_TICKS = 60
-"""For queued jobs that no stream seems to need. The workflow may be about to feed the stream."""
+"""For queued calls that no stream seems to need. The workflow may be about to feed the stream."""
 MOST_EVICTIONS = 3
 REMINDER_TICKS = 15
 
 
 class Stalls:
-    def __init__(self, book: Book, dispatcher: Dispatcher) -> None:
+    def __init__(self, book: CallTable, dispatcher: Dispatcher) -> None:
         self._book, self._dispatcher = book, dispatcher
         self._ticks = 0
         self._moved_at = time.monotonic()
@@ -79,7 +79,7 @@ class Stalls:
         elif self._ticks >= UNRELATED_PATIENCE_TICKS or any(
             map(_awaits, dispatcher.queued.values())
         ):
-            self._evict(max((s.reader for s in starved if s.reader), key=lambda job: job.number))
+            self._evict(max((s.reader for s in starved if s.reader), key=lambda call: call.number))
 
     def _end_inquiries(self) -> None:
         """The workflow may be waiting for a writer before it submits the members in question."""
@@ -109,9 +109,9 @@ class Stalls:
             self._book.notice(f"The writers of {stream.name!r} give way until it is read again.")
             self._book.streams.pause(stream, True)
 
-    def _evict(self, reader: Job) -> None:
+    def _evict(self, reader: Call) -> None:
         self._ticks = 0
-        blocked = min(self._dispatcher.queued.values(), key=lambda job: job.number)
+        blocked = min(self._dispatcher.queued.values(), key=lambda call: call.number)
         self._evictions[reader.number, blocked.number] += 1
         if self._evictions[reader.number, blocked.number] > MOST_EVICTIONS:
             reason = f"cannot fit beside the running reader {reader.plan.name}. Allocate more."
@@ -124,8 +124,8 @@ class Stalls:
         self._dispatcher.stop(reader)
 
 
-def _waits(gang: GangRecord, job: Job) -> bool:
-    if isinstance(servant := job.plan.servant, Keeping):
+def _waits(gang: GangRecord, call: Call) -> bool:
+    if isinstance(servant := call.plan.servant, Keeping):
         return not servant.busy
     return gang.blocked_on is not None if servant else _awaited(gang) is not None
 
@@ -139,6 +139,6 @@ def _awaited(gang: GangRecord) -> StreamState | None:
     return None if stream.ended else stream  # then it waits only for its own ranks
 
 
-def _awaits(job: Job) -> bool:
-    """Whether a stream may be waiting for this job."""
-    return bool(job.members or job.plan.reads or getattr(job.sink, "_dependants", None))
+def _awaits(call: Call) -> bool:
+    """Whether a stream may be waiting for this call."""
+    return bool(call.members or call.plan.reads or getattr(call.sink, "_dependants", None))

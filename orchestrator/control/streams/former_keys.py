@@ -8,23 +8,25 @@ from collections.abc import Container, Iterator, Sequence
 
 from ranktide.orchestrator.keys.call_key import FormerKeys
 
-from ..calls.call import Job
+from ..calls.call import Call
 
 
-def possible_keys(jobs: Sequence[Job], claimed: Container[bytes]) -> Iterator[list[bytes]]:
-    """A key for each job: first as they are, then for each way that the options may have been."""
-    yield [job.key for job in jobs]
-    formers = [(job, job.former) for job in jobs if job.former]
+def possible_keys(calls: Sequence[Call], claimed: Container[bytes]) -> Iterator[list[bytes]]:
+    """A key for each call: first as they are, then for each way that the options may have been."""
+    yield [call.key for call in calls]
+    formers = [(call, call.former) for call in calls if call.former]
     # Work that other settings made is taken over only once the user has accepted it.
-    accepted = any(job.key in former.keys and _alters_results(former) for job, former in formers)
+    accepted = any(call.key in former.keys and _alters_results(former) for call, former in formers)
     new = {
-        job: former.keys
-        for job, former in formers
-        if job.key == former.present[0] and (accepted or not _alters_results(former))
+        call: former.keys
+        for call, former in formers
+        if call.key == former.present[0] and (accepted or not _alters_results(former))
     }
     for choice in range(max(map(len, new.values()), default=0)):
-        old = {job: keys[min(choice, len(keys) - 1)] for job, keys in new.items()}
-        yield [old[job] if job in old and old[job] not in claimed else job.key for job in jobs]
+        old = {call: keys[min(choice, len(keys) - 1)] for call, keys in new.items()}
+        yield [
+            old[call] if call in old and old[call] not in claimed else call.key for call in calls
+        ]
 
 
 def _alters_results(former: FormerKeys) -> bool:

@@ -1,4 +1,4 @@
-"""Which members of a kept stream are on disk, and the keeper job that puts them there.
+"""Which members of a kept stream are on disk, and the keeper call that puts them there.
 
 An attempt of a member is one *delivery* to the keeper, under a number of its own, so that attempts
 never mix. The keeper stores only the deliveries that it is told have succeeded. A member with a
@@ -22,25 +22,25 @@ from ranktide.streams.protocol.labels import first_of, name_of
 from ranktide.workers.protocol import stream_messages as sm
 
 from ..calls.call import Stage
-from ..calls.failure import Flaw
-from ..calls.internal_calls import Post, Servant
+from ..calls.failure import CallFailure
+from ..calls.internal_calls import InternalCall, InternalCallSpec
 from .held_back import holds_back
 from .state import Copy, Member, Phase, StreamState
 
 if TYPE_CHECKING:
-    from ..calls.table import Book
+    from ..calls.table import CallTable
 
 FIRST_SEAL_S = 5.0
 
 
 @dataclass(eq=False)
-class Shelf:
+class DatasetTarget:
     """Where and how a stream is kept. The workflow's thread waits on it."""
 
     directory: Path
     settings: Keep
     over: threading.Event = field(default_factory=threading.Event)
-    flaw: Flaw | None = None
+    flaw: CallFailure | None = None
 
     @property
     def losses(self) -> str:
@@ -48,8 +48,10 @@ class Shelf:
         return repr(self.settings.error) if self.settings.error else ""
 
 
-class Keeping(Servant):
-    def __init__(self, book: "Book", post: Post, stream: StreamState, shelf: Shelf) -> None:
+class Keeping(InternalCall):
+    def __init__(
+        self, book: "CallTable", post: InternalCallSpec, stream: StreamState, shelf: DatasetTarget
+    ) -> None:
         super().__init__(book, post)
         self.shelf = shelf
         self.owed: dict[Member, None] = {}
@@ -66,7 +68,7 @@ class Keeping(Servant):
     def _reset(self) -> None:
         """For a new keeper."""
         self._address = b""
-        self._orders = sm.Orders()
+        self._orders = sm.KeeperCommands()
         self._lots = 0
         self._unanswered = self._ending = self._hurried = False
         self._reopened = self._told_outdated = False
@@ -96,22 +98,22 @@ class Keeping(Servant):
 
     def judge(self, member: Member) -> None:
         """Find out whether the disk has this member, once that can be told."""
-        job, number = member.job, member.number
-        if number is None or not (job.keyed and self.listening and member in self.owed):
+        call, number = member.call, member.number
+        if number is None or not (call.keyed and self.listening and member in self.owed):
             return
-        if not job.resolved and any(read.phase is Phase.CHECKING for read in job.plan.reads):
+        if not call.resolved and any(read.phase is Phase.CHECKING for read in call.plan.reads):
             return
         # Samples count only beside the result of the same attempt.
         found = self._on_disk.get(number)
-        same = found and (found.key, found.width) == (self._key(member).hex(), job.count)
-        if job.resolved and same:
+        same = found and (found.key, found.width) == (self._key(member).hex(), call.count)
+        if call.resolved and same:
             del self.owed[member]
             self._note_stored(member)
         else:
             member.copy = Copy.WANTED
             if not self._reopened:
                 self._reopened = self._orders.reopen = True
-            self._make_way(number, number + job.count)
+            self._make_way(number, number + call.count)
         self._book.streams.touch(self._stream)  # it may be the last that the keeper waits for
 
     def destination(self, member: Member) -> sm.Destination | None:
@@ -119,14 +121,14 @@ class Keeping(Servant):
             return None
         member.carried_over = bool(member.delivery)
         member.delivery = member.delivery or next(self._deliveries)
-        attempt = member.job.attempt + 1
+        attempt = member.call.attempt + 1
         return sm.Destination([self._address], self._secret, member.delivery, attempt)
 
     def attempt_interrupted(self, member: Member) -> None:
-        demand = member.job.plan.demand
+        demand = member.call.plan.demand
         # Programs' samples are compared only in part, and other numbers of ranks not at all.
         comparable = not (demand.shape.command or demand.most or holds_back(member))
-        if not (member.job.checkpointed_on and comparable):
+        if not (member.call.checkpointed_on and comparable):
             self.end_delivery(member, succeeded=False)
 
     def note_difference(self, member: Member) -> None:
@@ -137,7 +139,7 @@ class Keeping(Servant):
                 "context().seed to make it repeatable."
             )
             self.end_delivery(member, succeeded=False)
-            self._book.dispatcher.stop(member.job)
+            self._book.dispatcher.stop(member.call)
 
     def end_delivery(self, member: Member, succeeded: bool) -> None:
         delivery, member.delivery = member.delivery, 0
@@ -149,11 +151,11 @@ class Keeping(Servant):
             member.copy = Copy.DELIVERED
             self._unsealed[member.number] = member
             # What was made while an input changed must match no later start.
-            trusted = member.job.plan.definition.inputs.untouched()
+            trusted = member.call.plan.definition.inputs.untouched()
             key = self._key(member) if trusted else secrets.token_bytes(16)
-            job = member.job
-            width = job.count if job.plan.batch else 0
-            self._orders.accept.append((delivery, member.number, width, key, job.parameters))
+            call = member.call
+            width = call.count if call.plan.batch else 0
+            self._orders.accept.append((delivery, member.number, width, key, call.parameters))
         else:
             self._orders.drop.append(delivery)
         self._book.streams.touch(self._stream)
@@ -168,7 +170,7 @@ class Keeping(Servant):
             self._orders.seal = self._hurried = True
             self._book.streams.touch(self._stream)
 
-    def abandon(self, flaw: Flaw) -> None:
+    def abandon(self, flaw: CallFailure) -> None:
         """The dataset stays incomplete. The keeper still stores the members that it has."""
         if self.active:
             self.active, self.shelf.flaw = False, flaw
@@ -176,18 +178,20 @@ class Keeping(Servant):
             self._orders.end = sm.Ending.INCOMPLETE
             if not self.listening:
                 self._stop()
-            if self.job is None:
+            if self.call is None:
                 self.shelf.over.set()
 
     def wind_up(self) -> None:
         """The run is about to end."""
         if self.active and not (self.listening and self._has_all()):
-            self._book.streams.endings.abort(self._stream, Flaw.cancellation("The run has ended."))
+            self._book.streams.endings.abort(
+                self._stream, CallFailure.cancellation("The run has ended.")
+            )
 
     def review(self) -> None:
         """Send the orders that have gathered. The keeper answers each lot before the next goes."""
-        stream, job = self._stream, self.job
-        if job is None or not self.listening or self._unanswered or self._ending:
+        stream, call = self._stream, self.call
+        if call is None or not self.listening or self._unanswered or self._ending:
             return
         orders = self._orders
         if self.active and self._has_all():
@@ -202,24 +206,24 @@ class Keeping(Servant):
                 )
             orders.set_aside += dropped
             orders.end = sm.Ending.COMPLETE
-        if orders != sm.Orders():
-            self._orders, self._unanswered = sm.Orders(), True
+        if orders != sm.KeeperCommands():
+            self._orders, self._unanswered = sm.KeeperCommands(), True
             self._ending = orders.end is not None
             self._lots += 1
             word = sm.StreamSupply(0, 0, stream.name, self._lots, None, False, b"", [])
             word.orders = encode(orders)
-            self._book.dispatcher.tell_reader(job, word)
+            self._book.dispatcher.tell_reader(call, word)
 
     # About the keeper.
 
     def report(self, message: sm.StreamReport) -> None:
         streams = self._book.streams
         match message:
-            case sm.Surveyed():
+            case sm.DatasetScanned():
                 self._address, self._surveyed = message.address, message.members
                 self._on_disk = {row.member: row for row in message.members}
                 streams.advance(self.owed)
-            case sm.Obeyed():
+            case sm.CommandsAck():
                 self._unanswered = False
             case sm.Sealed():
                 self._losses, self._hurried = 0, False
@@ -233,13 +237,13 @@ class Keeping(Servant):
         streams.touch(self._stream)
 
     def succeeded(self) -> None:
-        self.job, self.active = None, False
+        self.call, self.active = None, False
         self.shelf.over.set()
         self._book.streams.kept(self._stream)
 
     def interrupted(self) -> None:
         """The next keeper's survey says what this one has left."""
-        self.job = None
+        self.call = None
         if not self.active:
             return self._give_up_unsealed()
         self._book.notice(
@@ -256,8 +260,8 @@ class Keeping(Servant):
             member.copy = Copy.UNKNOWN
         self.start()
 
-    def failed(self, flaw: Flaw) -> None:
-        self.job = None
+    def failed(self, flaw: CallFailure) -> None:
+        self.call = None
         text = (
             f"The stream {self._stream.name!r} cannot be kept in {self.shelf.directory}: "
             f"{flaw.summary}\nWhat was kept so far is safe, and the same command goes on from it."
@@ -278,9 +282,9 @@ class Keeping(Servant):
 
     def _recall_writers(self) -> None:
         for member in self.owed:
-            if member.delivery or member.job.stage is Stage.QUEUED:
+            if member.delivery or member.call.stage is Stage.QUEUED:
                 member.delivery = 0
-                self._book.dispatcher.stop(member.job)
+                self._book.dispatcher.stop(member.call)
         self._book.streams.advance(self.owed)
 
     def _make_way(self, start: int, stop: int) -> None:
@@ -295,7 +299,7 @@ class Keeping(Servant):
 
     def _note_stored(self, member: Member) -> None:
         member.copy = Copy.STORED
-        self.stored += member.job.count
+        self.stored += member.call.count
 
     def _note_outdated(self) -> None:
         if not self._told_outdated:

@@ -1,4 +1,4 @@
-"""Supplies a stream's reader from disk, through loader jobs that each send a share of members."""
+"""Supplies a stream's reader from disk, through loader calls that each send a share of members."""
 
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -6,44 +6,48 @@ from typing import TYPE_CHECKING
 from ranktide.streams.protocol.labels import width_of
 from ranktide.workers.protocol import stream_messages as sm
 
-from ..calls.failure import Flaw
-from ..calls.internal_calls import Post, Servant
+from ..calls.failure import CallFailure
+from ..calls.internal_calls import InternalCall, InternalCallSpec
 from .state import Phase, StreamState
 
 if TYPE_CHECKING:
-    from ..calls.table import Book
+    from ..calls.table import CallTable
 
 SHARES = 64
 """A reader's progress advances a share at a time."""
 LARGEST_SHARE = 4096
 
 
-class Loader(Servant):
+class Loader(InternalCall):
     def __init__(
-        self, book: "Book", post: Post, stream: StreamState, source_of: Callable[[list[int]], bytes]
+        self,
+        book: "CallTable",
+        post: InternalCallSpec,
+        stream: StreamState,
+        source_of: Callable[[list[int]], bytes],
     ) -> None:
-        """`source_of` tells a loader job where some members lie."""
+        """`source_of` tells a loader call where some members lie."""
         super().__init__(book, post)
         self._stream = stream
         self._source_of = source_of
         self._share: list[int] = []
         self._epoch = 0
-        self._jobs = 0
+        self._calls = 0
 
     def review(self) -> None:
         stream = self._stream
         if self._epoch != stream.epoch:
             self._share = []
             self._stop()
-        if self.job or stream.phase is not Phase.FLOWING:
+        if self.call or stream.phase is not Phase.FLOWING:
             return
         self._epoch = stream.epoch
         size = min(LARGEST_SHARE, (stream.total or stream.enrolled) // SHARES + 1)
         self._share = self._share or _share(stream.to_load(), size)
         if self._share:
-            self._jobs += 1
+            self._calls += 1
             destinations = [
-                sm.Destination(stream.reader_addresses, stream.secret, n, attempt + self._jobs)
+                sm.Destination(stream.reader_addresses, stream.secret, n, attempt + self._calls)
                 for n, attempt in map(stream.begin_loading, self._share)
             ]
             source = self._source_of(self._share)
@@ -74,11 +78,11 @@ class Loader(Servant):
         self.interrupted()
 
     def interrupted(self) -> None:
-        self.job = None
+        self.call = None
         self._book.streams.touch(self._stream)
 
-    def failed(self, flaw: Flaw) -> None:
-        self.job = None
+    def failed(self, flaw: CallFailure) -> None:
+        self.call = None
         text = f"The stream {self._stream.name!r} cannot be supplied from disk: {flaw.summary}"
         self._book.streams.endings.abort_reader(self._stream, self._blame(text, flaw))
 

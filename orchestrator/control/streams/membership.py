@@ -44,10 +44,10 @@ class Roster:
         number, bounds = member.number, self._token.bounds
         assert number is not None
         if not self._token.covers(number):
-            stop = number + member.job.count
+            stop = number + member.call.count
             low, high = bisect_left(bounds, number), bisect_right(bounds, stop)
             bounds[low:high] = [number] * (1 - low % 2) + [stop] * (1 - high % 2)
-            self._digest ^= self._digest_of(member, member.job.key)
+            self._digest ^= self._digest_of(member, member.call.key)
 
     def inquire(
         self, stream: "StreamState", tokens: list[bytes], claimed: Container[bytes]
@@ -67,8 +67,8 @@ class Roster:
                         yield f"member {number} of the stream {stream.name!r} has been dropped"
                         return
                     covered.append(member)
-                    number += member.job.count
-            choices = possible_keys([member.job for member in covered], claimed)
+                    number += member.call.count
+            choices = possible_keys([member.call for member in covered], claimed)
             if token.digest not in (self._digest_of_all(covered, keys) for keys in choices):
                 yield f"members of the stream {stream.name!r} have changed"
                 return
@@ -82,7 +82,7 @@ class Roster:
 
     def _digest_of(self, member: "Member", key: bytes) -> int:
         # What a member makes of another stream depends on more than its own key.
-        upstream = self._this_start if member.job.plan.reads else b""
+        upstream = self._this_start if member.call.plan.reads else b""
         return xxh3_128_intdigest(key + upstream, member.number or 0)
 
 
@@ -100,4 +100,4 @@ class FixedRoster(Roster):
 
 
 def _is_known(member: "Member | None") -> bool:
-    return member is not None and (member.job.keyed or member.fate is not None)
+    return member is not None and (member.call.keyed or member.fate is not None)

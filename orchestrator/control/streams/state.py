@@ -14,13 +14,13 @@ from ranktide.streams.checks.finite_option import Finite
 from ranktide.streams.protocol.labels import first_of, label_for
 from ranktide.workers.protocol.stream_messages import Filled
 
-from ..calls.call import Job, Plan
+from ..calls.call import Call, Plan
 from .membership import Roster
 
 if TYPE_CHECKING:
     from ranktide.orchestrator.ensemble import Ensemble
 
-    from ..calls.failure import Flaw
+    from ..calls.failure import CallFailure
     from .keeper import Keeping
     from .loader import Loader
 
@@ -54,7 +54,7 @@ class Source:
     size: int | None
     ensemble: "Ensemble[Any, Any] | None"
     base: int | None = None  # unknown while an earlier source's size is
-    width: int = 1  # the items in each of its jobs but the last
+    width: int = 1  # the items in each of its calls but the last
     enrolled: int = 0  # items
     ended: bool = False
     members: list["Member"] = field(default_factory=list)
@@ -62,11 +62,11 @@ class Source:
 
 @dataclass(eq=False, slots=True)
 class Member:
-    """One job's place in a stream. A batch's stands for `job.count` members, from `number` on."""
+    """One call's place in a stream. A batch's stands for `call.count` members, from `number` on."""
 
     stream: "StreamState"
     source: Source
-    job: Job
+    call: Call
     fate: Fate | None = None  # FAILED or DROPPED, once it can never be supplied
     compared: bool = False
     bound_to: int = 0  # the reader's epoch that its running attempt sends to
@@ -91,17 +91,17 @@ class Member:
     @property
     def number(self) -> int | None:
         base = self.source.base
-        return None if base is None else base + self.job.first
+        return None if base is None else base + self.call.first
 
     @property
     def label(self) -> int:
         """What its samples travel under."""
-        return label_for(self.number or 0, self.job.count)
+        return label_for(self.number or 0, self.call.count)
 
     @property
     def key(self) -> bytes:
         """Empty for a member that reads another stream and has not ended."""
-        return self.job.lineage if self.job.plan.reads else self.job.key
+        return self.call.lineage if self.call.plan.reads else self.call.key
 
 
 class StreamState:
@@ -123,7 +123,7 @@ class StreamState:
         """Those of `owed` that are on disk, by label."""
         self.member_period = 0
         self.phase = Phase.NO_READER
-        self.reader: Job | None = None
+        self.reader: Call | None = None
         self.closed = False
         self.sources: dict[Plan, Source] = {}
         self.owed: dict[Member, None] = {}
@@ -137,8 +137,8 @@ class StreamState:
         self.has_ready_writer = False
         self.paused = False
         self.saves_at_stop = False
-        self.abort: Flaw | None = None
-        self.abort_if_wanted: Flaw | None = None
+        self.abort: CallFailure | None = None
+        self.abort_if_wanted: CallFailure | None = None
         self.epoch = 1
         self.secret = b""
         self.addresses: dict[int, bytes] = {}
@@ -228,23 +228,23 @@ class StreamState:
         self._unnumbered.append(source)
         self._number_sources()
 
-    def add_member(self, job: Job) -> Member:
-        source = self.sources[job.plan]
-        member = Member(self, source, job)
+    def add_member(self, call: Call) -> Member:
+        source = self.sources[call.plan]
+        member = Member(self, source, call)
         source.members.append(member)
         self.owed[member] = None
         if self.keep:
             self.keep.owed[member] = None
-        source.enrolled += job.count
-        self.enrolled += job.count
-        self._owed_count += job.count
+        source.enrolled += call.count
+        self.enrolled += call.count
+        self._owed_count += call.count
         return member
 
     def discharge(self, member: Member) -> None:
         """The reader's current attempt has it, or will never get it."""
         if member in self.owed:
             del self.owed[member]
-            self._owed_count -= member.job.count
+            self._owed_count -= member.call.count
 
     def end_source(self, source: Source) -> list[Source]:
         """Give the later sources that have their numbers now."""
@@ -268,14 +268,14 @@ class StreamState:
         self.paused = self.saves_at_stop = False
         self.loadable = {}
         self.owed = {member: None for member in self.members() if member.fate is None}
-        self._owed_count = sum(member.job.count for member in self.owed)
+        self._owed_count = sum(member.call.count for member in self.owed)
 
     def note_complete(self, start: int, stop: int) -> None:
         """The reader's checkpoint holds the members with these labels whole."""
         for label in range(start, stop):
             member = self.member(first_of(label))
             # One with no result must run for that.
-            if member and member.label == label and member.job.resolved:
+            if member and member.label == label and member.call.resolved:
                 self.discharge(member)
 
     def to_load(self) -> Iterator[int]:
@@ -285,7 +285,7 @@ class StreamState:
         """Give the label again, and the latest attempt that the reader may have seen."""
         member = self.loadable[label]
         self.roster.add(member)
-        return label, member.job.attempt
+        return label, member.call.attempt
 
     def loaded(self, labels: Sequence[int]) -> None:
         for label in labels:
@@ -298,7 +298,7 @@ class StreamState:
                 break
             if source.members or source.ended:
                 entries += bytes(source.base * _ENTRY - len(entries))
-                entries += b"".join(self._entry(m) * m.job.count for m in source.members)
+                entries += b"".join(self._entry(m) * m.call.count for m in source.members)
             if source.ended and source.size:
                 entries += (bytes([Fate.DROPPED]) + NO_KEY) * min(1, source.size - source.enrolled)
         return Ledger(self.total, bytes(entries))
@@ -316,13 +316,13 @@ class StreamState:
         """What became of this member for the recorded result; None if that had another here."""
         number, ledger = member.number, self.recorded
         assert number is not None
-        stop = number + member.job.count
+        stop = number + member.call.count
         if ledger.total is not None and stop > ledger.total:
             return None
         entries = ledger.members[number * _ENTRY : stop * _ENTRY]
         if not any(entries[::_ENTRY]):
             return Fate.UNKNOWN
-        if entries != (entry := entries[:_ENTRY]) * member.job.count:
+        if entries != (entry := entries[:_ENTRY]) * member.call.count:
             return None
         return Fate(entry[0]) if entry[1:] == member.key and entry[0] != Fate.DROPPED else None
 
@@ -336,7 +336,7 @@ class StreamState:
 
     def _entry(self, member: Member) -> bytes:
         fate = member.fate or (Fate.CUT_OFF if member in self.owed else Fate.SUPPLIED)
-        if fate is Fate.CUT_OFF and not member.job.keyed:
+        if fate is Fate.CUT_OFF and not member.call.keyed:
             return bytes(_ENTRY)
         return bytes([fate]) + member.key if member.key else bytes([Fate.DROPPED]) + NO_KEY
 

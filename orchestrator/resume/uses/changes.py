@@ -9,7 +9,7 @@ from ranktide.workers.protocol.use_messages import ABSENT
 
 from ..answers import Answers
 from ..journal import Journal
-from ..journal_reader import History
+from ..journal_reader import JournalReader
 from ..records import NO_KEY, Kind, UseRecord
 from .overwrites import Overwrites
 from .present import Environment, Present
@@ -52,7 +52,7 @@ class Changes:
 
     def __init__(
         self,
-        history: History,
+        history: JournalReader,
         journal: Journal,
         answers: Answers,
         present: Present,

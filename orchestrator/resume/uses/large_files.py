@@ -10,7 +10,7 @@ from ranktide.orchestrator.keys.user_modules import file_digest
 from ranktide.workers.uses.files import Stamp, stamp_of
 
 from ..journal import Journal
-from ..journal_reader import History
+from ..journal_reader import JournalReader
 from ..records import NO_KEY, FileDigest, Kind
 
 BACKGROUND_BYTES = 64 << 30
@@ -20,7 +20,7 @@ BACKGROUND_BYTES = 64 << 30
 class LargeFiles:
     """Any thread may use it."""
 
-    def __init__(self, history: History, journal: Journal) -> None:
+    def __init__(self, history: JournalReader, journal: Journal) -> None:
         self.digests = history.file_digests
         self._journal = journal
         self._wanted: set[Stamp] = set()

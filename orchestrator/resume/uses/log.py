@@ -12,7 +12,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.workers.protocol.use_messages import Use, Used
 
 from ..journal import Journal
-from ..journal_reader import History
+from ..journal_reader import JournalReader
 from ..records import NO_KEY, CallRecord, Kind, UseGroup, UseRecord
 from .large_files import LargeFiles
 from .overwrites import Overwrites
@@ -34,7 +34,7 @@ class UseLog:
         self,
         folder: RunFolder,
         cwd: Path,
-        history: History,
+        history: JournalReader,
         journal: Journal,
         large_files: LargeFiles,
         overwrites: Overwrites,

@@ -11,14 +11,14 @@ from pathlib import Path
 from xxhash import xxh3_128_digest
 
 from ..journal import Journal
-from ..journal_reader import History
+from ..journal_reader import JournalReader
 from ..records import Kind
 
 
 class Overwrites:
     """Any thread may use it."""
 
-    def __init__(self, cwd: Path, history: History, journal: Journal) -> None:
+    def __init__(self, cwd: Path, history: JournalReader, journal: Journal) -> None:
         self._cwd, self._journal = os.path.join(os.fsencode(cwd), b""), journal
         self._outputs = history.outputs
         self._overwritten = history.overwritten

@@ -13,7 +13,7 @@ from ranktide.orchestrator.control.hangs.diagnosis import (
 )
 from ranktide.orchestrator.control.hangs.stragglers import StragglerWatch
 from ranktide.orchestrator.control.hangs.watchdog import is_hung
-from ranktide.workers.protocol.watchdog_messages import Finding, Pulse
+from ranktide.workers.protocol.watchdog_messages import RankProgress, RankState
 
 ROOT = "/env/lib/python3.11/site-packages/ranktide/"
 
@@ -47,7 +47,7 @@ def judge(*ranks):
     views = [
         RankView(
             f"node{n}",
-            Finding(n, 100 + n, state, "", 1, returned, count, "barrier()" * bool(count), True),
+            RankState(n, 100 + n, state, "", 1, returned, count, "barrier()" * bool(count), True),
             [stack] if stack else [],
         )
         for n, (stack, state, count, returned) in enumerate(ranks)
@@ -97,7 +97,7 @@ def test_real_stacks_are_read_whatever_the_file_is_called(tmp_path):
 
 
 def quiet(seconds, stopped_s=0):
-    return Pulse(0, 1, seconds, stopped_s, 0, 0, 0)
+    return RankProgress(0, 1, seconds, stopped_s, 0, 0, 0)
 
 
 def test_a_task_hangs_when_all_ranks_are_quiet_or_one_is_stopped():
@@ -112,7 +112,7 @@ def first_report(shares_at, seconds=300):
     watch, totals = StragglerWatch(), [(0, 0)] * 4
     for now in range(seconds):
         totals = [(w + dw, e + de) for (w, e), (dw, de) in zip(totals, shares_at(now), strict=True)]
-        pulses = {n: Pulse(n, 1, 0, 0, 10 * now, *total) for n, total in enumerate(totals)}
+        pulses = {n: RankProgress(n, 1, 0, 0, 10 * now, *total) for n, total in enumerate(totals)}
         if slow := watch.observe(now, pulses):
             return slow
     return None

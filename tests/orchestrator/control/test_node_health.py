@@ -6,12 +6,12 @@ import pytest
 from ranktide.orchestrator.control.nodes.health import NodeHealth
 
 
-def set_aside(failure_rates, jobs, rng):
+def set_aside(failure_rates, calls, rng):
     """Retries run elsewhere, and in bursts."""
     health, accused, successes = NodeHealth(), set(), 0
     retries = deque()
-    for job in range(jobs):
-        burst = [retries.popleft() for _ in range(len(retries))] if job % 50 == 0 else []
+    for call in range(calls):
+        burst = [retries.popleft() for _ in range(len(retries))] if call % 50 == 0 else []
         for failed_on in [set(), *burst]:
             node = rng.choice(sorted(failure_rates.keys() - failed_on or failure_rates))
             if rng.random() < failure_rates[node]:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ranktide.orchestrator.control.calls.failure import Flaw
-from ranktide.orchestrator.control.calls.failure_groups import MOST_MESSAGES, Failures
+from ranktide.orchestrator.control.calls.failure import CallFailure
+from ranktide.orchestrator.control.calls.failure_groups import MOST_MESSAGES, FailureGroups
 from ranktide.orchestrator.monitoring.rates import Meter, Timing
 from ranktide.orchestrator.scheduling import events as e
 from ranktide.orchestrator.scheduling.resources import WHOLE_GPU, Shape
@@ -121,19 +121,21 @@ def test_time_left_leaves_out_warming_up_unless_every_call_has_to():
 
 
 def test_failures_of_endless_variety_take_bounded_room_and_all_count():
-    failures = Failures()
+    failures = FailureGroups()
     for n in range(1000):
         word = "".join(chr(ord("a") + int(digit)) for digit in str(n))
-        failures.group("solve", Flaw(type(word, (Exception,), {})(f"\udcff{word}"))).failed += 1
+        failures.group(
+            "solve", CallFailure(type(word, (Exception,), {})(f"\udcff{word}"))
+        ).failed += 1
     groups = failures.causes_first()
     assert len(groups) <= 2 * MOST_MESSAGES + 1 and sum(group.failed for group in groups) == 1000
     assert groups[1].message.encode() == rb"a: \udcffa"
 
 
 def test_a_failure_is_listed_before_the_many_that_it_caused():
-    failures, typo = Failures(), Flaw(KeyError("rte"))
-    failures.group("train", Flaw(RuntimeError("aborted"), typo)).failed += 1
-    failures.group("solve", Flaw(RuntimeError("no reader"), typo)).failed += 1000
+    failures, typo = FailureGroups(), CallFailure(KeyError("rte"))
+    failures.group("train", CallFailure(RuntimeError("aborted"), typo)).failed += 1
+    failures.group("solve", CallFailure(RuntimeError("no reader"), typo)).failed += 1000
     failures.group("solve", typo).failed += 1
     assert [group.message for group in failures.causes_first()] == [
         "KeyError: 'rte'",

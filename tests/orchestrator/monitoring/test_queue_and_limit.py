@@ -48,7 +48,7 @@ def test_a_run_stops_for_its_time_limit_while_slurm_gives_no_answer(monkeypatch)
     monkeypatch.setattr(time_limit, "PATIENCE_S", 0.01)
     allocation = SimpleNamespace(job_id="7", is_batch=False, end_time=time.time())
     venue = SimpleNamespace(allocation=allocation, warning_signal=signal.SIGUSR1)
-    watch = time_limit.Curfew(None, venue, 0, stops.put)
+    watch = time_limit.TimeLimitMonitor(None, venue, 0, stops.put)
     watch.start()
     try:
         assert stops.get(timeout=30).reason == "its time limit is near" and asked.wait(30)

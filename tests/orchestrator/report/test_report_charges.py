@@ -58,7 +58,7 @@ def test_a_trainer_with_every_gpu_pays_for_the_node_and_shares_it_with_solvers(
 
 
 CUT_SHORT = """
-    from ranktide.orchestrator.control import curfew
+    from ranktide.orchestrator.platforms import time_limit
 
     @task(timeout=1, retries=0)
     def slow():
@@ -74,7 +74,7 @@ CUT_SHORT = """
 
     @workflow
     def study(run: Run):
-        curfew.TERMINATION_GRACE_S = 1
+        time_limit.TERMINATION_GRACE_S = 1
         futures = [run.submit(slow), run.submit(stuck), run.submit(unfinished)]
         mark(" ".join(type(future.exception()).__name__ for future in futures[:2]))
         futures[2].result()

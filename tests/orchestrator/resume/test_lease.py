@@ -17,7 +17,7 @@ from ranktide.orchestrator.resume import lease
 def remote(tmp_path):
     folder = RunFolder(tmp_path, 1)
     folder.journal.mkdir()
-    folder.lease.write_bytes(msgspec.json.encode(lease.Holder(host="elsewhere", pid=1)))
+    folder.lease.write_bytes(msgspec.json.encode(lease.LeaseHolder(host="elsewhere", pid=1)))
     return folder
 
 

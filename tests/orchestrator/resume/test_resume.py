@@ -14,7 +14,7 @@ from studies import Study
 from ranktide.orchestrator import Run, RunError
 from ranktide.orchestrator.resume import lease, records
 from ranktide.orchestrator.resume.journal import Journal
-from ranktide.orchestrator.resume.journal_reader import History
+from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.status import Status
 from ranktide.workers.pickling import classes, values
 
@@ -179,7 +179,7 @@ def test_the_stored_run_folders_have_all_that_a_journal_can_hold(stored):
     assert {kind for segment in both for kind in kinds_in(segment)} == set(records.Kind)
     for function in (values.workflow_attribute, values.rebuild_exception, classes.set_state):
         assert any(function.__name__.encode() in segment.read_bytes() for segment in segments)
-    history = History(stored)
+    history = JournalReader(stored)
     ledgers = [one for key in history.ledger_counts for one in history.ledgers(key).values()]
     assert {fate for ledger in ledgers for fate in ledger.members[::17]} == set(records.Fate)
 
@@ -198,7 +198,7 @@ True 8 [0 1] 32 {'x': 1.0, 'mesh': 32}
 
 
 def test_a_run_folder_of_format_1_opens_whole(stored):
-    history = History(stored)
+    history = JournalReader(stored)
     assert not history.damage and history.reruns == {"square": 1}
     status = msgspec.json.decode((stored / "status.json").read_bytes(), type=Status)
     assert status.tasks["square"].done == 3

@@ -17,7 +17,7 @@ from ranktide.orchestrator.resume import records
 from ranktide.orchestrator.resume.answers import Answers
 from ranktide.orchestrator.resume.format_1 import Format1
 from ranktide.orchestrator.resume.journal import Journal
-from ranktide.orchestrator.resume.journal_reader import History
+from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.status import Status
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -98,7 +98,7 @@ class Starts:
     def __call__(self, key, alters=False, accept=False, former=(OLD,), atomic=False):
         self.count += 1
         folder = RunFolder(self.root, self.count)
-        history, journal = History(self.root), Journal(folder)
+        history, journal = JournalReader(self.root), Journal(folder)
         keys = FormerKeys(former, {"a setting": Addition(b"", alters)}, former)
         try:
             return Format1(folder, history, journal, Answers(accept)).key_for(

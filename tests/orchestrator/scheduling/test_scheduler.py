@@ -14,7 +14,7 @@ class World:
     def __init__(self, *nodes):
         self.scheduler = Scheduler()
         self.nodes = {node.name: node for node in nodes}
-        self.gangs = {}  # number to shape, placement and jobs
+        self.gangs = {}  # number to shape, placement and calls
         self.demands, self.queued = {}, set()
         self.started, self.finished, self.rejected = [], [], {}
         self.evicted, self.kept_rooms = [], {}
@@ -22,26 +22,26 @@ class World:
         self.events = list(nodes)
 
     def submit(self, demand, count=1):
-        jobs = list(range(len(self.demands), len(self.demands) + count))
-        self.demands |= dict.fromkeys(jobs, demand)
-        self.requeue(jobs)
-        return jobs[0]
+        calls = list(range(len(self.demands), len(self.demands) + count))
+        self.demands |= dict.fromkeys(calls, demand)
+        self.requeue(calls)
+        return calls[0]
 
-    def requeue(self, jobs):
-        self.queued.update(jobs)
-        self.events += [e.Submit(self.demands[job], [job]) for job in jobs]
+    def requeue(self, calls):
+        self.queued.update(calls)
+        self.events += [e.Submit(self.demands[call], [call]) for call in calls]
 
-    def withdraw(self, job):
-        self.queued.remove(job)
-        self.events.append(e.Withdraw(self.demands[job], job))
+    def withdraw(self, call):
+        self.queued.remove(call)
+        self.events.append(e.Withdraw(self.demands[call], call))
 
     def finish(self, gang, seconds=1.0):
         self.finished.append(self.gangs[gang][2].popleft())
         self.events.append(e.Finished(gang, 1, seconds))
 
     def give_back(self, gang):
-        jobs = self.gangs[gang][2]
-        returned = [jobs.pop() for _ in range(len(jobs) - 1)]
+        calls = self.gangs[gang][2]
+        returned = [calls.pop() for _ in range(len(calls) - 1)]
         if returned:
             self.events.append(e.Returned(gang, len(returned)))
             self.requeue(returned)
@@ -56,36 +56,36 @@ class World:
 
     def resume(self, gang, **changes):
         self.events.append(e.GangLost(gang))
-        jobs = self.kept_rooms.pop(gang)[2]
-        for job in jobs:
-            self.demands[job] = self.demands[job]._replace(resuming=True, **changes)
-        self.requeue(jobs)
+        calls = self.kept_rooms.pop(gang)[2]
+        for call in calls:
+            self.demands[call] = self.demands[call]._replace(resuming=True, **changes)
+        self.requeue(calls)
 
-    def layout_of(self, job):
-        return {share.node: share.ranks for share in self.gangs[self.gang_of(job)][1]}
+    def layout_of(self, call):
+        return {share.node: share.ranks for share in self.gangs[self.gang_of(call)][1]}
 
     def lose_node(self, name):
         self.events.append(e.NodeLost(name))
-        for gang, (_, placement, jobs) in list(self.gangs.items()):
+        for gang, (_, placement, calls) in list(self.gangs.items()):
             if any(share.node == name for share in placement):
                 del self.gangs[gang]
-                self.requeue(jobs)
+                self.requeue(calls)
                 self.events.append(e.Finished(gang, 1, 1.0))  # a late word from the dead
-        for gang, (shape, placement, jobs) in self.kept_rooms.items():
-            self.kept_rooms[gang] = shape, [s for s in placement if s.node != name], jobs
+        for gang, (shape, placement, calls) in self.kept_rooms.items():
+            self.kept_rooms[gang] = shape, [s for s in placement if s.node != name], calls
         return self.nodes.pop(name)
 
     def busy(self):
-        return [gang for gang, (_, _, jobs) in self.gangs.items() if jobs]
+        return [gang for gang, (_, _, calls) in self.gangs.items() if calls]
 
-    def gang_of(self, job):
-        return next(gang for gang, (_, _, jobs) in self.gangs.items() if job in jobs)
+    def gang_of(self, call):
+        return next(gang for gang, (_, _, calls) in self.gangs.items() if call in calls)
 
     def step(self, ticks=0):
         events, self.events = [*self.events, *[e.Tick()] * ticks], []
         for command in self.scheduler.step(events):
             self._obey(command)
-        if self.events:  # evicted jobs are back
+        if self.events:  # evicted calls are back
             self.step()
 
     def _obey(self, command):
@@ -94,27 +94,27 @@ class World:
                 self.launches += 1
                 self.gangs[gang] = (shape, placement, deque())
                 self._check_placement(shape, placement)
-            case e.Dispatch(gang, jobs):
+            case e.Dispatch(gang, calls):
                 shape, _, held = self.gangs[gang]
-                for job in jobs:
-                    asked = self.demands[job]
+                for call in calls:
+                    asked = self.demands[call]
                     assert asked.shape._replace(ranks=shape.ranks) == shape
                     assert asked.shape.ranks <= shape.ranks <= (asked.most or asked.shape.ranks)
-                    self.queued.remove(job)
-                held += jobs
-                self.started += jobs
+                    self.queued.remove(call)
+                held += calls
+                self.started += calls
                 assert len(held) == 1 or (shape.cpus and not shape.fresh)
             case e.Retire(gang):
                 assert not self.gangs.pop(gang)[2]
             case e.Evict(gang):
-                jobs = self.gangs.pop(gang)[2]
-                assert jobs and all(self.demands[job].kind == "writer" for job in jobs)
-                self.evicted += jobs
-                self.requeue(jobs)
-            case e.Reject(jobs, reason):
-                for job in jobs:
-                    self.queued.remove(job)
-                    self.rejected[job] = reason
+                calls = self.gangs.pop(gang)[2]
+                assert calls and all(self.demands[call].kind == "writer" for call in calls)
+                self.evicted += calls
+                self.requeue(calls)
+            case e.Reject(calls, reason):
+                for call in calls:
+                    self.queued.remove(call)
+                    self.rejected[call] = reason
 
     def _check_placement(self, shape, placement):
         assert sum(share.ranks for share in placement) == shape.ranks
@@ -162,7 +162,7 @@ def random_demand(rng):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_each_job_ends_once_and_nothing_is_handed_out_twice(seed):
+def test_each_call_ends_once_and_nothing_is_handed_out_twice(seed):
     rng = Random(seed)
     pools = ["even", "odd"]
     world = World(
@@ -209,7 +209,7 @@ def test_each_job_ends_once_and_nothing_is_handed_out_twice(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_endless_narrow_jobs_do_not_starve_a_wide_one(seed):
+def test_endless_narrow_calls_do_not_starve_a_wide_one(seed):
     rng = Random(seed)
     world = World(node("a"), node("b"), node("c"))
     world.submit(demand(), 12)
@@ -221,10 +221,10 @@ def test_endless_narrow_jobs_do_not_starve_a_wide_one(seed):
         if wide in world.started:
             return
         world.finish(rng.choice(world.busy()))
-    pytest.fail("The wide job never started.")
+    pytest.fail("The wide call never started.")
 
 
-def test_short_jobs_backfill_behind_a_long_one_and_then_give_way():
+def test_short_calls_backfill_behind_a_long_one_and_then_give_way():
     world = World(node())
     long = world.submit(demand())
     world.step()
@@ -240,12 +240,12 @@ def test_short_jobs_backfill_behind_a_long_one_and_then_give_way():
     assert world.started[-1] == wide
 
 
-def test_a_job_that_waits_for_a_gpu_leaves_the_other_cpus_in_use():
+def test_a_call_that_waits_for_a_gpu_leaves_the_other_cpus_in_use():
     world = World(node(gpus=1))
     world.submit(demand(gpus=WHOLE_GPU), 2)
     world.submit(demand(), 5)
     world.step()
-    assert len(world.busy()) == 3  # one CPU is kept for the second GPU job
+    assert len(world.busy()) == 3  # one CPU is kept for the second GPU call
 
 
 def test_priority_comes_before_age():
@@ -257,7 +257,7 @@ def test_priority_comes_before_age():
     assert world.started == [new, old]
 
 
-def test_short_jobs_are_prefetched_and_long_ones_are_not():
+def test_short_calls_are_prefetched_and_long_ones_are_not():
     for seconds, prefetches in [(1e-4, True), (1.0, False)]:
         world = World(node(cpus=1))
         world.submit(demand(), 1000)
@@ -267,7 +267,7 @@ def test_short_jobs_are_prefetched_and_long_ones_are_not():
         assert (len(world.gangs[1][2]) > 1) is prefetches
 
 
-def test_alternating_shapes_do_not_relaunch_for_every_job():
+def test_alternating_shapes_do_not_relaunch_for_every_call():
     world = World(node(cpus=2))
     for _ in range(200):
         world.submit(demand(1))
@@ -314,7 +314,7 @@ def test_a_restart_prefers_the_nodes_that_hold_its_checkpoint_and_waits_for_none
     assert (world.layout_of(blocker), world.layout_of(restart)) == ({"c": 1}, {"a": 1, "e": 1})
 
 
-def test_a_job_put_behind_others_waits_for_those_only():
+def test_a_call_put_behind_others_waits_for_those_only():
     world = World(node(cpus=1))
     world.submit(e.Demand(Shape(), behind=3))
     world.submit(demand(), 2)
@@ -330,12 +330,12 @@ def test_a_range_of_ranks_starts_as_wide_as_it_can_beside_its_writers():
     for partners, most, width in [(None, 20, 7), (None, 5, 5), ((Shape(2),), 20, 6)]:
         world = World(node("a"), node("b"))
         world.submit(demand())
-        job = world.submit(e.Demand(Shape(2), partners=partners, most=most))
+        call = world.submit(e.Demand(Shape(2), partners=partners, most=most))
         world.step()
-        assert sum(world.layout_of(job).values()) == width
+        assert sum(world.layout_of(call).values()) == width
 
 
-def test_a_restart_shrinks_keeps_its_slots_from_older_jobs_and_grows_again():
+def test_a_restart_shrinks_keeps_its_slots_from_older_calls_and_grows_again():
     world = World(*(node(name, 1) for name in "abc"))
     older = world.submit(demand())
     world.withdraw(older)
@@ -388,18 +388,18 @@ def test_a_reader_makes_way_when_its_writers_have_lost_their_node(fewest, at_onc
     assert world.scheduler.crowds_out(1, Shape())
 
 
-def test_jobs_that_take_no_slot_start_on_full_nodes_and_spread_over_them():
+def test_calls_that_take_no_slot_start_on_full_nodes_and_spread_over_them():
     world = World(node("a", 1), node("b", 1))
     world.submit(demand(), 2)
     world.submit(demand(2))
     world.step()
     first = world.submit(e.Demand(Shape(cpus=0), partners=()), 2)
     world.step()
-    assert [world.layout_of(job) for job in (first, first + 1)] == [{"a": 1}, {"b": 1}]
+    assert [world.layout_of(call) for call in (first, first + 1)] == [{"a": 1}, {"b": 1}]
     assert len(world.busy()) == 4
 
 
-def test_a_job_waits_for_a_node_only_while_it_may_return():
+def test_a_call_waits_for_a_node_only_while_it_may_return():
     for verdict, returns in [(node("b"), True), (e.NodeLost("b"), False)]:
         world = World(node("a"), node("b"))
         world.events.append(e.NodeLost("b", may_return=True))
@@ -436,8 +436,8 @@ def test_checkpoint_memory_is_not_handed_out():
         (Shape(5, pool="gpu"), "the pool 'gpu' has 4"),
     ],
 )
-def test_a_job_that_can_never_fit_is_told_what_is_short(shape, words):
+def test_a_call_that_can_never_fit_is_told_what_is_short(shape, words):
     world = World(node("a", pool="cpu"), node("b", gpus=2, pool="gpu"))
-    job = world.submit(e.Demand(shape))
+    call = world.submit(e.Demand(shape))
     world.step()
-    assert words in world.rejected[job]
+    assert words in world.rejected[call]

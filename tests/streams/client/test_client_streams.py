@@ -99,7 +99,7 @@ def test_strides_and_types(probe):
     assert np.array_equal(sample["inner"], grid[1:-1, 1:-1])
     assert np.array_equal(sample["reversed"], grid.ravel()[::-2])
     assert sample["émpty"].shape == (0, 4)
-    header = (HERE.parents[1] / "streams/client/ranktide.h").read_text()
+    header = (HERE.parents[2] / "streams/client/ranktide.h").read_text()
     enum = header[header.index("RANKTIDE_BOOL") : header.index("} ranktide_type")]
     for code, constant in enumerate(enum.replace("= 1", "").split(","), 1):
         field = sample[f"type{code}"]

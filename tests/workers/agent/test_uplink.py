@@ -2,7 +2,7 @@ import socket
 
 import zmq
 
-from ranktide.workers.agent.controller_link import Uplink
+from ranktide.workers.agent.controller_link import ControllerLink
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol import zmq_link
 
@@ -16,7 +16,7 @@ def test_an_agent_is_not_blocked_by_another_service_on_its_controllers_port():
     with zmq.Context() as context, socket.create_server(("127.0.0.1", 0)) as other:
         other.settimeout(30)
         url = f"tcp://127.0.0.1:{other.getsockname()[1]}"
-        uplink = Uplink(context, b"secret", url, patience_s=0)
+        uplink = ControllerLink(context, b"secret", url, patience_s=0)
         try:
             # A ZeroMQ server could answer before `connect` has returned. The client then reports
             # the drop too, but stays writable, so that `send` would have no cause to wait.

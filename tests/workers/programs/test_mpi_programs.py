@@ -153,7 +153,7 @@ def test_a_timeout_ends_the_whole_tree(run):
 def test_nothing_survives_a_killed_controller(tmp_path):
     sprawl = Sprawl()
     argv = [sys.executable, HERE / "command_job.py", "sprawl", sprawl.seconds, "2"]
-    env = os.environ | {"PYTHONPATH": str(HERE.parent)}
+    env = os.environ | {"PYTHONPATH": str(HERE.parents[1])}
     with subprocess.Popen(argv, cwd=tmp_path, env=env) as controller:
         try:
             sprawl.await_spread(2)

@@ -1,9 +1,9 @@
-from ranktide.workers.protocol.messages import Berth, GangPlan
+from ranktide.workers.protocol.messages import GangPlan, NodePlacement
 from ranktide.workers.rank.torchrun_env import Rendezvous
 
 
 def plan(*gpus_by_node):
-    berths = [Berth("node", [[]] * len(gpus), gpus, 1, False) for gpus in gpus_by_node]
+    berths = [NodePlacement("node", [[]] * len(gpus), gpus, 1, False) for gpus in gpus_by_node]
     return GangPlan(7, berths, cpus_per_rank=1, command=True)
 
 

@@ -10,7 +10,7 @@ import xxhash
 from studies import mark, marks
 
 from ranktide.orchestrator import Permanent, Run, RunError, statistics, task
-from ranktide.orchestrator.control.calls.key_lookup import Lookup
+from ranktide.orchestrator.control.calls.key_lookup import KeyLookup
 from ranktide.orchestrator.resume import lease
 from ranktide.orchestrator.resume.uses import present
 from ranktide.workers import context
@@ -182,7 +182,7 @@ def test_kept_members_and_their_reader_follow():
 
 
 def test_a_kept_stream_completes_when_its_keeper_is_ready_before_the_comparison(monkeypatch):
-    compare, held = Lookup._compare, []
+    compare, held = KeyLookup._compare, []
 
     def slowly(self, job):
         [stream] = job.plan.writes
@@ -196,5 +196,5 @@ def test_a_kept_stream_completes_when_its_keeper_is_ready_before_the_comparison(
             with run.stream("fields", keep=True) as fields:
                 run.submit(member, 0, fields.writer)
             assert fields.dataset(timeout=60)["u"][:].tolist() == [1]
-        monkeypatch.setattr(Lookup, "_compare", slowly)
+        monkeypatch.setattr(KeyLookup, "_compare", slowly)
     assert len(held) == len(marks("marks")) == 1

@@ -12,7 +12,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.keys.inputs import InputLog, Inputs
 from ranktide.orchestrator.resume.answers import Answers
 from ranktide.orchestrator.resume.journal import Journal
-from ranktide.orchestrator.resume.journal_reader import History
+from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.uses import large_files
 from ranktide.workers.uses.arguments import data_files_named_by, existing, texts_in
 from ranktide.workers.uses.caches import Caches
@@ -202,7 +202,7 @@ class Starts:
 
     def __call__(self, name):
         self.count += 1
-        history = History(self.root / "run")
+        history = JournalReader(self.root / "run")
         journal = Journal(RunFolder(self.root / "run", self.count))
         log = InputLog(history, journal, Answers(), large_files.LargeFiles(history, journal))
         inputs = Inputs("solve", [name], self.root, log)

@@ -6,7 +6,7 @@ import pytest
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.resume.journal import Journal
-from ranktide.orchestrator.resume.journal_reader import History
+from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.uses.overwrites import Overwrites
 
 FIRST, SECOND = b"1" * 16, b"2" * 16
@@ -19,7 +19,7 @@ def start(tmp_path):
 
     @contextmanager
     def start():
-        history, journal = History(tmp_path), Journal(RunFolder(tmp_path, next(numbers)))
+        history, journal = JournalReader(tmp_path), Journal(RunFolder(tmp_path, next(numbers)))
         yield Overwrites("/study", history, journal)
         journal.flush(), journal.close(), history.close()
 

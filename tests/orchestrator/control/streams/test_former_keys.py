@@ -9,26 +9,26 @@ from ranktide.orchestrator.keys.additions import Addition
 from ranktide.orchestrator.keys.call_key import FormerKeys
 
 
-class Job(SimpleNamespace):
+class Call(SimpleNamespace):
     __hash__ = object.__hash__
 
 
-def job(name, key="new", alters_results=False):
+def call(name, key="new", alters_results=False):
     keys = (f"{name} finite", f"{name} plain")
     former = FormerKeys(keys, {"a setting": Addition(b"", alters_results)}, (f"{name} new", ""))
-    return Job(key=f"{name} {key}", former=former)
+    return Call(key=f"{name} {key}", former=former)
 
 
 @pytest.mark.parametrize(
-    ("jobs", "claimed", "is_possible"),
+    ("calls", "claimed", "is_possible"),
     [
-        ([job("a"), job("b")], [], True),
-        ([job("a", "plain"), job("b")], ["a plain"], True),
-        ([job("a"), job("b")], ["a plain"], False),  # other settings have taken that key
-        ([job("a"), job("b", "changed")], [], False),
-        ([job("a", alters_results=True), job("b", alters_results=True)], [], False),
-        ([job("a", "plain", True), job("b", alters_results=True)], ["a plain"], True),
+        ([call("a"), call("b")], [], True),
+        ([call("a", "plain"), call("b")], ["a plain"], True),
+        ([call("a"), call("b")], ["a plain"], False),  # other settings have taken that key
+        ([call("a"), call("b", "changed")], [], False),
+        ([call("a", alters_results=True), call("b", alters_results=True)], [], False),
+        ([call("a", "plain", True), call("b", alters_results=True)], ["a plain"], True),
     ],
 )
-def test_only_members_that_have_not_changed_count_under_their_old_keys(jobs, claimed, is_possible):
-    assert (["a plain", "b plain"] in possible_keys(jobs, claimed)) == is_possible
+def test_only_members_that_have_not_changed_count_under_their_old_keys(calls, claimed, is_possible):
+    assert (["a plain", "b plain"] in possible_keys(calls, claimed)) == is_possible

@@ -23,10 +23,11 @@ from support import wait_until
 SAMPLES = 12
 STUDY = """
     import numpy as np
-    from ranktide.orchestrator.control import curfew, keeping
+    from ranktide.orchestrator.control.streams import keeper
+    from ranktide.orchestrator.platforms import time_limit
 
-    keeping.FIRST_SEAL_S = {first_seal_s}
-    curfew.TERMINATION_GRACE_S = 100
+    keeper.FIRST_SEAL_S = {first_seal_s}
+    time_limit.TERMINATION_GRACE_S = 100
 
     def solve(n, out):
         mark(n)
@@ -291,9 +292,9 @@ def test_a_full_disk_gives_a_clear_error_and_a_resume_completes(tmp_path):
 
 
 NODE_STUDY = """
-    from ranktide.orchestrator.control import keeping
+    from ranktide.orchestrator.control.streams import keeper
 
-    keeping.FIRST_SEAL_S = 0
+    keeper.FIRST_SEAL_S = 0
 
     def solve(n, out):
         mark(n)

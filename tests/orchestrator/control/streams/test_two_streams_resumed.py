@@ -2,9 +2,9 @@ import pytest
 from studies import Study
 
 STUDY = """
-    from ranktide.orchestrator.control import keeping
+    from ranktide.orchestrator.control.streams import keeper
 
-    keeping.FIRST_SEAL_S = 1000
+    keeper.FIRST_SEAL_S = 1000
 
     def solve(n, kept, unkept):
         if n == 3:

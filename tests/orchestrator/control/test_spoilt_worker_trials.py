@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import pytest
 
 from ranktide.orchestrator.control.calls.call import Stage
-from ranktide.orchestrator.control.gangs.spoilt_workers import STRICT_TRIALS, Retrials, Suspect
+from ranktide.orchestrator.control.gangs.spoilt_workers import STRICT_TRIALS, SpoiltWorkers, Suspect
 from ranktide.workers.errors import CommandFailed
 from ranktide.workers.pickling.results import describe_failure
 from ranktide.workers.protocol import messages as p
-from ranktide.workers.reuse.health import Fitness, is_device_error
+from ranktide.workers.reuse.health import WorkerHealth, is_device_error
 
 
 class Thing(SimpleNamespace):
@@ -26,10 +26,10 @@ class Simulation:
 
     def __init__(self, function, count, retries=0):
         plan = Thing(name="task", retries=retries, servant=None)
-        self.jobs = [Thing(number=n + 1, plan=plan, doomed=False) for n in range(count)]
+        self.calls = [Thing(number=n + 1, plan=plan, doomed=False) for n in range(count)]
         self.queue, self.done, self.launches = list(range(count)), set(), 0
         self.charges, self.runs = Counter(), Counter()
-        self.retrials = Retrials(self.charge, self.excuse, lambda _: len(self.done))
+        self.retrials = SpoiltWorkers(self.charge, self.excuse, lambda _: len(self.done))
         self.gang = None
         while self.queue:
             self.attempt(function, heapq.heappop(self.queue))
@@ -39,29 +39,29 @@ class Simulation:
         assert sorted([*self.done, *self.failed]) == list(range(count))
 
     def attempt(self, function, item):
-        job, retrials = self.jobs[item], self.retrials
-        if job in retrials.trials:
+        call, retrials = self.calls[item], self.retrials
+        if call in retrials.trials:
             self.replace()
         if self.gang is None:
-            self.gang, self.fitness = Thing(ending=False, state={}, tickets=0), Fitness("cpu")
+            self.gang, self.fitness = Thing(ending=False, state={}, tickets=0), WorkerHealth("cpu")
             self.launches += 1
         self.gang.tickets += 1
         self.runs[item] += 1
-        call = Thing(number=job.number, leeway=None)
-        retrials.grant_leeway([job], [call])
+        request = Thing(number=call.number, leeway=None)
+        retrials.grant_leeway([call], [request])
         try:
             function(item, self.gang.state)
         except Exception as error:
             report = p.Failed(self.gang.tickets, describe_failure(error, 0), 0.001)
-            self.fitness.note_failure(call, error, report)
-            if not retrials.holds_back(self.gang, job, report):
-                self.charge(Suspect(job, self.gang, report))
+            self.fitness.note_failure(request, error, report)
+            if not retrials.holds_back(self.gang, call, report):
+                self.charge(Suspect(call, self.gang, report))
             return
         self.fitness.note_success()
         if self.fitness.damaged:
             return heapq.heappush(self.queue, item)
         self.done.add(item)
-        retrials.note_success(self.gang, job)
+        retrials.note_success(self.gang, call)
 
     def replace(self):
         if gang := self.gang:
@@ -69,12 +69,12 @@ class Simulation:
             self.retrials.begin_trials(gang)
 
     def charge(self, suspect):
-        self.charges[item := suspect.job.number - 1] += 1
-        if self.charges[item] <= suspect.job.plan.retries:
+        self.charges[item := suspect.call.number - 1] += 1
+        if self.charges[item] <= suspect.call.plan.retries:
             self.excuse(suspect)
 
     def excuse(self, suspect):
-        heapq.heappush(self.queue, suspect.job.number - 1)
+        heapq.heappush(self.queue, suspect.call.number - 1)
 
 
 def solver(failing=(), spoiling=(), text="broken"):
@@ -142,20 +142,20 @@ def test_a_calls_own_retries_are_no_second_call():
 
 def test_failures_that_await_a_cancelled_trial_run_again():
     charged, excused = [], []
-    retrials, gang = Retrials(charged.append, excused.append, lambda _: 0), Thing(ending=True)
+    retrials, gang = SpoiltWorkers(charged.append, excused.append, lambda _: 0), Thing(ending=True)
     plan, report = Thing(name="task", servant=None), p.Failed(2, describe_failure(OSError(), 0), 0)
-    jobs = [Thing(plan=plan, doomed=False, stage=Stage.IDLE) for _ in range(4)]
-    assert [retrials.holds_back(gang, job, report) for job in jobs] == [False, True, True, True]
+    calls = [Thing(plan=plan, doomed=False, stage=Stage.IDLE) for _ in range(4)]
+    assert [retrials.holds_back(gang, call, report) for call in calls] == [False, True, True, True]
     retrials.begin_trials(gang)
     assert len(excused) == 1
     retrials.abandon_unwanted()
-    assert {suspect.job for suspect in excused} == {*jobs[1:]}
+    assert {suspect.call for suspect in excused} == {*calls[1:]}
     assert not (charged or retrials.trials or retrials.streaks)
 
 
 def test_a_long_failure_is_a_workers_last():
     report = p.Failed(1, describe_failure(OSError(), 0), seconds=3600)
-    Fitness("cpu").note_failure(Thing(number=1, leeway=None), OSError(), report)
+    WorkerHealth("cpu").note_failure(Thing(number=1, leeway=None), OSError(), report)
     assert report.last
 
 
@@ -164,7 +164,7 @@ def test_a_device_error_that_a_call_caught_or_never_saw_is_its_workers_last(monk
         raise RuntimeError(f"CUDA error on {device}")
 
     cuda = Thing(is_initialized=lambda: True, synchronize=synchronize)
-    fitness = Fitness("cuda:1")
+    fitness = WorkerHealth("cuda:1")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", Thing(cuda=cuda))
         fitness.note_success()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from ranktide.streams.samples import Array
+from ..samples import Array
 
 
 class IndexSet:
