@@ -11,7 +11,7 @@ OPEN_MPIEXEC = "/usr/bin/mpiexec.openmpi"
 
 def submit(testbed, folder, *words, options=(), then=""):
     line = shlex.join(["python", str(HERE / "command_job.py"), *map(str, words)]) + then
-    env = {"PYTHONPATH": str(HERE.parent)}
+    env = {"PYTHONPATH": str(HERE.parents[1])}
     return testbed.sbatch(*TWO_NODES, *options, f"--wrap={line}", cwd=folder, env=env)
 
 
@@ -49,7 +49,7 @@ def test_a_program_that_loses_a_node_starts_again_elsewhere(new_testbed, tmp_pat
     cluster = new_testbed(nodes=3, cpus=1, settings={"SlurmdTimeout": 300})
     solver = build_solver("openmpi4", tmp_path)
     line = f"--wrap=python {HERE}/command_job.py outlive {solver}"
-    env = {"PYTHONPATH": str(HERE.parent)}
+    env = {"PYTHONPATH": str(HERE.parents[1])}
     cluster.sbatch("-N3", "--no-kill", "--output=log", line, cwd=tmp_path, env=env)
     wait_until(lambda: len(list(tmp_path.glob("on-*"))) == 2, "both ranks")
     victim = max(path.name for path in tmp_path.glob("on-*")).removeprefix("on-")
