@@ -1,6 +1,8 @@
 site_name: Ranktide
 site_dir: build/site
 use_directory_urls: false  # so that the built pages open from a folder, with no server
+hooks: [docs/hooks.py]
+exclude_docs: "*.py*"
 
 theme:
   name: material
@@ -50,9 +52,10 @@ nav:
   - Formats and limits:
       - limits.md
       - run-folder.md
-      - stream-protocol.md
-      - dataset-format.md
-      - checkpoint-format.md
+      - orchestrator/FORMAT.md
+      - streams/PROTOCOL.md
+      - streams/datasets/FORMAT.md
+      - checkpoints/FORMAT.md
   - Working on Ranktide:
       - architecture.md
       - contributing.md

@@ -1,6 +1,6 @@
 """A rank's account of what it saved: the tree of its state, and where each array's bytes lie.
 
-Both levels store it as JSON. docs/checkpoint-format.md is the specification.
+Both levels store it as JSON. checkpoints/FORMAT.md is the specification.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The journal's format. docs/run-folder.md specifies it, and released fields never change."""
+"""The journal's format. orchestrator/FORMAT.md specifies it, and released fields never change."""
 
 import struct
 from enum import IntEnum

@@ -1,4 +1,4 @@
-"""How held-back samples lie in a file. docs/stream-protocol.md specifies it."""
+"""How held-back samples lie in a file. streams/PROTOCOL.md specifies it."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence

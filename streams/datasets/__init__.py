@@ -1,1 +1,1 @@
-"""Kept streams: folders of HDF5 shards. docs/dataset-format.md specifies them."""
+"""Kept streams: folders of HDF5 shards. streams/datasets/FORMAT.md specifies them."""

@@ -1,4 +1,4 @@
-"""What the ends of a stream put in a checkpoint. docs/stream-protocol.md describes it."""
+"""What the ends of a stream put in a checkpoint. streams/PROTOCOL.md describes it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias

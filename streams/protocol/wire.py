@@ -1,4 +1,4 @@
-"""The bytes that writers and readers exchange. docs/stream-protocol.md specifies them."""
+"""The bytes that writers and readers exchange. streams/PROTOCOL.md specifies them."""
 
 import hmac
 import socket

@@ -1,12 +1,15 @@
-"""The README and the manual's pages, taken apart."""
+"""The README, the manual's pages and the specifications beside the code, taken apart."""
 
 import functools
+import runpy
 
 from markdown_it import MarkdownIt
 
 from support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SPECIFICATIONS = [ROOT / name for name in runpy.run_path(ROOT / "docs/hooks.py")["SPECIFICATIONS"]]
+MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*MANUAL, *SPECIFICATIONS]
 
 
 @functools.cache

@@ -22,7 +22,9 @@ LOCAL_MPI = 'mpiexec() { UCX_TLS=self,sm mpiexec.gforker "$@"; }'
 
 
 def each(pages):
-    return pytest.mark.parametrize("page", list(pages), ids=lambda page: page.name)
+    return pytest.mark.parametrize(
+        "page", list(pages), ids=lambda page: str(page.relative_to(ROOT))
+    )
 
 
 def session(text):

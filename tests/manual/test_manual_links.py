@@ -9,7 +9,7 @@ from manual_pages import PAGES, spans, tokens
 
 from support import ROOT
 
-PACKAGES = ["checkpoints", "collectives", "orchestrator", "slurm", "streams", "workers"]
+PACKAGES = ["checkpoints", "collectives", "common", "orchestrator", "slurm", "streams", "workers"]
 SOURCES = [
     path
     for package in PACKAGES
@@ -53,5 +53,5 @@ def test_variables_and_constants_exist():
 
 
 def test_pages_that_the_source_names_exist():
-    named = {page for path in SOURCES for page in re.findall(r"docs/[\w-]+\.md", path.read_text())}
+    named = {page for path in SOURCES for page in re.findall(r"\w+/[\w/-]+\.md", path.read_text())}
     assert named and not [page for page in named if not (ROOT / page).exists()]

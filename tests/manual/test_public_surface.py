@@ -1,7 +1,7 @@
 import re
 
 import pytest
-from manual_pages import PAGES, spans
+from manual_pages import MANUAL, spans
 from public_surface import COMMANDS, SNAPSHOT, describe, exports, flags_of, workflow_flags
 
 from support import ROOT
@@ -38,13 +38,13 @@ def test_troubleshooting_has_every_exported_error():
 
 
 def test_the_manual_names_every_method_and_attribute(surface):
-    named = names_in(*PAGES)
+    named = names_in(*MANUAL)
     members = [found for line in surface if (found := re.match(r"[A-Z]\w+\.([a-z]\w*)", line))]
     assert members and not [member[0] for member in members if member[1] not in named]
 
 
 def test_the_manual_names_every_command_and_flag():
-    named = names_in(*PAGES)
+    named = names_in(*MANUAL)
     spellings = [[name] for name in [*COMMANDS, *workflow_flags()]]
     for command in COMMANDS.values():
         spellings += [flags for _, flags in flags_of(command) if flags[0].startswith("-")]

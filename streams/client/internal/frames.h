@@ -1,4 +1,4 @@
-/* The frames of docs/stream-protocol.md, and those between a program and its task. */
+/* The frames of streams/PROTOCOL.md, and those between a program and its task. */
 #ifndef RANKTIDE_FRAMES_H
 #define RANKTIDE_FRAMES_H
 
