@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ..futures import TaskFuture
 from ..keys.additions import merge_additions
 from ..keys.value_digest import Walker
-from ..randomness.reach import Reach
+from ..randomness.random_use import RandomUse
 from ..stream import Stream, StreamEnd
 from ..workflow_state.modules.module_globals import GlobalsUsed
 from .definitions import unpicklable
@@ -51,11 +51,11 @@ class Arguments:
     def streams(self, kind: str) -> list[Stream]:
         return [end.stream for end in self.ends if end.kind == kind]
 
-    def reach(self, label: str, value: Any) -> Reach:
+    def rng_use(self, label: str, value: Any) -> RandomUse:
         """`value` holds the arguments as their user knows them. It uses up `objects`."""
-        reach = Reach()
-        reach.add(label, value, self.objects)
+        rng_use = RandomUse()
+        rng_use.add(label, value, self.objects)
         self.objects = []  # some are the walk's own copies, which a long map must not keep
         for fingerprint in self.code:
-            reach.merge(fingerprint.reach)
-        return reach
+            rng_use.merge(fingerprint.rng_use)
+        return rng_use

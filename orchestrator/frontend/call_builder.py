@@ -21,10 +21,10 @@ from ..futures import TaskFuture
 from ..keys.additions import merge_additions
 from ..keys.bytecode import analyse
 from ..keys.call_key import KeyBasis, Option
-from ..randomness.generator_lists import take_tables
+from ..randomness.generator_lists import take_generator_lists
 from ..randomness.generators import CallArguments
-from ..randomness.reach import Reach
-from ..randomness.sharing import Sharing
+from ..randomness.random_use import RandomUse
+from ..randomness.shared_generators import SharedGenerators
 from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..resume.training_mode import TrainingMode
 from ..scheduling.events import Demand
@@ -51,7 +51,7 @@ class CallBuilder:
             controller.has_format_1,
         )
         self.numbers = itertools.count(1)
-        self.sharing = Sharing()
+        self.generators = SharedGenerators()
         self._no_gpus, self._has_pools = no_gpus, has_pools
         self._families: defaultdict[object, SeedGroup] = defaultdict(SeedGroup)
         self._plain_task: Task[..., Any] | None = None
@@ -66,14 +66,14 @@ class CallBuilder:
         items = _batch_of_call(task, args, kwargs, arguments) if task._batch else None
         payload = dump((args, kwargs), what, arguments.plain)
         plan, ties, basis = self._plan_of_call(task, arguments, list(kwargs))
-        reach = plan.definition.reach
+        rng_use = plan.definition.rng_use
         if not arguments.plain:
-            reach = arguments.reach("the argument ", CallArguments(task.function, args, kwargs))
-            reach.merge(plan.definition.reach)
-        if reach.draws and reach.generators:
-            self._give_generators(task, reach, CallArguments(task.function, args, kwargs).by_name())
+            rng_use = arguments.rng_use("the argument ", CallArguments(task.function, args, kwargs))
+            rng_use.merge(plan.definition.rng_use)
+        if rng_use.draws and rng_use.generators:
+            self._register_rngs(task, rng_use, CallArguments(task.function, args, kwargs).by_name())
         # A result that is yet to come may be anything, such as a distribution.
-        seeding = workflow_seed() if reach.draws or arguments.needs else b""
+        seeding = workflow_seed() if rng_use.draws or arguments.needs else b""
         seed = self._families[task.name, _own_code(task)].seeds.draw(arguments.digest)
         future: TaskFuture[Any] = TaskFuture(self.controller, task.name, ties)
         future._identity = arguments.digest + seed.to_bytes(4)
@@ -83,7 +83,7 @@ class CallBuilder:
         future._call.former, future._call.seeding = former, seeding
         future._code = plan.definition.code
         if arguments.needs:
-            future._call.reach = reach
+            future._call.rng_use = rng_use
             future._code += tuple(one.root for one in arguments.inherited)
         kept = any(stream._shelf for stream in arguments.streams("writer"))
         if items is not None:
@@ -111,24 +111,28 @@ class CallBuilder:
         data = dump(self._apart(shared, what) if task._batch else shared, what, arguments.plain)
         definition = self.definitions.of(task, arguments.code, arguments.inherited)
         plan, ties, basis = self._plan(task, definition, arguments, list(shared), data)
-        reach = arguments.reach("the shared argument ", CallArguments(task.function, (), shared))
-        reach.merge(plan.definition.reach)
+        rng_use = arguments.rng_use(
+            "the shared argument ", CallArguments(task.function, (), shared)
+        )
+        rng_use.merge(plan.definition.rng_use)
         family = self._families[arguments.digest, _own_code(task)]
-        tables = []
-        if reach.draws and reach.generators and not task._batch:
+        rng_lists = []
+        if rng_use.draws and rng_use.generators and not task._batch:
             item = set(CallArguments(task.function, (None,), {}).by_name())
-            tables = take_tables(reach, self.definitions.fingerprint(task.function), shared, item)
-        return MapCall(self, plan, ties, basis, arguments, reach, family, tables)
+            rng_lists = take_generator_lists(
+                rng_use, self.definitions.fingerprint(task.function), shared, item
+            )
+        return MapCall(self, plan, ties, basis, arguments, rng_use, family, rng_lists)
 
-    def _give_generators(
-        self, task: Task[..., Any], reach: Reach, arguments: Mapping[str, Any]
+    def _register_rngs(
+        self, task: Task[..., Any], rng_use: RandomUse, arguments: Mapping[str, Any]
     ) -> None:
-        own = Reach()  # `reach` may be the definition's, which later calls need whole
-        own.merge(reach)
+        own = RandomUse()  # `rng_use` may be the definition's, which later calls need whole
+        own.merge(rng_use)
         fingerprint = self.definitions.fingerprint(task.function)
-        for table in take_tables(own, fingerprint, arguments, set(arguments)):
-            own.generators += table.chosen(arguments)
-        self.sharing.give(task.name, own.generators, own.reseeded)
+        for rng_list in take_generator_lists(own, fingerprint, arguments, set(arguments)):
+            own.generators += rng_list.chosen(arguments)
+        self.generators.register(task.name, own.generators, own.reseeded)
 
     def _apart(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
         """The keywords that a worker keeps, and a pickle of those that hold a stream's end."""
@@ -195,7 +199,10 @@ class CallBuilder:
         )
         if task._batch and self.controller.has_format_1:
             called = (self.definitions.fingerprint(task.function), *arguments.code)
-            plan.training_mode = TrainingMode(called, arguments.objects, arguments.needs)
+            needs = arguments.needs
+            plan.training_mode = TrainingMode(
+                called, arguments.objects, lambda: [need._value for need in needs]
+            )
         options: list[Option] = [stream._reader_option() for stream in reads]
         options += [stream._writer_option() for stream in writes]
         if definition.sees_keyword_order:

@@ -19,10 +19,10 @@ from ranktide.workers.calls import definition as shipping
 from ranktide.workers.calls.batches import BatchFunction
 from ranktide.workers.pickling.values import check_size, dump_for_workers
 from ranktide.workers.workflow_state.module_globals import WithGlobals
-from ranktide.workers.workflow_state.variable_paths import Place
+from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 from ..control.calls.call import Blob, Definition
-from ..keys.additions import Additions, merge_additions
+from ..keys.additions import KeyAdditions, merge_additions
 from ..keys.explain import RERUN_PART
 from ..keys.fingerprint import Fingerprint
 from ..keys.inputs import InputLog, Inputs
@@ -30,7 +30,7 @@ from ..keys.user_modules import is_users
 from ..resume.records import Recipe
 from ..resume.sources import Sources
 from ..task import Task, _Unwrapped
-from ..workflow_state.environment import Environment
+from ..workflow_state.environment import EnvironmentChanges
 from ..workflow_state.library_settings import NO_SETTINGS, LibrarySettings
 from ..workflow_state.modules.module_globals import GlobalsUsed, pack_globals
 from ..workflow_state.script_globals import script_functions, written_globals
@@ -60,10 +60,10 @@ class Definitions:
         self._fingerprints: dict[int, Fingerprint] = {}
         self._globals: dict[tuple[int, bool], GlobalsUsed] = {}
         self._definitions: dict[object, tuple[Definition, object]] = {}
-        self._sent: WeakKeyDictionary[Definition, set[Place]] = WeakKeyDictionary()
+        self._sent: WeakKeyDictionary[Definition, set[VariablePath]] = WeakKeyDictionary()
         self._packed: dict[tuple[GlobalsUsed, ...], bytes] = {}
         self._libraries = LibrarySettings(self.fingerprint)
-        self._environment = Environment()
+        self._environment = EnvironmentChanges()
         self._lock = threading.RLock()
 
     @property
@@ -89,7 +89,7 @@ class Definitions:
 
     def inherited(self, code: Iterable[Fingerprint]) -> list[GlobalsUsed]:
         """Of the code behind some futures. Long chains stay short, since each must add a global."""
-        found, reached = [], set[Place]()
+        found, reached = [], set[VariablePath]()
         for fingerprint in dict.fromkeys(code):
             if not (used := self.globals_used(fingerprint, inherited=True)).reached <= reached:
                 found.append(used)
@@ -102,7 +102,7 @@ class Definitions:
         item: Any,
         code: Sequence[Fingerprint],
         inherited: Sequence[GlobalsUsed],
-    ) -> tuple[Any, Additions]:
+    ) -> tuple[Any, KeyAdditions]:
         """A map's item, together with the changed globals that its code and futures use."""
         with self._lock:
             sent, own = self._sent[definition], map(self.globals_used, code)
@@ -202,7 +202,7 @@ class Definitions:
             state.libraries,
             state.scopes,
             self._environment.variables,
-            used.reach,
+            used.rng_use,
             own.imports_by_name,
         )
 

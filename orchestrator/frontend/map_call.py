@@ -15,11 +15,11 @@ from ..control.calls.call import Call, Plan
 from ..control.calls.failure import CallFailure
 from ..ensemble import Ensemble
 from ..futures import TaskFuture
-from ..keys.additions import Additions, merge_additions
+from ..keys.additions import KeyAdditions, merge_additions
 from ..keys.call_key import KeyBasis
 from ..keys.seeds import Seeds
-from ..randomness.generator_lists import Table
-from ..randomness.reach import Reach
+from ..randomness.generator_lists import GeneratorList
+from ..randomness.random_use import RandomUse
 from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..scheduling.events import Demand
 from .arguments import Arguments
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from .call_builder import CallBuilder
 
 SCALARS = frozenset({int, float, str})
-EncodedItem = tuple[bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, Additions, Reach]
+EncodedItem = tuple[
+    bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, KeyAdditions, RandomUse
+]
 """Its pickle, the digests of its value and code, its futures, parameters, additions and reach."""
 
 
@@ -51,9 +53,9 @@ class MapCall:
         ties: StreamDependencies,
         basis: KeyBasis,
         shared: Arguments,
-        reach: Reach,
+        rng_use: RandomUse,
         family: SeedGroup,
-        tables: list[Table],
+        rng_lists: list[GeneratorList],
     ) -> None:
         self.plan, self.ties, self.family = plan, ties, family
         self._preparer = preparer
@@ -61,27 +63,29 @@ class MapCall:
         self._shared = shared
         self._kept = any(stream._shelf for stream in shared.streams("writer"))
         self._what = f"An item for {plan.name}"
-        self._reach, self._tables = reach, tables
+        self._rng_use, self._rng_lists = rng_use, rng_lists
         self._seeding = workflow_seed()  # now, since items are read while the workflow goes on
         self._seed_additions = seed_additions(self._seeding)
 
     def expect(self, size: int | None) -> None:
         """Refuse what this many items must not share, before any of them runs."""
-        if self._reach.draws and size != 0:
+        if self._rng_use.draws and size != 0:
             to_many = size is None or size > (self.plan.batch or 1)
-            reach = self._reach
-            self._preparer.sharing.give(self.plan.name, reach.generators, reach.reseeded, to_many)
+            rng_use = self._rng_use
+            self._preparer.generators.register(
+                self.plan.name, rng_use.generators, rng_use.reseeded, to_many
+            )
 
     def encode(self, item: Any) -> EncodedItem | CallFailure:
-        for table in self._tables:
+        for rng_list in self._rng_lists:
             try:
-                chosen = table.chosen({table.parameter: item})
-                self._preparer.sharing.give(self.plan.name, chosen, self._reach.reseeded)
+                chosen = rng_list.chosen({rng_list.parameter: item})
+                self._preparer.generators.register(self.plan.name, chosen, self._rng_use.reseeded)
             except ValueError as error:
                 return CallFailure(error)
         if type(item) in SCALARS:  # their pickles are as stable as any digest
             payload = pickle.dumps(item, 5)
-            return payload, payload, b"", (), self._parameters(item), {}, self._reach
+            return payload, payload, b"", (), self._parameters(item), {}, self._rng_use
         try:
             value, canonical = (item[1:], item.canonical()) if self.plan.batch else (item, item)
             arguments = Arguments(self._preparer, self._what, canonical)
@@ -98,7 +102,7 @@ class MapCall:
                     arguments.additions = merge_additions(arguments.additions, added)
             payload = dump(value, self._what, arguments.plain)
             parameters = self._parameters(item)
-            reach = self._reach if arguments.plain else self._reach_with(arguments, item)
+            rng_use = self._rng_use if arguments.plain else self._rng_use_with(arguments, item)
         except Exception as error:
             return CallFailure(error)
         return (
@@ -108,7 +112,7 @@ class MapCall:
             needs,
             parameters,
             arguments.additions,
-            reach,
+            rng_use,
         )
 
     def call(
@@ -117,31 +121,31 @@ class MapCall:
         number = next(self._preparer.numbers)
         if isinstance(item, CallFailure):
             return Call(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
-        payload, digest, code, needs, parameters, additions, reach = item
+        payload, digest, code, needs, parameters, additions, rng_use = item
         identity = xxh3_128_digest(self._shared.digest + digest)
         seed = self.family.seeds.draw(identity)
         needs = self._shared.needs + needs
-        seeding = self._seeding if reach.draws or needs else b""
+        seeding = self._seeding if rng_use.draws or needs else b""
         if seeding and self._seed_additions:
             additions = additions | self._seed_additions
         key, former = self._basis.keys(identity + seed.to_bytes(4) + code, additions)
         return Call(
             number, self.plan, payload, seed, key, ensemble, index, needs, None, parameters, former,
-            seeding, reach if needs else None,
+            seeding, rng_use if needs else None,
         )  # fmt: skip
 
-    def _reach_with(self, arguments: Arguments, item: Any) -> Reach:
+    def _rng_use_with(self, arguments: Arguments, item: Any) -> RandomUse:
         if type(item) is Packed:
             columns = dict(zip(item.names, item.values, strict=True)) if item.names else item.values
-            reach = arguments.reach("the items", columns)
+            rng_use = arguments.rng_use("the items", columns)
         else:
-            reach = arguments.reach("the item", item)
-        own = reach.generators[:]
-        reach.merge(self._reach)
-        if reach.draws:
-            generators = own if self._reach.draws else reach.generators  # see `expect`
-            self._preparer.sharing.give(self.plan.name, generators, reach.reseeded)
-        return reach
+            rng_use = arguments.rng_use("the item", item)
+        own = rng_use.generators[:]
+        rng_use.merge(self._rng_use)
+        if rng_use.draws:
+            generators = own if self._rng_use.draws else rng_use.generators  # see `expect`
+            self._preparer.generators.register(self.plan.name, generators, rng_use.reseeded)
+        return rng_use
 
     def _parameters(self, item: Any) -> bytes:
         if not self._kept:

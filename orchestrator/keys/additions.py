@@ -10,30 +10,30 @@ from msgspec.msgpack import encode
 from xxhash import xxh3_128_digest
 
 
-class Addition(NamedTuple):
+class KeyAddition(NamedTuple):
     digest: bytes
     alters_results: bool
     """Whether a call that was recorded in format 1 ran without it, and so gave another result."""
 
 
-Additions = dict[str, Addition]
+KeyAdditions = dict[str, KeyAddition]
 """By a name that a person would know, such as "mpmath's precision"."""
 
 
-def digest_additions(additions: Additions) -> bytes:
+def digest_additions(additions: KeyAdditions) -> bytes:
     """Empty if there are none, which leaves a key as format 1 made it."""
     if not additions:
         return b""
     return xxh3_128_digest(encode(sorted(addition.digest for addition in additions.values())))
 
 
-def merge_additions(*sources: Additions) -> Additions:
+def merge_additions(*sources: KeyAdditions) -> KeyAdditions:
     """Those of one name are combined, in order."""
-    merged: Additions = {}
+    merged: KeyAdditions = {}
     for source in sources:
         for label, addition in source.items():
-            earlier = merged.get(label, Addition(label.encode(errors="surrogatepass"), False))
-            merged[label] = Addition(
+            earlier = merged.get(label, KeyAddition(label.encode(errors="surrogatepass"), False))
+            merged[label] = KeyAddition(
                 xxh3_128_digest(earlier.digest + addition.digest),
                 earlier.alters_results or addition.alters_results,
             )

@@ -8,33 +8,33 @@ from msgspec.msgpack import encode
 from xxhash import xxh3_128_digest
 
 from ..resume.records import Ledger
-from .additions import Additions, digest_additions, merge_additions
+from .additions import KeyAdditions, digest_additions, merge_additions
 
 Option = tuple[str | None, ...]
 """Its words in a key, or None for none; then those that the same script gave in format 1."""
 
 
-class FormerKeys(NamedTuple):
+class Format1Keys(NamedTuple):
     keys: tuple[bytes, ...]  # the first is for the options as they are now
-    additions: Additions
-    present: tuple[bytes, ...]  # for the options of each of `keys`, the key with the additions
+    additions: KeyAdditions
+    current: tuple[bytes, ...]  # for the options of each of `keys`, the key with the additions
 
 
 class KeyBasis:
     """What the keys of one `submit` or `map` have in common."""
 
     def __init__(
-        self, code: bytes, options: Sequence[Option], additions: Additions, has_former: bool
+        self, code: bytes, options: Sequence[Option], additions: KeyAdditions, has_format_1: bool
     ) -> None:
-        """`has_former` says whether the run folder holds anything of format 1."""
-        choices = itertools.product(*(option if has_former else option[:1] for option in options))
+        """`has_format_1` says whether the run folder holds anything of format 1."""
+        choices = itertools.product(*(option if has_format_1 else option[:1] for option in options))
         texts = ("\0".join(words for words in choice if words is not None) for choice in choices)
         self._prefixes = [xxh3_128_digest(code + t.encode(errors="surrogatepass")) for t in texts]
         self._additions = additions
         self._suffix = digest_additions(additions)
-        self._has_former = has_former
+        self._has_format_1 = has_format_1
 
-    def keys(self, call: bytes, additions: Additions) -> tuple[bytes, FormerKeys | None]:
+    def keys(self, call: bytes, additions: KeyAdditions) -> tuple[bytes, Format1Keys | None]:
         """`call` and `additions` are what only this call has."""
         if additions:
             additions = merge_additions(self._additions, additions)
@@ -42,11 +42,11 @@ class KeyBasis:
         else:
             additions, suffix = self._additions, self._suffix
         key = xxh3_128_digest(self._prefixes[0] + call + suffix)
-        if not self._has_former:
+        if not self._has_format_1:
             return key, None
-        former = tuple(xxh3_128_digest(prefix + call) for prefix in self._prefixes)
-        present = tuple(xxh3_128_digest(prefix + call + suffix) for prefix in self._prefixes)
-        return key, FormerKeys(former, additions, present)
+        format_1 = tuple(xxh3_128_digest(prefix + call) for prefix in self._prefixes)
+        current = tuple(xxh3_128_digest(prefix + call + suffix) for prefix in self._prefixes)
+        return key, Format1Keys(format_1, additions, current)
 
 
 def with_dependencies(key: bytes, stand_ins: bytes) -> bytes:

@@ -11,9 +11,9 @@ from xxhash import xxh3_128_digest
 
 from ranktide.common.stored.names import stored_code, stored_name
 
-from ..randomness.reach import Reach
+from ..randomness.random_use import RandomUse
 from .adapters import generated
-from .additions import Addition, Additions, merge_additions
+from .additions import KeyAddition, KeyAdditions, merge_additions
 from .bytecode import analyse
 from .module_settings import settings_in
 from .user_modules import file_digest, imported_names, imports_in, is_users, module_file
@@ -37,7 +37,7 @@ class Fingerprint:
         self.root = root
         self.parts: dict[str, bytes] = {}
         """By a name that a person would know, to say what changed."""
-        self.additions: Additions = {}
+        self.additions: KeyAdditions = {}
         self.functions: list[FunctionType] = []
         self.module_globals: dict[tuple[str, str], Any] = {}
         """Data that the code reads from modules other than the script."""
@@ -45,7 +45,7 @@ class Fingerprint:
         """Names and files of modules that count as a whole."""
         self.imports_by_name = False
         """Whether it may load code that cannot be found by reading it."""
-        self.reach = Reach()
+        self.rng_use = RandomUse()
         self._own_package = own_package
         self._as_format_1 = as_format_1
         self._code: list[Any] = []
@@ -63,12 +63,12 @@ class Fingerprint:
         self.digest = self._follow_code()
         for label, add in self._later:  # it grows as we go
             add()
-            addition = Addition(self._follow_code(), alters_results=False)
+            addition = KeyAddition(self._follow_code(), alters_results=False)
             self.additions = merge_additions(self.additions, {label: addition})
         self.module_globals = {
             key: value for key, value in self.module_globals.items() if key[0] != "__main__"
         }
-        self.reach.add_modules(self.whole_modules)
+        self.rng_use.add_modules(self.whole_modules)
 
     def holds(self) -> bool:
         """Whether nothing that went into it has been rebound or changed since."""
@@ -81,9 +81,9 @@ class Fingerprint:
                 return False
         return True
 
-    def as_additions(self) -> Additions:
+    def as_additions(self) -> KeyAdditions:
         """For code that keys of format 1 did not reach."""
-        return {f"the code of {qualname_of(self.root)}": Addition(self.digest, False)}
+        return {f"the code of {qualname_of(self.root)}": KeyAddition(self.digest, False)}
 
     def _follow_code(self) -> bytes:
         """Look into the code that is yet to be, and digest all that was added since last time."""
@@ -120,7 +120,7 @@ class Fingerprint:
         elif walker.mutable and may_change:
             self._mutables.append((value, _findings(walker, digest)))
         self._add(label, digest)
-        self.reach.add(label, value, walker.objects())
+        self.rng_use.add(label, value, walker.objects())
         if walker.additions:
             self.additions = merge_additions(self.additions, walker.additions)
         self._meet(walker.code)

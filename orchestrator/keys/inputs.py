@@ -11,7 +11,7 @@ from ..resume.journal import Journal
 from ..resume.journal_reader import JournalReader
 from ..resume.records import NO_KEY, InputRecord, Kind
 from ..resume.uses.large_files import LargeFiles
-from .additions import Addition, Additions
+from .additions import KeyAddition, KeyAdditions
 
 _VANISHED = (b"", b"")
 
@@ -28,13 +28,13 @@ class Inputs:
                 )
         self._stamps = self._stamp()
         self.parts: dict[str, bytes] = {}
-        self.additions: Additions = {}
+        self.additions: KeyAdditions = {}
         for name, path in zip(names, self._paths, strict=True):
             label = _label(name)
             digests = log.for_key(task, label, _digests(path, log.large_files))
             self.parts[label] = digests[0]
             if digests[1]:
-                self.additions[f"a folder linked from {label}"] = Addition(digests[1], False)
+                self.additions[f"a folder linked from {label}"] = KeyAddition(digests[1], False)
 
     def untouched(self) -> bool:
         try:

@@ -19,7 +19,7 @@ from .adapters.arrays import describe_tensor, digest_elements, is_array
 from .adapters.generated import has_fixed_hash
 from .adapters.options import options_of, wrapped_by_library
 from .adapters.pickle_recipes import description_of, lasting_parts, recipe_of
-from .additions import Addition, Additions, digest_additions, merge_additions
+from .additions import KeyAddition, KeyAdditions, digest_additions, merge_additions
 from .user_modules import file_digest, is_users
 
 _SCALARS = frozenset({type(None), bool, int, float, complex})
@@ -64,7 +64,7 @@ class Walker:
         keys in journal format 1, and a folder of that format must keep them.
         """
         self.code: list[Any] = []
-        self.additions: Additions = {}
+        self.additions: KeyAdditions = {}
         self.placeholders: list[Placeholder] = []
         self.plain = True  # only built-in data, which the standard pickler handles
         self.mutable = False
@@ -226,7 +226,7 @@ class Walker:
             self._walk(options)
             return
         name = getattr(value, "__name__", None) or f"a {type(value).__name__}"
-        addition = Addition(self._options.digest(options), alters_results=False)
+        addition = KeyAddition(self._options.digest(options), alters_results=False)
         self.additions = merge_additions(self.additions, {f"the options of {name}": addition})
 
     def _in_order(self, items: Set[Any]) -> Iterable[Any]:

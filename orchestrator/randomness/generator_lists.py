@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from ..keys.bytecode import analyse
 from ..keys.fingerprint import Fingerprint
 from .generators import Found, bits_of, is_generator_class
-from .reach import Reach
+from .random_use import RandomUse
 
 
-class Table(NamedTuple):
+class GeneratorList(NamedTuple):
     label: str
     generators: Any  # a list, tuple or dict
     parameter: str  # the one that chooses among them
@@ -29,11 +29,11 @@ class Table(NamedTuple):
             yield Found(f"{self.label}[{key!r}]", generator, generator)
 
 
-def take_tables(
-    reach: Reach, task: Fingerprint, arguments: Mapping[str, Any], indices: set[str]
-) -> list[Table]:
-    """Those that the task reads only at one of `indices`. Their generators leave `reach`."""
-    function, tables = task.root, []
+def take_generator_lists(
+    rng_use: RandomUse, task: Fingerprint, arguments: Mapping[str, Any], indices: set[str]
+) -> list[GeneratorList]:
+    """Those that the task reads only at one of `indices`. Their generators leave `rng_use`."""
+    function, rng_lists = task.root, []
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return []
     helpers = (one.__code__ for one in task.functions if one is not function)
@@ -47,10 +47,10 @@ def take_tables(
             continue
         entries = _entries(value)
         if index in indices and entries and all(map(is_generator_class, map(type, entries))):
-            tables.append(Table(label, value, index))
+            rng_lists.append(GeneratorList(label, value, index))
             own = {id(bits_of(one)) for one in entries}
-            reach.generators = [one for one in reach.generators if id(one.identity) not in own]
-    return tables
+            rng_use.generators = [one for one in rng_use.generators if id(one.identity) not in own]
+    return rng_lists
 
 
 def _entries(value: Any) -> list[Any]:

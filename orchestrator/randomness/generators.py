@@ -51,7 +51,7 @@ class CallArguments(NamedTuple):
             return {str(place): value for place, value in enumerate(self.args, 1)} | {**self.kwargs}
 
 
-class Place(NamedTuple):
+class _Location(NamedTuple):
     path: str
     """From the value that was searched, such as `.noise['rng']`."""
     holder: Any
@@ -93,8 +93,8 @@ class Found:
         return None
 
     @cached_property
-    def _place(self) -> Place:
-        queue = deque([(self._value, Place("", None))])
+    def _place(self) -> _Location:
+        queue = deque([(self._value, _Location("", None))])
         seen = {id(self._value): self._value}
         while queue:
             value, place = queue.popleft()
@@ -103,8 +103,8 @@ class Found:
             for step, part in _parts(value):
                 if id(part) not in seen:
                     seen[id(part)] = part
-                    queue.append((part, Place(place.path + step, value)))
-        return Place("", None)  # only its holder's pickle shows it
+                    queue.append((part, _Location(place.path + step, value)))
+        return _Location("", None)  # only its holder's pickle shows it
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,7 @@ from xxhash import xxh3_64_digest
 
 from ranktide.workers.calls.randomness import global_generator, library_of_global
 
-from ..keys.additions import Addition, Additions
+from ..keys.additions import KeyAddition, KeyAdditions
 from .mersenne_twister import WORDS, Origin, block_of
 
 UNSEEDED = b"\0"
@@ -29,11 +29,11 @@ def workflow_seed() -> bytes:
     return xxh3_64_digest(given) if given else UNSEEDED
 
 
-def seed_additions(seed: bytes) -> Additions:
+def seed_additions(seed: bytes) -> KeyAdditions:
     if seed == UNSEEDED:
         return {}
     # Draws that were recorded without it are as good a sample as any.
-    return {"the workflow's random seed": Addition(seed, alters_results=False)}
+    return {"the workflow's random seed": KeyAddition(seed, alters_results=False)}
 
 
 def is_unseeded_global(value: Any) -> bool:

@@ -7,7 +7,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.stored import pickles
 from ranktide.common.text import joined
 
-from ..keys.call_key import FormerKeys, checkpoint_key, ledgers_key, lineage, next_key
+from ..keys.call_key import Format1Keys, checkpoint_key, ledgers_key, lineage, next_key
 from .answers import Answers, question
 from .journal import Journal
 from .journal_reader import JournalReader
@@ -16,7 +16,7 @@ from .records import NO_KEY, Fate, Kind
 _HEAD_BYTES = 1024
 
 
-class Format1:
+class Format1Lookup:
     """An old key serves only the first call that claims it, so a later setting is not ignored."""
 
     def __init__(
@@ -26,24 +26,28 @@ class Format1:
         self._journal, self._answers = journal, answers
         self._checkpoints_of = cache(self._list_checkpoints)
 
-    def key_for(self, task: str, key: bytes, former: FormerKeys, reads_atomically: bool) -> bytes:
+    def key_for(
+        self, task: str, key: bytes, format_1: Format1Keys, reads_atomically: bool
+    ) -> bytes:
         claims = self._history.claims
-        for old, unchanged in zip(former.keys, former.present, strict=True):
+        for old, unchanged in zip(format_1.keys, format_1.current, strict=True):
             # A claim under a new default stands once the user has gone back toward the old one.
             claimant = claims.get(old)
-            if claimant == key or (claimant in former.present and claimant != unchanged):
+            if claimant == key or (claimant in format_1.current and claimant != unchanged):
                 return old
-        for old in former.keys:
+        for old in format_1.keys:
             if old not in claims and self._has_work(task, old):
-                doubts = [label for label, part in former.additions.items() if part.alters_results]
-                if reads_atomically and old != former.keys[0] and self._read_failed_members(old):
+                doubts = [
+                    label for label, part in format_1.additions.items() if part.alters_results
+                ]
+                if reads_atomically and old != format_1.keys[0] and self._read_failed_members(old):
                     doubts.append("atomic, which keeps out the samples of failed members")
                 if doubts and not self._answers.accepts_changes:
                     raise question(task, f"an older Ranktide made it without {joined(doubts)}")
                 return self._claim(old, key)
         if key in claims:
             return next_key(key)
-        return self._claim(key, key) if key in former.keys else key
+        return self._claim(key, key) if key in format_1.keys else key
 
     def _claim(self, old: bytes, key: bytes) -> bytes:
         self._history.claims[old] = key

@@ -4,20 +4,17 @@ No key can say so, since the model is often the result of a task that has not ye
 """
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranktide.common.stored import pickles
 from ranktide.workers.calls.eval_mode import wholly_in_training
 
-from ..keys.additions import Addition, Additions
+from ..keys.additions import KeyAddition, KeyAdditions
 from ..keys.bytecode import nested
 from ..keys.fingerprint import Fingerprint
-
-if TYPE_CHECKING:
-    from ..futures import TaskFuture
 
 _SETTERS = frozenset({"eval", "train"})
 
@@ -26,23 +23,26 @@ class TrainingMode:
     """For one `submit` or `map`."""
 
     def __init__(
-        self, code: Iterable[Fingerprint], shared: Any, needs: "Sequence[TaskFuture[Any]]"
+        self, code: Iterable[Fingerprint], shared: Any, results: Callable[[], list[bytes | None]]
     ) -> None:
-        """`code` describes the task's function, and those among its arguments."""
+        """`code` describes the task's function, and those among its arguments.
+
+        `results` gives the pickled results of the futures among the `shared` arguments.
+        """
         sets_mode = any(
             _SETTERS & _names_in(function)
             for fingerprint in code
             for function in fingerprint.functions
             if function.__name__ not in _SETTERS
         )
-        self._needs = () if sets_mode else needs
+        self._results = list if sets_mode else results
         self._in_arguments = not sets_mode and _predicts_otherwise(shared)
 
     @cached_property
-    def additions(self) -> Additions:
+    def additions(self) -> KeyAdditions:
         """Ask once the futures among the shared arguments have their results."""
-        if self._in_arguments or any(_holds_such_a_model(need._value) for need in self._needs):
-            return {"eval mode for its model": Addition(b"eval", alters_results=True)}
+        if self._in_arguments or any(map(_holds_such_a_model, self._results())):
+            return {"eval mode for its model": KeyAddition(b"eval", alters_results=True)}
         return {}
 
 

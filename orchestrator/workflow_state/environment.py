@@ -8,7 +8,7 @@ _EACH_RANKS_OWN = {*THREAD_VARIABLES, "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL
 _EACH_RANKS_OWN |= {"MASTER_ADDR", "MASTER_PORT"}
 
 
-class Environment:
+class EnvironmentChanges:
     def __init__(self) -> None:
         # The mapping behind os.environ, since this compares it at each submit.
         self._live: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]

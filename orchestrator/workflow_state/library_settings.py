@@ -10,9 +10,9 @@ from ranktide.workers.pickling.values import dump_for_workers
 from ranktide.workers.workflow_state.import_hook import is_being_imported
 from ranktide.workers.workflow_state.numeric import DEFAULT_DTYPE, TABLES, Effect, Setting, Settings
 from ranktide.workers.workflow_state.overrides import Values
-from ranktide.workers.workflow_state.variable_paths import Place
+from ranktide.workers.workflow_state.variable_paths import VariablePath
 
-from ..keys.additions import Addition, Additions, merge_additions
+from ..keys.additions import KeyAddition, KeyAdditions, merge_additions
 from ..keys.fingerprint import Fingerprint
 from ..keys.libraries import is_library
 from ..keys.value_digest import digest_of
@@ -20,7 +20,7 @@ from .modules.digests import digest_contents
 from .modules.module_globals import pack_values
 from .script import Mention, script
 
-_defaults: dict[Place, bytes | None] = {}
+_defaults: dict[VariablePath, bytes | None] = {}
 """Of the attributes that the script assigns, where they were seen before that."""
 
 
@@ -77,7 +77,7 @@ class LibrarySettings:
         self._script = script()
         self._seen = (0, 0)  # how many cells and modules
         self._settings: dict[str, Settings] = {}
-        self._places: list[Place] = []
+        self._places: list[VariablePath] = []
         self._latest = NO_SETTINGS
 
     def current(self) -> "Snapshot":
@@ -97,7 +97,7 @@ class LibrarySettings:
             self._latest = Snapshot(values, assigned, digests)
         return self._latest
 
-    def _assigned_places(self) -> Iterator[Place]:
+    def _assigned_places(self) -> Iterator[VariablePath]:
         for mention in _assignments():
             package = str(mention.chain[0])
             if not (_is_loaded(package) and is_library(package) and (place := mention.place())):
@@ -113,8 +113,8 @@ class Snapshot:
     def __init__(
         self,
         values: dict[str, list[Any]],
-        assigned: dict[Place, Fingerprint],
-        digests: dict[Place, bytes],
+        assigned: dict[VariablePath, Fingerprint],
+        digests: dict[VariablePath, bytes],
     ) -> None:
         self.values, self.assigned, self.digests = values, assigned, digests
         self._changed = [
@@ -131,7 +131,7 @@ class Snapshot:
         return {library: dump_for_workers(values) for library, values in chosen.items()}
 
     def assignments(self, use: Use) -> dict[str, Values]:
-        by_package: dict[str, dict[Place, Any]] = {}
+        by_package: dict[str, dict[VariablePath, Any]] = {}
         for place, one in self.assigned.items():
             by_package.setdefault(place.module.partition(".")[0], {})[place] = one.root
         packed = {}
@@ -142,19 +142,19 @@ class Snapshot:
                     raise TypeError(refusal)
         return packed
 
-    def additions(self, use: Use) -> Additions:
+    def additions(self, use: Use) -> KeyAdditions:
         additions = {}
         for library, setting, value, differs in self._rows():
             if differs and setting.name != DEFAULT_DTYPE:  # format 1 has that in its own digest
                 label = f"{library}'s {setting.name}"
                 digest = digest_of((label, _comparable(value)))
-                additions[label] = Addition(digest, _alters(library, setting, use))
+                additions[label] = KeyAddition(digest, _alters(library, setting, use))
         for place in self._changed:
             named, last = place.module.partition(".")[0] in use.packages, place.steps[-1]
             # An item, as of matplotlib's rcParams, should not make every simulation run again.
             if named or isinstance(last, str):
                 slight = place.module.startswith("torch.backends") or last in use.sets
-                own = {str(place): Addition(self.digests[place], named and not slight)}
+                own = {str(place): KeyAddition(self.digests[place], named and not slight)}
                 additions = merge_additions(additions, own, self.assigned[place].additions)
         return additions
 

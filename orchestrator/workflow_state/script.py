@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-from ranktide.workers.workflow_state.variable_paths import Place, Step
+from ranktide.workers.workflow_state.variable_paths import Step, VariablePath
 
 from ..keys.bytecode import nested
 
@@ -26,21 +26,21 @@ class Mention(NamedTuple):
     assigns: bool  # or deletes
     in_function: bool
 
-    def place(self) -> Place | None:
+    def place(self) -> VariablePath | None:
         if not self.assigns:
             return place_of(self.chain)
         owner = place_of(self.chain[:-1])
         return owner.then(self.chain[-1]) if owner else None
 
 
-def place_of(chain: Chain) -> Place | None:
+def place_of(chain: Chain) -> VariablePath | None:
     """None until its package has been imported."""
     module, *steps = chain
     if module not in sys.modules:
         return None
     while steps and f"{module}.{steps[0]}" in sys.modules:
         module = f"{module}.{steps.pop(0)}"
-    return Place(str(module), tuple(steps))
+    return VariablePath(str(module), tuple(steps))
 
 
 class Script:

@@ -149,6 +149,6 @@ class Noisy(nn.Module):
     ],
 )
 def test_a_result_of_format_1_is_doubted_only_if_its_mode_mattered(function, net, differs):
-    code, future = [Fingerprint(function)], SimpleNamespace(_value=pickle.dumps(net))
-    for mode in (TrainingMode(code, [net], []), TrainingMode(code, [], [future])):
+    code, results = [Fingerprint(function)], [pickle.dumps(net)]
+    for mode in (TrainingMode(code, [net], list), TrainingMode(code, [], lambda: results)):
         assert [part.alters_results for part in mode.additions.values()] == [True] * differs

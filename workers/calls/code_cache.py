@@ -15,7 +15,7 @@ import msgspec
 
 from ..pickling.classes import ClassStates
 from ..protocol.messages import CallRequest
-from ..workflow_state.environment import Environment
+from ..workflow_state.environment import EnvironmentOverrides
 from ..workflow_state.libraries import Libraries, LibraryState
 from ..workflow_state.module_globals import ModuleGlobals
 from .definition import TaskCode
@@ -78,7 +78,7 @@ class CodeCache:
         self._sources_blob = 0
         self._finder = _SnapshotFinder()
         sys.meta_path.insert(0, self._finder)
-        self._environment = Environment()
+        self._environment = EnvironmentOverrides()
         self._globals = ModuleGlobals(notify)
         self._libraries = Libraries(self._finder.sources.__contains__)
         self._libraries.hook.install()

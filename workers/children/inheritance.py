@@ -54,7 +54,7 @@ def code_of(call: CallRequest | None, library: CodeCache) -> Code | None:
     return Code(call.definition, needed, arguments, frozenset({*defined, *passed}))
 
 
-class Family:
+class ChildSupport:
     """A task's process, with its parent and its children. Make only one in a process."""
 
     def __init__(self, code: Callable[[], Code | None], common: frozenset[bytes] = frozenset()):
@@ -110,7 +110,7 @@ def _start(
     environment: dict[bytes, bytes],
     uses: recorder.Inheritance | None,
 ) -> None:
-    Family(lambda: code, common)
+    ChildSupport(lambda: code, common)
     library = CodeCache(print)
     library.blobs.update(code.blobs)
     try:

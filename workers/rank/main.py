@@ -20,7 +20,7 @@ from ..agent.rank_monitor import IMPORT_ALLOWANCE_S
 from ..calls import arguments, batches
 from ..calls.code_cache import CodeCache, Loaded
 from ..calls.randomness import Seeder
-from ..children.inheritance import Family, code_of
+from ..children.inheritance import ChildSupport, code_of
 from ..ipc.tickets import TicketReader
 from ..pickling.results import describe_failure, dump_result
 from ..protocol import messages as p
@@ -48,7 +48,7 @@ class Rank:
             seat.folder.unnamed_output(seat.plan.gang, seat.rank), seat.log_path
         )
         self._fitness, self._leftovers = WorkerHealth(seat.device), ProcessReset()
-        Family(lambda: code_of(seat.call, self._library))
+        ChildSupport(lambda: code_of(seat.call, self._library))
         self._seeder = Seeder(seat.rank, seat.device)
         self._cwd = seat.site.cwd
         self._recorder = Recorder(self._cwd, seat.folder.root, seat.directory, seat.channel.send)

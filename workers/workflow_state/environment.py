@@ -3,7 +3,7 @@
 import os
 
 
-class Environment:
+class EnvironmentOverrides:
     def __init__(self) -> None:
         self._at_start = dict(os.environb)
         self.wanted: dict[bytes, bytes | None] = {}

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .overrides import Override, Values
-from .variable_paths import Place
+from .variable_paths import VariablePath
 
 
 class Globals(NamedTuple):
     changed: Values
     doubtful: Values
     """Those that the workflow may have changed. They are used where the import gives another."""
-    unsendable: dict[Place, str]
+    unsendable: dict[VariablePath, str]
     """Doubtful ones that cannot be pickled, with the error to raise if they differ."""
-    digests: dict[Place, bytes]
+    digests: dict[VariablePath, bytes]
     """Of all but the changed ones."""
     digest_of: Callable[[Any], bytes]
 
@@ -23,8 +23,8 @@ class ModuleGlobals:
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify = notify
         # Taken before the first call that uses each, which may go on to fill it as a cache.
-        self._own_digests: dict[Place, bytes] = {}
-        self._mentioned: set[Place] = set()
+        self._own_digests: dict[VariablePath, bytes] = {}
+        self._mentioned: set[VariablePath] = set()
         self._of_task: list[Override] = []
         self._of_call: list[Override] = []
         global _current
@@ -72,7 +72,7 @@ class ModuleGlobals:
             overrides.append(Override(given.doubtful, chosen))
         return overrides
 
-    def _own_digest(self, place: Place, digest_of: Callable[[Any], bytes]) -> bytes:
+    def _own_digest(self, place: VariablePath, digest_of: Callable[[Any], bytes]) -> bytes:
         if place not in self._own_digests:
             self._own_digests[place] = digest_of(place.value())
         return self._own_digests[place]

@@ -4,11 +4,11 @@ import pickle
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .variable_paths import Place, read, write
+from .variable_paths import VariablePath, read, write
 
 
 class Values(NamedTuple):
-    places: list[Place]
+    places: list[VariablePath]
     pickled: bytes  # a list, so that what is one object in the workflow is one here
     mutable: bool
 

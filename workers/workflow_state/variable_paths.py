@@ -18,7 +18,7 @@ ABSENT = Absent.ABSENT
 """The value of a variable that has been deleted, or was never set."""
 
 
-class Place(NamedTuple):
+class VariablePath(NamedTuple):
     module: str
     steps: tuple[Step, ...]
 
@@ -26,8 +26,8 @@ class Place(NamedTuple):
         steps = (f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in self.steps)
         return self.module + "".join(steps)
 
-    def then(self, *steps: Step) -> "Place":
-        return Place(self.module, (*self.steps, *steps))
+    def then(self, *steps: Step) -> "VariablePath":
+        return VariablePath(self.module, (*self.steps, *steps))
 
     def owner(self) -> Any:
         """What holds the variable. Its module is imported if need be."""

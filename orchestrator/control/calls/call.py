@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from ranktide.orchestrator.keys.additions import Additions
-from ranktide.orchestrator.keys.call_key import FormerKeys
-from ranktide.orchestrator.randomness.reach import Reach
+from ranktide.orchestrator.keys.additions import KeyAdditions
+from ranktide.orchestrator.keys.call_key import Format1Keys
+from ranktide.orchestrator.randomness.random_use import RandomUse
 from ranktide.orchestrator.resume.records import Recipe
 from ranktide.orchestrator.scheduling.events import Demand
 
@@ -38,14 +38,14 @@ class Blob:
 @dataclass(eq=False)
 class Definition:
     recipe: Recipe
-    additions: Additions
+    additions: KeyAdditions
     inputs: "Inputs"
     blobs: tuple[Blob, Blob]  # the function, and the user's modules
     sees_keyword_order: bool
     libraries: frozenset[str]  # the top-level names of those that its code names
     scopes: frozenset[str]  # the user's functions that it reaches, and modules that it imports
     environment: Mapping[str, str]  # the workflow's, as its calls get it
-    reach: Reach
+    rng_use: RandomUse
     finds_code: bool  # at run time, as by import_module
     code: "tuple[Fingerprint, ...]" = ()  # that of it which uses the user's modules
     recorded: bool = False  # in the journal
@@ -92,9 +92,9 @@ class Call(Struct, eq=False, gc=False):
     needs: "tuple[TaskFuture[Any], ...]"
     stillborn: "CallFailure | None" = None  # for an item that could not be pickled
     parameters: bytes = b""  # what a dataset says of it
-    former: FormerKeys | None = None
+    former: Format1Keys | None = None
     seeding: bytes = b""  # see Call
-    reach: Reach | None = None  # kept if it has `needs`, whose results may hold generators
+    rng_use: RandomUse | None = None  # kept if it has `needs`, whose results may hold generators
     uses: "CallUses | None" = None
     count: int = 1  # of its items
     unmet: int = 0

@@ -21,13 +21,13 @@ from ranktide.orchestrator.frontend.deadlock_check import THREAD_PREFIX
 from ranktide.orchestrator.keys.call_key import next_key
 from ranktide.orchestrator.keys.inputs import InputLog
 from ranktide.orchestrator.resume.answers import Answers, at_requeue, question
-from ranktide.orchestrator.resume.format_1 import Format1
+from ranktide.orchestrator.resume.format_1 import Format1Lookup
 from ranktide.orchestrator.resume.records import NO_KEY, CallRecord
-from ranktide.orchestrator.resume.uses.changes import Change, Changes, Finding
+from ranktide.orchestrator.resume.uses.changes import Change, ChangeDetector, ChangeKind
+from ranktide.orchestrator.resume.uses.current_digests import CurrentDigests, library_version
 from ranktide.orchestrator.resume.uses.large_files import LargeFiles
 from ranktide.orchestrator.resume.uses.log import CallUses, UseLog
 from ranktide.orchestrator.resume.uses.overwrites import Overwrites
-from ranktide.orchestrator.resume.uses.present import Present, library_version
 from ranktide.workers.protocol.use_messages import SCRIPT, SHARED, Used, module_of
 
 from .call import Call, Definition
@@ -53,9 +53,9 @@ class KeyLookup:
         self.inputs = InputLog(history, journal, answers, self._large_files)
         self._overwrites = overwrites = Overwrites(cwd, history, journal)
         self._log = UseLog(folder, cwd, history, journal, self._large_files, overwrites)
-        present = Present(cwd, folder.root, self._large_files)
-        self._changes = Changes(history, journal, answers, present, overwrites)
-        self._format_1 = Format1(folder, history, journal, answers)
+        current_digests = CurrentDigests(cwd, folder.root, self._large_files)
+        self._changes = ChangeDetector(history, journal, answers, current_digests, overwrites)
+        self._format_1 = Format1Lookup(folder, history, journal, answers)
         self._announced: dict[str, set[str]] = {}
         self._versions_compared: set[bytes] = set()
         self._versions_stored: set[bytes] = set()
@@ -132,8 +132,8 @@ class KeyLookup:
             del self.waiting[name]
         if call.resolved:
             return
-        if change and change.finding is not Finding.CHANGED and (not record or record.holds_work):
-            at_a_requeue = change.finding is Finding.CHANGED_AT_REQUEUE
+        if change and change.kind is not ChangeKind.CHANGED and (not record or record.holds_work):
+            at_a_requeue = change.kind is ChangeKind.CHANGED_AT_REQUEUE
             raise question(name, at_requeue(str(change)) if at_a_requeue else str(change))
         self._versions_compared.add(call.plan.definition.recipe.digest)
         if record:
@@ -161,7 +161,7 @@ class KeyLookup:
             if self._answers.accepts_changes:  # also those of calls that this start never reaches
                 environment = dict(os.environ)
                 for key in self._history.calls:
-                    self._changes.greatest(self._history.call(key).uses, environment)
+                    self._changes.most_serious(self._history.call(key).uses, environment)
                 self._overwrites.rewind()
                 self._end_round([])
             while call := self._queue.get():
@@ -180,12 +180,12 @@ class KeyLookup:
             for name in definition.libraries:
                 library_version(name)  # here, since the first look may be slow
             if (key := _versions_key(definition)) in history.calls:
-                if change := self._changes.greatest(history.call(key).uses, {}):
+                if change := self._changes.most_serious(history.call(key).uses, {}):
                     return partial(self._decide, call, None, change)
         if call.key not in history.calls:
             return partial(self._decide, call, None, None)
         record = history.call(call.key)
-        change = self._changes.greatest(record.uses, definition.environment)
+        change = self._changes.most_serious(record.uses, definition.environment)
         return partial(self._decide, call, record, change)
 
     def _end_round(self, decisions: list[Callable[[], None]]) -> None:

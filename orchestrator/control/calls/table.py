@@ -19,7 +19,7 @@ from ranktide.orchestrator.futures import TaskFuture
 from ranktide.orchestrator.keys.additions import digest_additions
 from ranktide.orchestrator.keys.call_key import with_dependencies
 from ranktide.orchestrator.keys.explain import is_known, why_again
-from ranktide.orchestrator.randomness.sharing import refusal_of_results
+from ranktide.orchestrator.randomness.shared_generators import refusal_of_results
 from ranktide.orchestrator.resume.answers import Answers
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
@@ -291,15 +291,17 @@ class CallTable:
                 cause = (flaw.root or flaw).summary
                 error = DependencyFailed(f"{call.plan.name} has no result of {need._name}: {cause}")
                 return self.fail(call, CallFailure(error, flaw))
-        if call.reach and (refusal := refusal_of_results(call.plan.name, call.reach, call.needs)):
-            return self.fail(call, CallFailure(refusal))
+        if call.rng_use:
+            results = ((need, need._name, need._value) for need in call.needs)
+            if refusal := refusal_of_results(call.plan.name, call.rng_use, results):
+                return self.fail(call, CallFailure(refusal))
         if call.needs:
             stand_ins = b"".join(map(_stand_in, call.needs))
             call.key = with_dependencies(call.key, stand_ins)
             if former := call.former:
                 keys = tuple(with_dependencies(key, stand_ins) for key in former.keys)
-                present = tuple(with_dependencies(key, stand_ins) for key in former.present)
-                call.former = former._replace(keys=keys, present=present)
+                current = tuple(with_dependencies(key, stand_ins) for key in former.current)
+                call.former = former._replace(keys=keys, current=current)
         if self.lookup.settle_key(call):
             self.keyed(call)
 

@@ -6,7 +6,7 @@ The reader's checkpoint has learnt from it all the same.
 
 from collections.abc import Container, Iterator, Sequence
 
-from ranktide.orchestrator.keys.call_key import FormerKeys
+from ranktide.orchestrator.keys.call_key import Format1Keys
 
 from ..calls.call import Call
 
@@ -20,7 +20,7 @@ def possible_keys(calls: Sequence[Call], claimed: Container[bytes]) -> Iterator[
     new = {
         call: former.keys
         for call, former in formers
-        if call.key == former.present[0] and (accepted or not _alters_results(former))
+        if call.key == former.current[0] and (accepted or not _alters_results(former))
     }
     for choice in range(max(map(len, new.values()), default=0)):
         old = {call: keys[min(choice, len(keys) - 1)] for call, keys in new.items()}
@@ -29,5 +29,5 @@ def possible_keys(calls: Sequence[Call], claimed: Container[bytes]) -> Iterator[
         ]
 
 
-def _alters_results(former: FormerKeys) -> bool:
+def _alters_results(former: Format1Keys) -> bool:
     return any(addition.alters_results for addition in former.additions.values())

@@ -11,11 +11,11 @@ from ..answers import Answers
 from ..journal import Journal
 from ..journal_reader import JournalReader
 from ..records import NO_KEY, Kind, UseRecord
+from .current_digests import CurrentDigests, Environment
 from .overwrites import Overwrites
-from .present import Environment, Present
 
 
-class Finding(IntEnum):
+class ChangeKind(IntEnum):
     """The greatest one decides for a call."""
 
     CHANGED = 0
@@ -25,7 +25,7 @@ class Finding(IntEnum):
 
 
 class Change(NamedTuple):
-    finding: Finding
+    kind: ChangeKind
     use: UseRecord
     now: bytes
 
@@ -34,20 +34,20 @@ class Change(NamedTuple):
         return f"the {self.use.kind} {plain(encodable(self.use.name))}"
 
     def __str__(self) -> str:
-        if self.finding is Finding.OTHER_VERSION:
+        if self.kind is ChangeKind.OTHER_VERSION:
             then, now = self.use.digest.decode(), self.now.decode()
             return f"{self.subject} had version {then}, and now has {now}"
-        if self.finding is Finding.VANISHED:
+        if self.kind is ChangeKind.VANISHED:
             return f"{self.subject} has vanished"
         if self.use.kind == "variable" and ABSENT in (self.now, self.use.digest):
             return f"{self.subject} is {'now' if self.now else 'no longer'} set"
         return f"{self.subject} has {'changed' if self.use.digest else 'appeared'}"
 
 
-_DAMAGED = Change(Finding.CHANGED, UseRecord("journal's record", b"of an input", NO_KEY), ABSENT)
+_DAMAGED = Change(ChangeKind.CHANGED, UseRecord("journal's record", b"of an input", NO_KEY), ABSENT)
 
 
-class Changes:
+class ChangeDetector:
     """It may take long, so the controller's own thread never uses it."""
 
     def __init__(
@@ -55,23 +55,27 @@ class Changes:
         history: JournalReader,
         journal: Journal,
         answers: Answers,
-        present: Present,
+        current_digests: CurrentDigests,
         overwrites: Overwrites,
     ) -> None:
         self.accepted: dict[str, None] = {}
         """The subjects of those that have been accepted, and not announced yet."""
         self._history, self._journal = history, journal
-        self._answers, self._present, self._overwrites = answers, present, overwrites
+        self._answers, self._current_digests, self._overwrites = (
+            answers,
+            current_digests,
+            overwrites,
+        )
         self._environment: Environment = {}
         self._of_uses: dict[bytes, Change | None] = {}
         self._of_groups: dict[bytes, Change | None] = {}
         self._confirmed: set[bytes] = set()
         self._unrecorded: list[bytes] = []
 
-    def greatest(self, ids: Iterable[bytes], environment: Environment) -> Change | None:
+    def most_serious(self, ids: Iterable[bytes], environment: Environment) -> Change | None:
         if environment is not self._environment:
             self._environment, self._of_uses, self._of_groups = environment, {}, {}
-        return _greatest(map(self._of_entry, ids))
+        return _most_serious(map(self._of_entry, ids))
 
     def end_round(self) -> None:
         """The workflow may write to a file before it submits more."""
@@ -88,7 +92,9 @@ class Changes:
             entry = group.earlier
         change = self._of_groups[entry] if entry in self._of_groups else self._of_use(entry)
         for entry, group in reversed(chain):
-            change = self._of_groups[entry] = _greatest([change, *map(self._of_use, group.uses)])
+            change = self._of_groups[entry] = _most_serious(
+                [change, *map(self._of_use, group.uses)]
+            )
         return change
 
     def _of_use(self, use_id: bytes) -> Change | None:
@@ -102,9 +108,9 @@ class Changes:
             return _DAMAGED
         if self._overwrites.excuses(use_id):
             return None
-        now = self._present.digest(use, self._environment)
+        now = self._current_digests.digest(use, self._environment)
         if now != use.digest and now not in history.accepted.get(use_id, ()):
-            change = Change(self._finding(use_id, use, now), use, now)
+            change = Change(self._kind_of(use_id, use, now), use, now)
             if not self._answers.accepts(use_id in history.confirmed):
                 return change
             history.accepted.setdefault(use_id, set()).add(now)
@@ -116,14 +122,14 @@ class Changes:
             self._unrecorded.append(use_id)
         return None
 
-    def _finding(self, use_id: bytes, use: UseRecord, now: bytes) -> Finding:
+    def _kind_of(self, use_id: bytes, use: UseRecord, now: bytes) -> ChangeKind:
         if use.kind == "library":
-            return Finding.OTHER_VERSION
+            return ChangeKind.OTHER_VERSION
         if now == ABSENT and use.kind != "variable":
-            return Finding.VANISHED
+            return ChangeKind.VANISHED
         doubted = self._answers.doubts(use_id in self._history.confirmed)
-        return Finding.CHANGED_AT_REQUEUE if doubted else Finding.CHANGED
+        return ChangeKind.CHANGED_AT_REQUEUE if doubted else ChangeKind.CHANGED
 
 
-def _greatest(changes: Iterable[Change | None]) -> Change | None:
-    return max(filter(None, changes), key=lambda change: change.finding, default=None)
+def _most_serious(changes: Iterable[Change | None]) -> Change | None:
+    return max(filter(None, changes), key=lambda change: change.kind, default=None)

@@ -14,9 +14,9 @@ from ranktide.workers.protocol.use_messages import Use, Used
 from ..journal import Journal
 from ..journal_reader import JournalReader
 from ..records import NO_KEY, CallRecord, Kind, UseGroup, UseRecord
+from .current_digests import Environment, library_version, variable_digest
 from .large_files import LargeFiles
 from .overwrites import Overwrites
-from .present import Environment, library_version, variable_digest
 
 
 @dataclass(slots=True)

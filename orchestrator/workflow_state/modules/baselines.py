@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ranktide.orchestrator.keys.user_modules import is_users, module_file
 from ranktide.workers.workflow_state.import_hook import ImportHook, is_being_imported
-from ranktide.workers.workflow_state.variable_paths import ABSENT, Place, read
+from ranktide.workers.workflow_state.variable_paths import ABSENT, VariablePath, read
 
 from ..script import parse, script
 from .derived_globals import Effects
@@ -31,7 +31,7 @@ class Original(NamedTuple):
 class Owner:
     """A module, class, function or closure cell, with the variables that it had."""
 
-    def __init__(self, place: Place, target: Any) -> None:
+    def __init__(self, place: VariablePath, target: Any) -> None:
         self.place, self.target = place, target
         self.originals = {name: Original.of(value) for name, value in self.variables().items()}
 
@@ -93,7 +93,7 @@ class Baseline:
 
     def take(self) -> None:
         self.owners = {}
-        self._add(Place(self.name, ()), self.module)
+        self._add(VariablePath(self.name, ()), self.module)
 
     def changed_names(self) -> set[str]:
         """The globals that have changed, or whose class or function has."""
@@ -104,7 +104,7 @@ class Baseline:
             if owner.differs(name, value)
         }
 
-    def _add(self, place: Place, target: Any) -> None:
+    def _add(self, place: VariablePath, target: Any) -> None:
         if id(target) in self.owners:
             return
         owner = self.owners[id(target)] = Owner(place, target)
@@ -114,7 +114,7 @@ class Baseline:
             for position, cell in enumerate(target.__closure__ or ()):
                 self._add(place.then("__closure__", (position,)), cell)
 
-    def _look_into(self, place: Place, value: Any) -> None:
+    def _look_into(self, place: VariablePath, value: Any) -> None:
         kind = type(value)
         if kind is FunctionType or issubclass(kind, type):
             if value.__module__ == self.name or "<locals>" in value.__qualname__:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ranktide.workers.workflow_state.variable_paths import Place
+from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 if TYPE_CHECKING:
     from .baselines import Baseline
@@ -44,6 +44,6 @@ class Effects:
         may_import = b"from ." in module.source or any(name in module.source for name in names)
         return module.outline.depending(self._reach, changed) if changed or may_import else set()
 
-    def _reach(self, place: Place) -> bool:
+    def _reach(self, place: VariablePath) -> bool:
         names = self._affected.get(place.module, set())
         return place.steps[0] in names if place.steps else bool(names)

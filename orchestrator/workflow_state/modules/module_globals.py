@@ -6,14 +6,14 @@ from contextlib import suppress
 from types import FunctionType, ModuleType, NoneType
 from typing import Any
 
-from ranktide.orchestrator.keys.additions import Addition, Additions, merge_additions
+from ranktide.orchestrator.keys.additions import KeyAddition, KeyAdditions, merge_additions
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
 from ranktide.orchestrator.keys.module_settings import settings_in
-from ranktide.orchestrator.randomness.reach import Reach
+from ranktide.orchestrator.randomness.random_use import RandomUse
 from ranktide.workers.pickling.values import check_size, dump_for_workers
 from ranktide.workers.workflow_state.module_globals import Globals
 from ranktide.workers.workflow_state.overrides import Values
-from ranktide.workers.workflow_state.variable_paths import Absent, Place
+from ranktide.workers.workflow_state.variable_paths import Absent, VariablePath
 
 from ..script import place_of
 from .baselines import Original
@@ -34,20 +34,20 @@ class GlobalsUsed:
         self.root = root
         self._inherited = inherited
         self.is_ours = str(getattr(root.root, "__module__", None)).startswith("ranktide.")
-        self.changed: dict[Place, Any] = {}
-        self.doubtful: dict[Place, Any] = {}
-        self.untouched: dict[Place, Any] = {}
-        self.compared: list[Place] = []
+        self.changed: dict[VariablePath, Any] = {}
+        self.doubtful: dict[VariablePath, Any] = {}
+        self.untouched: dict[VariablePath, Any] = {}
+        self.compared: list[VariablePath] = []
         """Untouched ones that are in the key, and worth a notice if a worker has another value."""
-        self.additions: Additions = {}
-        self.reach = Reach()
-        self.reach.merge(root.reach)
+        self.additions: KeyAdditions = {}
+        self.rng_use = RandomUse()
+        self.rng_use.merge(root.rng_use)
         self.fingerprints = [root]
         """Also those of the changed values that `root` does not cover."""
         self._fingerprint = fingerprint
         self._unkeyed: list[tuple[Variable, Original]] = []
         self._sizes: dict[int, tuple[Any, int]] = {}
-        self.reached: set[Place] = set()
+        self.reached: set[VariablePath] = set()
         for one in self.fingerprints:  # it grows as we go
             for variable in variables_reached(one):
                 if variable.place not in self.reached:
@@ -99,9 +99,9 @@ class GlobalsUsed:
         if not variable.keyed:
             self.fingerprints.append(own := self._fingerprint(value))
             self.additions = merge_additions(self.additions, own.additions)
-            self.reach.merge_value(f"the global {variable.place}", own.reach)
+            self.rng_use.merge_value(f"the global {variable.place}", own.rng_use)
             digest = own.digest
-        self.additions[label] = Addition(digest, alters_results=not self._inherited)
+        self.additions[label] = KeyAddition(digest, alters_results=not self._inherited)
 
 
 def _is_doubtful(variable: Variable, value: Any) -> bool:
@@ -119,7 +119,7 @@ def _is_doubtful(variable: Variable, value: Any) -> bool:
     return not (chain and (source := place_of(chain)) and _goes_by_own_name(source, value))
 
 
-def _goes_by_own_name(place: Place, value: Any) -> bool:
+def _goes_by_own_name(place: VariablePath, value: Any) -> bool:
     if not isinstance(value, FunctionType | type):
         return False
     return str(place) == f"{value.__module__}.{value.__qualname__}"
@@ -127,10 +127,10 @@ def _goes_by_own_name(place: Place, value: Any) -> bool:
 
 def pack_globals(task: str, used: Iterable[GlobalsUsed]) -> bytes:
     """Empty if workers have nothing to do."""
-    changed: dict[Place, Any] = {}
-    doubtful: dict[Place, Any] = {}
-    untouched: dict[Place, Any] = {}
-    compared: list[Place] = []
+    changed: dict[VariablePath, Any] = {}
+    doubtful: dict[VariablePath, Any] = {}
+    untouched: dict[VariablePath, Any] = {}
+    compared: list[VariablePath] = []
     for one in used:
         changed |= one.changed
         doubtful |= one.doubtful
@@ -153,7 +153,9 @@ def pack_globals(task: str, used: Iterable[GlobalsUsed]) -> bytes:
     return pickle.dumps(Globals(certain, possible, refusals, digests, portable_digest), 5)
 
 
-def _sharing(sent: dict[Place, Any], others: dict[Place, Any]) -> dict[Place, Any]:
+def _sharing(
+    sent: dict[VariablePath, Any], others: dict[VariablePath, Any]
+) -> dict[VariablePath, Any]:
     """The others that are one of the sent objects, or hold one as a default argument."""
     objects = {id(value) for value in sent.values() if not isinstance(value, _ATOMS + _CODE)}
     return {
@@ -164,7 +166,9 @@ def _sharing(sent: dict[Place, Any], others: dict[Place, Any]) -> dict[Place, An
     }
 
 
-def pack_values(task: str, values: dict[Place, Any]) -> tuple[Values, dict[Place, str]]:
+def pack_values(
+    task: str, values: dict[VariablePath, Any]
+) -> tuple[Values, dict[VariablePath, str]]:
     """Also gives an error's text for each value that had to be left out."""
     with suppress(Exception):
         return _packed(values), {}
@@ -177,7 +181,7 @@ def pack_values(task: str, values: dict[Place, Any]) -> tuple[Values, dict[Place
     return _packed({p: v for p, v in values.items() if p not in refusals}), refusals
 
 
-def _packed(values: dict[Place, Any]) -> Values:
+def _packed(values: dict[VariablePath, Any]) -> Values:
     data = check_size(dump_for_workers(list(values.values())), "What the workflow gave its modules")
     return Values(list(values), data, not all(map(_is_constant, values.values())))
 
@@ -186,7 +190,7 @@ def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _ATOMS)
 
 
-def _refusal(task: str, place: Place, reason: str) -> str:
+def _refusal(task: str, place: VariablePath, reason: str) -> str:
     return (
         f"The task {task} may use {place}, which the workflow has changed, and that value cannot "
         f"be sent to workers: {reason}. Leave it as its module made it, and set it inside the task."

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ranktide.orchestrator.keys.bytecode import analyse, nested
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
 from ranktide.orchestrator.keys.user_modules import is_users
-from ranktide.workers.workflow_state.variable_paths import Place, read
+from ranktide.workers.workflow_state.variable_paths import VariablePath, read
 
 from .baselines import Baseline, Owner, baseline_of, owner_of
 
@@ -23,7 +23,7 @@ class Variable(NamedTuple):
     keyed: bool  # whether the fingerprint's digest covers its value
 
     @property
-    def place(self) -> Place:
+    def place(self) -> VariablePath:
         return self.owner.place.then(self.name)
 
     def value(self) -> Any:
@@ -32,7 +32,7 @@ class Variable(NamedTuple):
 
 def variables_reached(fingerprint: Fingerprint) -> list[Variable]:
     """Missing ones are listed too, since the workflow may have deleted them."""
-    found: dict[Place, Variable] = {}
+    found: dict[VariablePath, Variable] = {}
     for function in fingerprint.functions:
         for chain in analyse(function.__code__).lookups:
             found.update((one.place, one) for one in _along(function.__globals__, chain))

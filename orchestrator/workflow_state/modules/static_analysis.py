@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType, NoneType
 from typing import NamedTuple
 
-from ranktide.workers.workflow_state.variable_paths import Place
+from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 from ..script import Chain, Mention, bound_by, mentions_in, place_of, script
 
@@ -84,7 +84,9 @@ class Outline:
             reads = set(_names(statement, ast.Load))
             self._statements.append(_Statement(_defined_by(statement), reads, chains))
 
-    def depending(self, picks: Callable[[Place], bool], names: Iterable[str] = ()) -> set[str]:
+    def depending(
+        self, picks: Callable[[VariablePath], bool], names: Iterable[str] = ()
+    ) -> set[str]:
         """`names`, and those whose definitions use them, or what `picks` picks in other modules."""
         found, pending = set(names), []
         for statement in self._statements:

@@ -146,7 +146,7 @@ def imports_inside():
     ],
 )
 def test_which_code_can_draw(function, draws):
-    assert Fingerprint(function).reach.draws is draws
+    assert Fingerprint(function).rng_use.draws is draws
 
 
 def test_members_ranks_libraries_and_replicates_all_differ():

@@ -11,11 +11,11 @@ from xxhash import xxh3_128_digest
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator import RunError
-from ranktide.orchestrator.keys.additions import Addition
-from ranktide.orchestrator.keys.call_key import FormerKeys, ledgers_key
+from ranktide.orchestrator.keys.additions import KeyAddition
+from ranktide.orchestrator.keys.call_key import Format1Keys, ledgers_key
 from ranktide.orchestrator.resume import records
 from ranktide.orchestrator.resume.answers import Answers
-from ranktide.orchestrator.resume.format_1 import Format1
+from ranktide.orchestrator.resume.format_1 import Format1Lookup
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.status import Status
@@ -95,13 +95,13 @@ class Starts:
         journal.add(kind, key, record)
         journal.flush(), journal.close()
 
-    def __call__(self, key, alters=False, accept=False, former=(OLD,), atomic=False):
+    def __call__(self, key, alters=False, accept=False, format_1=(OLD,), atomic=False):
         self.count += 1
         folder = RunFolder(self.root, self.count)
         history, journal = JournalReader(self.root), Journal(folder)
-        keys = FormerKeys(former, {"a setting": Addition(b"", alters)}, former)
+        keys = Format1Keys(format_1, {"a setting": KeyAddition(b"", alters)}, format_1)
         try:
-            return Format1(folder, history, journal, Answers(accept)).key_for(
+            return Format1Lookup(folder, history, journal, Answers(accept)).key_for(
                 "t", key, keys, atomic
             )
         finally:
@@ -128,6 +128,6 @@ def test_a_reader_that_may_have_had_a_failed_members_samples_is_asked_about(tmp_
     key_for = Starts(tmp_path, records.Kind.LEDGERS, ledgers_key(OLD), ledgers)
     if fate is records.Fate.FAILED:
         with pytest.raises(RunError, match="without atomic"):
-            key_for(NEW, former=(NEW, OLD), atomic=True)
+            key_for(NEW, format_1=(NEW, OLD), atomic=True)
     else:
-        assert key_for(NEW, former=(NEW, OLD), atomic=True) == OLD
+        assert key_for(NEW, format_1=(NEW, OLD), atomic=True) == OLD

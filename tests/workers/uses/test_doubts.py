@@ -12,7 +12,7 @@ from studies import mark, marks
 from ranktide.orchestrator import Permanent, Run, RunError, statistics, task
 from ranktide.orchestrator.control.calls.key_lookup import KeyLookup
 from ranktide.orchestrator.resume import lease
-from ranktide.orchestrator.resume.uses import present
+from ranktide.orchestrator.resume.uses import current_digests
 from ranktide.workers import context
 
 from support import wait_until
@@ -95,7 +95,7 @@ def test_an_accepted_change_holds_for_calls_that_the_start_did_not_reach():
 @pytest.mark.slow
 def test_another_version_of_a_named_library_is_a_question(monkeypatch):
     start(hashes), start(solve)
-    present.library_version.cache_clear()
+    current_digests.library_version.cache_clear()
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "99")
     try:
         assert start(solve) == (1, 2)
@@ -103,7 +103,7 @@ def test_another_version_of_a_named_library_is_a_question(monkeypatch):
             start(hashes)
         assert start(hashes, accept_changes=True)[1] == start(hashes)[1] == 2
     finally:
-        present.library_version.cache_clear()
+        current_digests.library_version.cache_clear()
 
 
 def by_absolute_path():

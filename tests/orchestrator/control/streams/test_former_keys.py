@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from ranktide.orchestrator.control.streams.former_keys import possible_keys
-from ranktide.orchestrator.keys.additions import Addition
-from ranktide.orchestrator.keys.call_key import FormerKeys
+from ranktide.orchestrator.keys.additions import KeyAddition
+from ranktide.orchestrator.keys.call_key import Format1Keys
 
 
 class Call(SimpleNamespace):
@@ -15,7 +15,7 @@ class Call(SimpleNamespace):
 
 def call(name, key="new", alters_results=False):
     keys = (f"{name} finite", f"{name} plain")
-    former = FormerKeys(keys, {"a setting": Addition(b"", alters_results)}, (f"{name} new", ""))
+    former = Format1Keys(keys, {"a setting": KeyAddition(b"", alters_results)}, (f"{name} new", ""))
     return Call(key=f"{name} {key}", former=former)
 
 

@@ -4,22 +4,19 @@ import pickle
 import re
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..keys.fingerprint import Fingerprint
 from ..keys.value_digest import Walker
 from .generators import Found
 from .imported import MadeAtImport
-from .reach import Reach
-
-if TYPE_CHECKING:
-    from ..futures import TaskFuture
+from .random_use import RandomUse
 
 _IN_PICKLES = (b"numpy.random", b"Random", b"Generator")
 
 
-class Sharing:
+class SharedGenerators:
     """The generators that the calls of one run have been given."""
 
     def __init__(self) -> None:
@@ -27,7 +24,7 @@ class Sharing:
         self._given: dict[object, tuple[Any, set[int | None]]] = {}
         self._lock = threading.Lock()
 
-    def give(
+    def register(
         self,
         task: str,
         generators: Iterable[Found | MadeAtImport],
@@ -55,37 +52,40 @@ class _Result(NamedTuple):
     given: set[str]
 
 
-_results: "WeakKeyDictionary[TaskFuture[Any], _Result]" = WeakKeyDictionary()
+_results: WeakKeyDictionary[object, _Result] = WeakKeyDictionary()
 
 
 def refusal_of_results(
-    task: str, reach: Reach, needs: "Iterable[TaskFuture[Any]]"
+    task: str, rng_use: RandomUse, results: Iterable[tuple[object, str, bytes | None]]
 ) -> ValueError | None:
-    """`Sharing.give` for the generators in the results that a call has waited for."""
-    for need in needs:
-        if need not in _results:
-            _results[need] = _examine(need)
-        result = _results[need]
-        for name, kind in result.generators if reach.draws or result.draws else ():
-            if name in result.given and not _is_among(name, reach.reseeded):
+    """Like `SharedGenerators.register`, for the generators in the results of a call's futures.
+
+    Each of `results` is a future, the name of its task, and its pickled result.
+    """
+    for future, producer, pickled in results:
+        if future not in _results:
+            _results[future] = _examine(producer, pickled or b"")
+        result = _results[future]
+        for name, kind in result.generators if rng_use.draws or result.draws else ():
+            if name in result.given and not _is_among(name, rng_use.reseeded):
                 return _refusal(task, name, kind)
             result.given.add(name)
     return None
 
 
-def _examine(future: "TaskFuture[Any]") -> _Result:
-    reach, data = Reach(), future._value or b""
+def _examine(producer: str, data: bytes) -> _Result:
+    rng_use = RandomUse()
     if any(text in data for text in _IN_PICKLES):  # most results need not be loaded
         try:
             walker, value = Walker(lenient=True), pickle.loads(data)
         except Exception:  # only workers may have its classes; if not, the call will say so
             return _Result(False, [], set())
         walker.digest(value)
-        reach.add(f"the result of {future._name}", value, walker.objects())
-        for code in walker.code if reach.generators else ():
-            reach.merge(Fingerprint(code).reach)
-    found = (one for one in reach.generators if not one.is_remade_by_holder())
-    return _Result(reach.draws, list({one.name: one.kind for one in found}.items()), set())
+        rng_use.add(f"the result of {producer}", value, walker.objects())
+        for code in walker.code if rng_use.generators else ():
+            rng_use.merge(Fingerprint(code).rng_use)
+    found = (one for one in rng_use.generators if not one.is_remade_by_holder())
+    return _Result(rng_use.draws, list({one.name: one.kind for one in found}.items()), set())
 
 
 def _is_among(name: str, variables: set[str]) -> bool:

@@ -39,7 +39,7 @@ def library_version(name: str) -> bytes:
 _distributions = cache(importlib.metadata.packages_distributions)  # it reads every one's files
 
 
-class Present:
+class CurrentDigests:
     def __init__(self, cwd: Path, run_folder: Path, large_files: LargeFiles) -> None:
         self._cwd, self._run_folder = str(cwd), str(run_folder)
         self._large_files = large_files

@@ -45,7 +45,7 @@ _ROOT = "the task"
 _CONTAINERS = frozenset({dict, list, set, frozenset})
 
 
-class Reach:
+class RandomUse:
     def __init__(self) -> None:
         self.draws = False
         self.generators: list[Found | MadeAtImport] = []
@@ -80,12 +80,12 @@ class Reach:
             self.draws = True
             self.generators += made_at_import(files, self._names)
 
-    def merge(self, other: "Reach") -> None:
+    def merge(self, other: "RandomUse") -> None:
         self.draws = self.draws or other.draws
         self.generators += other.generators
         self.reseeded |= other.reseeded
 
-    def merge_value(self, label: str, other: "Reach") -> None:
+    def merge_value(self, label: str, other: "RandomUse") -> None:
         """`other` is that of a fingerprint whose root is the value that `label` names."""
         self.draws = self.draws or other.draws
         self.generators += (
