@@ -1,10 +1,9 @@
 """What `Run.status()` gives, and `status.json` holds."""
 
-import os
-
 import msgspec
 from msgspec.structs import replace
 
+from ranktide.common.files import write_file
 from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import plain
 
@@ -219,5 +218,4 @@ def at_rest(status: Status) -> Status:
 
 def save(status: Status, folder: RunFolder) -> None:
     draft = folder.scratch / "status.json"
-    draft.write_bytes(msgspec.json.encode(status))
-    os.replace(draft, folder.status)
+    write_file(folder.status, msgspec.json.encode(status), durable=False, draft=draft)

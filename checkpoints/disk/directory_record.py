@@ -6,6 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ranktide.common.files import write_file
+
 from ..errors import CheckpointLost, OtherFormat, Unreadable
 from ..state.description import digest, seal, unseal
 
@@ -45,22 +47,4 @@ def read_record(directory: Path) -> Record | None:
 
 def write_record(directory: Path, record: Record) -> None:
     directory.mkdir(parents=True, exist_ok=True)
-    draft = directory / f"{FILE}.partial"
-    write_durably(draft, seal(record))
-    draft.replace(directory / FILE)
-    sync_folder(directory)
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    write_file(directory / FILE, seal(record), durable=True, draft=directory / f"{FILE}.partial")

@@ -3,6 +3,8 @@
 import errno
 import time
 
+from ranktide.common.files import sync_folder
+
 from ..checks.divergence import Onset
 from ..host import Host
 from ..memory.slots import Saved
@@ -11,7 +13,6 @@ from ..ranks.group import RankGroup
 from ..ranks.topology import Site
 from ..settings import DISK_INTERVAL_S, DISK_REST, Settings
 from ..state.description import Generation
-from .directory_record import sync_folder
 from .writer import KEEP, folder_name, is_kept, on_disk, write_generation
 
 FAILING_TOGETHER_S = 5

@@ -15,11 +15,12 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from ranktide.common.files import sync_folder, write_file
+
 from ..activity import on_the_disk
 from ..ranks.group import RankGroup
 from ..state.arrays import Bytes, numpy_dtype
 from ..state.description import FORMAT, Description, Generation, Piece, digest, seal
-from .directory_record import sync_folder, write_durably
 
 T = TypeVar("T")
 MANIFEST = "manifest.json"
@@ -103,11 +104,10 @@ def write_generation(
         draft.mkdir(exist_ok=True)  # a network file system may not show rank 0's yet
         start, length = description_span
         description = msgspec.json.decode(image[start : start + length].data, type=Description)
-        return _write_file(team, rank_file(draft, team.rank), generation, image, description)
+        return _write_rank_file(team, rank_file(draft, team.rank), generation, image, description)
 
     def publish() -> None:
-        write_durably(draft / MANIFEST, seal(DiskManifest(generation, files)))
-        sync_folder(draft)
+        write_file(draft / MANIFEST, seal(DiskManifest(generation, files)), durable=True)
         if not final.exists():  # it does if an earlier try failed after this point
             draft.rename(final)
         sync_folder(directory)
@@ -143,7 +143,7 @@ class _ForgivingFile(io.FileIO):
             return size or 0
 
 
-def _write_file(
+def _write_rank_file(
     team: RankGroup, path: Path, generation: Generation, image: Bytes, description: Description
 ) -> RankFile:
     """HDF5 lays the file out, and the arrays are then written into the places that it left.

@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
+from ranktide.common.files import write_file
+from ranktide.common.procfs import start_time
 
 ROOT_VARIABLE = "RANKTIDE_MEMORY_DIR"
 OWNER_VARIABLE = "RANKTIDE_OWNER_PID"
@@ -41,13 +42,11 @@ def claim(folder: Path, directory: str) -> None:
         )
     folder.mkdir(mode=0o700, exist_ok=True)
     pid = int(os.environ.get(OWNER_VARIABLE) or os.getsid(0))
-    if _birth(pid) is None:
+    if start_time(pid) is None:
         pid = os.getpid()
     job = os.environ.get("SLURM_JOB_ID")
-    owner = {"directory": directory, "job": job, "pid": pid, "born": _birth(pid)}
-    draft = folder / f"{_OWNER_FILE}.{os.getpid()}"
-    draft.write_text(json.dumps(owner))
-    draft.replace(folder / _OWNER_FILE)
+    owner = {"directory": directory, "job": job, "pid": pid, "born": start_time(pid)}
+    write_file(folder / _OWNER_FILE, json.dumps(owner).encode(), durable=False)
 
 
 def free_memory(directory: str | os.PathLike[str]) -> int:
@@ -82,7 +81,7 @@ def free_orphans(
                 verdicts[job] = job_has_ended(job)
             ended = verdicts[job]
         else:
-            ended = _birth(owner["pid"]) != owner["born"]
+            ended = start_time(owner["pid"]) != owner["born"]
         # Asking Slurm takes time, in which a new job may have claimed the folder.
         if ended and _owner_of(folder) == owner:
             freed += _remove(folder)
@@ -101,16 +100,6 @@ def _owner_of(folder: Path) -> dict[str, Any] | None:
         owner = json.loads((folder / _OWNER_FILE).read_bytes())
         return {key: owner[key] for key in ("directory", "job", "pid", "born")}
     except (OSError, ValueError, KeyError):
-        return None
-
-
-def _birth(pid: int) -> int | None:
-    """In clock ticks since boot, which a change of the time of day leaves alone."""
-    try:
-        if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
-            return None
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    except (OSError, psutil.Error):
         return None
 
 

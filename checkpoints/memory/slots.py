@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from ranktide.common.files import write_file
+
 from ..state.arrays import Bytes
 from ..state.description import Generation, seal
 from .housekeeping import is_private
@@ -113,8 +115,7 @@ class Slot:
 
     def seal(self, manifest: Manifest) -> None:
         draft = self._manifest.with_suffix(".partial")
-        draft.write_bytes(seal(manifest))
-        draft.replace(self._manifest)
+        write_file(self._manifest, seal(manifest), durable=False, draft=draft)
 
     def unmap(self) -> None:
         self.data.unmap()

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import msgspec
 
+from ranktide.common.files import write_file
+
 from ..transport.topology import Topology
 
 # In the order of `enum collective` in native/board.h.
@@ -87,9 +89,7 @@ def save(key: str, selection: Selection) -> Path:
     path = table_path()
     text = msgspec.json.format(msgspec.json.encode(_read() | {key: selection}))
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_bytes(text + b"\n")
-    draft.replace(path)
+    write_file(path, text + b"\n", durable=False)
     return path
 
 

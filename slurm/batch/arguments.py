@@ -7,6 +7,8 @@ import shlex
 import sys
 from pathlib import Path
 
+from ranktide.common.procfs import start_time
+
 from ..allocation import PIPED_SCRIPT, Allocation
 from ..commands import ask
 from ..records import JobRecord
@@ -45,11 +47,10 @@ def _from_running_script(job_number: str) -> list[str] | None:
             if os.stat(f"/proc/{pid}").st_uid != os.getuid():
                 continue
             words = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
-            started = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
         except OSError:
             continue  # it has ended
         for index, word in enumerate(words):
-            if spooled.fullmatch(word):
+            if spooled.fullmatch(word) and (started := start_time(pid)) is not None:
                 candidates.append((started, pid, words[index + 1 :]))
                 break
     # A script may start itself again with other arguments, so the oldest process counts.

@@ -11,6 +11,8 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from ranktide.common.files import write_file
+
 from ..commands import UnknownJob, ask, ask_once
 from ..errors import QueryFailed, SlurmError
 from ..records import earliest_end, show_job
@@ -187,9 +189,4 @@ def _read(record: Path) -> _Record | None:
 
 def _write(record: Path, note: _Record) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
-    draft = record.with_name(f".{record.name}.{uuid.uuid4().hex}")
-    with draft.open("w") as file:
-        json.dump(dataclasses.asdict(note), file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(record)
+    write_file(record, json.dumps(dataclasses.asdict(note)).encode(), durable=True)

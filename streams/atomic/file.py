@@ -10,7 +10,8 @@ from typing import IO
 
 import xxhash
 
-from ..datasets.files import sync_folder
+from ranktide.common.files import sync_folder
+
 from ..errors import StreamError
 from .frames import Frame, read_frames
 from .saved import Segment

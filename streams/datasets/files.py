@@ -9,9 +9,11 @@ import secrets
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from ranktide.common.files import replacing
 
 from ..errors import StreamError
 from .errors import DatasetDamaged, DatasetUnwritable
@@ -20,7 +22,6 @@ if TYPE_CHECKING:
     import h5py
 
 VERSION = 1
-UNFINISHED = ".unfinished"
 _WRITE_BACK_BYTES = 8 << 20
 
 
@@ -46,14 +47,6 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"{'Free some space or raise the quota' if full else 'Make the folder writable'}, and "
             "run the same command again; the members kept so far are intact."
         ) from error
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class Sink(io.RawIOBase):
@@ -124,29 +117,13 @@ def write_at(descriptor: int, view: memoryview, offset: int) -> None:
 
 
 @contextmanager
-def publishing(path: Path) -> Iterator[int]:
-    """A descriptor of a file that is synced and renamed to `path` if all goes well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(unique_name() + UNFINISHED)
-    try:
-        with draft.open("xb+", buffering=0) as file:
-            yield file.fileno()
-            os.fsync(file.fileno())
-        draft.rename(path)
-    except BaseException:
-        with suppress(OSError):
-            draft.unlink()
-        raise
-    sync_folder(path.parent)
-
-
-@contextmanager
 def creating(path: Path, kind: str) -> Iterator[tuple[h5py.File, Sink]]:
     """Check the sink after each large write."""
     import h5py
 
-    with publishing(path) as descriptor:
-        sink = Sink(descriptor)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path, durable=True) as draft:
+        sink = Sink(draft.fileno())
         # The 1.10 format has checksums on its own structures, and is the first with virtual data.
         with h5py.File(sink, "w", libver=("v110", "v110"), rdcc_nbytes=0) as file:
             file.attrs["format"] = f"ranktide {kind}".encode()

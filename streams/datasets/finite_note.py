@@ -3,9 +3,11 @@
 import json
 from pathlib import Path
 
+from ranktide.common.files import write_file
+
 from ..checks.finite_option import Finite, parse_finite
 from ..errors import StreamError
-from .files import publishing, write_at, writing_to
+from .files import writing_to
 
 NAME = "finite.json"
 VERSION = 1
@@ -33,5 +35,5 @@ def write_finite(folder: Path, finite: Finite) -> None:
         if finite is True and found is not None:
             path.unlink()
         elif finite is not True and found != text:
-            with publishing(path) as descriptor:
-                write_at(descriptor, memoryview(text), 0)
+            folder.mkdir(parents=True, exist_ok=True)
+            write_file(path, text, durable=True)

@@ -25,7 +25,7 @@ FAULTS = {
     "agree": ("save", 1, "saver:Saver._first", 2, {3}),
     "lay out file": ("flush", 1, "disk.writer:_Datasets.reserve", 2, {3}),
     "fsync": ("flush", 1, "disk.writer:os.fsync", 1, {3}),
-    "disk manifest": ("flush", 0, "disk.writer:write_durably", 1, {3}),
+    "disk manifest": ("flush", 0, "disk.writer:write_file", 1, {3}),
     "rename folder": ("flush", 0, "disk.writer:Path.rename", 1, {3}),
     "prune": ("flush", 0, "disk.writer:shutil.rmtree", 1, {3}),
     "free": ("close", 1, "memory.slots:Region.release", 2, {3}),

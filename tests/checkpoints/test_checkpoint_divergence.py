@@ -68,7 +68,7 @@ def test_a_full_disk_ends_neither_training_nor_a_task_that_has_returned(tmp_path
     def full(*arguments):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(writer, "_write_file", full)
+    monkeypatch.setattr(writer, "_write_rank_file", full)
     context = attempt(tmp_path, disk="1h", host=(host := Listener()))
     train(context, range(1, 4), finite_until=1)
     context._close()

@@ -53,7 +53,7 @@ def steps_on_disk(directory):
 def test_nothing_is_created_before_a_save_and_mpi_stays_unused(tmp_path):
     program = f"""if True:
         import os, sys
-        from ranktide.checkpoints import housekeeping
+        from ranktide.checkpoints.memory import housekeeping
         assert "numpy" not in sys.modules
         from ranktide.checkpoints import Checkpointer, load
         with Checkpointer(None, path := {str(tmp_path / "c")!r}) as checkpoints:

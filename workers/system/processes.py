@@ -10,6 +10,8 @@ import shutil
 import signal
 from contextlib import suppress
 
+from ranktide.common.procfs import process_stat, read_proc
+
 MARKER_VARIABLE = "RANKTIDE_GANG"
 
 
@@ -38,17 +40,14 @@ def marked_programs(prefix: str) -> list[tuple[int, str, str]]:
     found = []
     for pid in sorted(_marked(f"{MARKER_VARIABLE}={prefix}".encode(), set())):
         with suppress(OSError):
-            name = _read(pid, "comm").strip().decode(errors="replace")
+            name = read_proc(pid, "comm").strip().decode(errors="replace")
             found.append((pid, name, process_state(pid)))
     return found
 
 
 def process_state(pid: int) -> str:
     """The letter that ps shows, which is X for a process that is gone."""
-    try:
-        return _read(pid, "stat").rpartition(b")")[2].split()[0].decode()
-    except (OSError, IndexError):
-        return "X"
+    return stat.state if (stat := process_stat(pid)) else "X"
 
 
 def unlink_mpi_segments(pid: int, prefixes: str) -> None:
@@ -58,7 +57,7 @@ def unlink_mpi_segments(pid: int, prefixes: str) -> None:
     """
     with suppress(OSError):
         pattern = rf" (/dev/shm/(?:{prefixes})\S+)$".encode()
-        for path in set(re.findall(pattern, _read(pid, "maps"), re.MULTILINE)):
+        for path in set(re.findall(pattern, read_proc(pid, "maps"), re.MULTILINE)):
             with suppress(OSError):
                 os.unlink(path)
 
@@ -74,18 +73,11 @@ def _marked(needle: bytes, known: set[int]) -> set[int]:
     for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - known:
         with suppress(OSError):  # it has ended, or is another user's
             # A child may have been given an empty environment.
-            if needle in _read(pid, "environ") or (known and _parent(pid) in known):
+            if needle in read_proc(pid, "environ") or (
+                known and (stat := process_stat(pid)) and stat.parent in known
+            ):
                 found.add(pid)
     return found
-
-
-def _parent(pid: int) -> int:
-    return int(_read(pid, "stat").rpartition(b")")[2].split()[1])
-
-
-def _read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return file.read()
 
 
 def _signal(pid: int, number: signal.Signals) -> None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ranktide.common.files import write_file
+
 from ..findings import Check, Finding, failed, passed, size_text, warning
 from ..probe_messages import Orders
 
@@ -23,7 +25,7 @@ def prepare(trial: Path, orders: Orders) -> Iterator[Finding]:
     """In the doctor's process."""
     try:
         trial.mkdir(mode=0o700)
-        _write(trial / _GREETING, orders)
+        write_file(trial / _GREETING, orders.marker.encode(), durable=True)
     except (FileNotFoundError, NotADirectoryError):
         yield failed(
             Check.FOLDER, f"there is no folder {trial.parent}", "Make it, or name another."
@@ -53,7 +55,7 @@ def probe(orders: Orders) -> Iterator[Finding]:
         return
     answer = _answer(trial, orders.own_name)
     try:
-        _write(answer, orders)
+        write_file(answer, orders.marker.encode(), durable=True)  # as shards and checkpoints are
         before = time.time()
         os.utime(answer)  # as a lease is renewed
         with answer.open("rb") as file:
@@ -83,16 +85,6 @@ def remove(trial: Path) -> Iterator[Finding]:
 
 def _answer(trial: Path, node: str) -> Path:
     return trial / f"{node}.answer"
-
-
-def _write(path: Path, orders: Orders) -> None:
-    """As journals, shards and checkpoints are written."""
-    draft = path.with_name(f"{path.name}.{os.getpid()}")
-    with draft.open("x") as file:
-        file.write(orders.marker)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def _appears(path: Path, orders: Orders, deadline: float) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ranktide.common.files import DRAFT_SUFFIX, sync_folder, write_file
 from ranktide.streams.errors import StreamError
 from ranktide.streams.samples import Array
 
@@ -27,7 +28,7 @@ from ..catalogue import (
     rows_of,
 )
 from ..errors import DatasetDamaged
-from ..files import UNFINISHED, publishing, sync_folder, unique_name, write_at, writing_to
+from ..files import unique_name, writing_to
 from ..reading import read_member
 from .virtual_file import write_virtual_file
 
@@ -107,7 +108,7 @@ def finish(
         reopen(folder)
     _set_aside(folder, copies, others)
     with writing_to(folder):
-        for draft in [*folder.glob(f"*{UNFINISHED}"), *folder.glob(f"*/*{UNFINISHED}")]:
+        for draft in [*folder.glob(f"*{DRAFT_SUFFIX}"), *folder.glob(f"*/*{DRAFT_SUFFIX}")]:
             draft.unlink(missing_ok=True)
         if not described:
             write_virtual_file(folder, catalogue)
@@ -131,8 +132,9 @@ def _set_aside(folder: Path, copies: Copies, outdated: Array) -> None:
     in_use = {copies.shards[place] for place in np.flatnonzero(np.bincount(shard[~outdated]))}
     with writing_to(folder):
         if note:
-            with publishing(folder / SET_ASIDE / f"{unique_name()}.json") as descriptor:
-                write_at(descriptor, memoryview(json.dumps(note).encode()), 0)
+            (folder / SET_ASIDE).mkdir(exist_ok=True)
+            path = folder / SET_ASIDE / f"{unique_name()}.json"
+            write_file(path, json.dumps(note).encode(), durable=True)
         for name in {*copies.shards, *copies.damaged} - in_use:
             (folder / SET_ASIDE).mkdir(exist_ok=True)
             (folder / SHARDS / name).rename(folder / SET_ASIDE / name)
