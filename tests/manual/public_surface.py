@@ -53,7 +53,8 @@ def _names_in(module_name):
     names = dict(vars(module))
     for block in ast.parse(inspect.getsource(module)).body:
         if isinstance(block, ast.If) and ast.unparse(block.test) == "TYPE_CHECKING":
-            ours = [node for node in block.body if isinstance(node, ast.ImportFrom) and node.level]
+            imports = [node for node in block.body if isinstance(node, ast.ImportFrom)]
+            ours = [node for node in imports if node.level or node.module.startswith("ranktide.")]
             exec(ast.unparse(ast.Module(ours, [])), names)
     return names
 

@@ -15,7 +15,7 @@ _MOST_PAYLOAD_BYTES = 4096
 
 
 class Kind(IntEnum):
-    """docs/c-and-fortran.md specifies these."""
+    """streams/PROTOCOL.md specifies these."""
 
     CLAIM = 201
     WAITING = 202
