@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,7 +11,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from ranktide.collectives.activity import add_wait
 from ranktide.common.durations import Duration
 
 from .checks.divergence import MetricWatch, Onset
@@ -160,11 +158,7 @@ class Checkpointer:
         ripe = self._cadence.tick(self._settings, site.node_count)
         # A count of steps is kept exactly, even if that save must then wait for a slot.
         busy = bool(self._saver and self._saver.busy) and not isinstance(self._settings.every, int)
-        began = time.monotonic()
         stopping, ripe, busy = site.team.any([self._host.stopping(), ripe, busy], "due()")
-        # If steps have no collective, as under diloco, this is where a slow rank is waited for.
-        if site.team.size > 1:
-            add_wait(time.monotonic() - began)
         self._stopping |= stopping
         return self._stopping or (ripe and not busy)
 

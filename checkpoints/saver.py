@@ -22,7 +22,7 @@ from .memory.encoder import Encoder, parity_bytes
 from .memory.slots import Manifest, Saved, Slot
 from .memory.stripes import form_groups, lay_out, longest_chunk
 from .ranks.background import BackgroundWork
-from .ranks.group import GRACE_S, RankGroup
+from .ranks.group import GRACE_S, CheckpointGroup
 from .ranks.topology import Site
 from .settings import Settings
 from .state.capture import Capture
@@ -47,7 +47,7 @@ class Saver:
         self._site, self._host, self._measured = site, host, measured
         self._record = site.begin_attempt(host.notify)
         self._folder = site.memory_folder(self._record)
-        self.team = RankGroup(site.comm, settings.timeout_s, site.abandoned)
+        self.team = CheckpointGroup(site.comm, settings.timeout_s, site.abandoned)
         self._disk = Flusher(site, settings, host)
         self._threaded = site.team.allows_threads
         self._encoder = Encoder(self.team)

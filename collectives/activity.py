@@ -6,56 +6,48 @@ It is worked out from counts that they keep anyway, so a collective pays nothing
 import threading
 from typing import Protocol
 
+from ranktide.common import mpi_ranks
 
-class Source(Protocol):
-    def activity(self) -> tuple[int, str, float]:
-        """The collectives begun, the last of them, and the seconds spent waiting for others."""
+
+class CallCounter(Protocol):
+    def activity(self) -> tuple[int, str]:
+        """How many collectives a communicator has begun, and the last of them."""
 
 
 _lock = threading.RLock()  # a finaliser may close a communicator at any moment
-_open: dict[Source, tuple[int, float]] = {}  # with what has been counted of each
-_begun, _last, _waited_s = 0, "", 0.0
+_open: dict[CallCounter, int] = {}  # with the calls of each that are in `_begun`
+_begun, _last, _waited_before_s = 0, "", mpi_ranks.total_waited_s
 
 
-def follow(source: Source) -> None:
+def follow(counter: CallCounter) -> None:
     with _lock:
-        _open[source] = 0, 0.0
+        _open[counter] = 0
 
 
-def drop(source: Source) -> None:
+def drop(counter: CallCounter) -> None:
     with _lock:
-        _count(source)
-        _open.pop(source, None)
-
-
-def add_wait(seconds: float) -> None:
-    """For waits on other ranks that belong to no communicator."""
-    global _waited_s
-    with _lock:
-        _waited_s += seconds
+        _count(counter)
+        _open.pop(counter, None)
 
 
 def tally() -> tuple[int, str, float]:
-    """As `Source.activity`, over all communicators since the last `reset`."""
+    """Since `reset`: the collectives begun, the last one, and the seconds waited for others."""
     with _lock:
-        for source in list(_open):
-            _count(source)
-        return _begun, _last, _waited_s
+        for counter in list(_open):
+            _count(counter)
+        return _begun, _last, mpi_ranks.total_waited_s - _waited_before_s
 
 
 def reset() -> None:
-    global _begun, _last, _waited_s
+    global _begun, _last, _waited_before_s
     with _lock:
         tally()
-        _begun, _last, _waited_s = 0, "", 0.0
+        _begun, _last, _waited_before_s = 0, "", mpi_ranks.total_waited_s
 
 
-def _count(source: Source) -> None:
-    global _begun, _last, _waited_s
-    if counted := _open.get(source):
-        begun, last, waited_s = source.activity()
-        _open[source] = begun, waited_s
-        _begun += begun - counted[0]
-        _waited_s += waited_s - counted[1]
-        if begun != counted[0]:
-            _last = last
+def _count(counter: CallCounter) -> None:
+    global _begun, _last
+    if (counted := _open.get(counter)) is not None:
+        begun, last = counter.activity()
+        if begun != counted:
+            _open[counter], _begun, _last = begun, _begun + begun - counted, last

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from . import acceleration
 from .transport import segment
+from .transport.network import complete
 from .transport.node import Layout
 from .transport.topology import Topology, node_identity, numa_domain
 from .tuning.selection import Selection, built_in, key_for, saved
-from .waiting import abandon, complete
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -92,10 +92,7 @@ def share_memory(
 
 
 def finish(request: MPI.Request, timeout_s: float) -> None:
-    try:
-        complete([request], timeout_s, lambda: "every rank to create the Communicator")
-    finally:
-        abandon([request])
+    complete([request], timeout_s, "every rank to create the Communicator")
 
 
 def _first_ranks_selection(

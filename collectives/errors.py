@@ -11,3 +11,10 @@ class CollectiveTimeout(TimeoutError):
 
 class RankLeft(CollectiveMismatch, CollectiveTimeout):
     """A rank has closed its communicator or ended: it made fewer calls, and will never arrive."""
+
+
+def timed_out(timeout_s: float, late: str) -> CollectiveTimeout:
+    return CollectiveTimeout(
+        f"Waited {timeout_s:g} s for {late}. Every rank must make the same collective calls in "
+        "the same order; if one is merely slow, give the Communicator a longer timeout."
+    )

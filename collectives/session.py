@@ -54,11 +54,11 @@ class Session:
         _open.add(self)
         activity.follow(self)
 
-    def activity(self) -> tuple[int, str, float]:
+    def activity(self) -> tuple[int, str]:
         text = self._last_text
         if (board := self.hierarchy.native_board) is not None:
             text = self._texts.get(board.digest.to_bytes(8, sys.byteorder), text)
-        return self.hierarchy.current_call(), text, self.hierarchy.watch.waited_s
+        return self.hierarchy.current_call(), text
 
     def run(self, call: CollectiveCall, step: Callable[..., bool], *arguments: Any) -> None:
         """Finish whatever is in flight, and then do as `perform`."""

@@ -17,8 +17,7 @@ from .algorithms.compression import CODECS
 from .communicator import Communicator, Compression
 from .pytorch.private_store import PrivateStore
 from .pytorch.process_group import BACKEND, Group
-from .transport.network import Tag
-from .waiting import abandon, complete
+from .transport.network import Tag, complete
 
 __all__ = ["compress_gradients", "init_process_group", "node_mesh"]
 
@@ -148,10 +147,7 @@ def _subgroup(members: list[int], timeout_s: float) -> Any:
             parent.Irecv(bytearray(), behind, Tag.GROUP),
             parent.Isend(b"", ahead, Tag.GROUP),
         ]
-        try:
-            complete(requests, timeout_s, lambda: f"ranks {members} to create their process group")
-        finally:
-            abandon(requests)
+        complete(requests, timeout_s, f"ranks {members} to create their process group")
     everyone = parent.Get_group()
     chosen = everyone.Incl(members)
     created = parent.Create_group(chosen, Tag.GROUP_CREATION)

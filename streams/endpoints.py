@@ -120,7 +120,7 @@ def writing_to(
         stop_putting()
         if holder and spool and not holder.release():
             return
-        short, differences = zip(*crew.gather((crew.cut_short(), timed.difference)), strict=True)
+        short, differences = zip(*crew.allgather((crew.cut_short(), timed.difference)), strict=True)
         if crew.rank == 0:
             # What another rank told its own host could arrive after this rank's result.
             if not timed.difference and any(differences):
@@ -137,8 +137,6 @@ def writing(
     attempt: int,
     secret: bytes,
     host: Host,
-    rank: int = 0,
-    size: int = 1,
     finite: Finite = True,
 ) -> Iterator[Writer]:
     """`writing_to` for one reader, whose ranks are at `addresses`.
@@ -147,7 +145,7 @@ def writing(
     """
     route = Route(addresses, secret, member, attempt)
     label = label_of(name, member, attempt)
-    with writing_to(label, [route], WriterRanks(rank, size), host, finite=finite) as (out, _):
+    with writing_to(label, [route], WriterRanks(), host, finite=finite) as (out, _):
         yield out
 
 

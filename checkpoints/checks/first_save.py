@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..errors import CheckpointMismatch
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..restore.rebuild import Builder
 from ..restore.resharding import is_ambiguous
 from ..restore.resizing import Resizer
@@ -14,7 +14,7 @@ _WHAT = "save()"
 _MOST_NAMES = 8
 
 
-def check_replicas(team: RankGroup, step: int, replicas: dict[str, Any]) -> None:
+def check_replicas(team: CheckpointGroup, step: int, replicas: dict[str, Any]) -> None:
     """Collective. `replicas` has the leaves that must be the same on all ranks, by name."""
     own = {name: fingerprint(value) for name, value in replicas.items()}
     totals = team.allgather(digest(repr(sorted(own.items())).encode()), _WHAT)
@@ -32,7 +32,7 @@ def check_replicas(team: RankGroup, step: int, replicas: dict[str, Any]) -> None
     )
 
 
-def check_resizable(team: RankGroup, step: int, description: Description) -> None:
+def check_resizable(team: CheckpointGroup, step: int, description: Description) -> None:
     """Collective. Whether the state could be restored on another number of ranks."""
     descriptions = team.allgather(description, _WHAT)
     resizer = Resizer(Builder(descriptions, team.rank), team.rank, team.size)

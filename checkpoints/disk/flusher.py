@@ -9,7 +9,7 @@ from ..checks.divergence import Onset
 from ..host import Host
 from ..memory.slots import Saved
 from ..ranks.background import BackgroundWork
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..ranks.topology import Site
 from ..settings import DISK_INTERVAL_S, DISK_REST, Settings
 from ..state.description import Generation
@@ -23,8 +23,8 @@ class Flusher:
     """Making one is collective, and so is every write. It has teams to itself."""
 
     def __init__(self, site: Site, settings: Settings, host: Host) -> None:
-        self.team = RankGroup(site.comm, settings.timeout_s, site.abandoned)
-        self._failing = RankGroup(site.comm, FAILING_TOGETHER_S, site.abandoned)
+        self.team = CheckpointGroup(site.comm, settings.timeout_s, site.abandoned)
+        self._failing = CheckpointGroup(site.comm, FAILING_TOGETHER_S, site.abandoned)
         self.settings = settings
         self.jobs: dict[int, BackgroundWork] = {}
         """By the slot that each is reading."""

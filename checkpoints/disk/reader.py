@@ -17,7 +17,7 @@ import numpy as np
 
 from ..activity import on_the_disk
 from ..errors import CheckpointLost, CheckpointMismatch, OtherFormat, Unreadable
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..restore.rebuild import Builder
 from ..restore.resharding import Read, Source
 from ..state.arrays import numpy_dtype
@@ -30,7 +30,7 @@ _WHAT = "restore()"
 class DiskSource:
     place = "disk"
 
-    def __init__(self, team: RankGroup, folder: Path, generation: Generation) -> None:
+    def __init__(self, team: CheckpointGroup, folder: Path, generation: Generation) -> None:
         self.generation = generation
         self.read_bytes = 0
         self._team, self._folder = team, folder
@@ -138,7 +138,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         folder /= folder_name(generations[0])
     try:
         generation = unseal((folder / MANIFEST).read_bytes(), DiskManifest).generation
-        source = DiskSource(RankGroup(None, 0, threading.Event()), folder, generation)
+        source = DiskSource(CheckpointGroup(None, 0, threading.Event()), folder, generation)
         return read_whole(source, None, 1, unpickle=False)
     except OtherFormat as error:
         raise CheckpointLost(f"{folder} cannot be read: {error}.") from error

@@ -18,7 +18,7 @@ from msgspec import Struct
 from ranktide.common.files import sync_folder, write_file
 
 from ..activity import on_the_disk
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..state.arrays import Bytes, numpy_dtype
 from ..state.description import FORMAT, Description, Generation, Piece, digest, seal
 
@@ -62,7 +62,7 @@ def is_kept(directory: Path, generation: Generation) -> bool:
 
 
 def write_generation(
-    team: RankGroup,
+    team: CheckpointGroup,
     directory: Path,
     generation: Generation,
     image: Bytes,
@@ -144,7 +144,11 @@ class _ForgivingFile(io.FileIO):
 
 
 def _write_rank_file(
-    team: RankGroup, path: Path, generation: Generation, image: Bytes, description: Description
+    team: CheckpointGroup,
+    path: Path,
+    generation: Generation,
+    image: Bytes,
+    description: Description,
 ) -> RankFile:
     """HDF5 lays the file out, and the arrays are then written into the places that it left.
 

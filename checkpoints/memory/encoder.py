@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..state.arrays import Bytes
 from ..state.description import digest
 from . import erasure
@@ -17,7 +17,7 @@ def parity_bytes(stripes: list[Stripe], rank: int) -> int:
 class Encoder:
     """It keeps its receive buffer between saves, since new pages are slow."""
 
-    def __init__(self, team: RankGroup) -> None:
+    def __init__(self, team: CheckpointGroup) -> None:
         self._team = team
         self._buffer = np.empty(STRIPE_BYTES, np.uint8)
 

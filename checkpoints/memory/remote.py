@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..state.arrays import Bytes
 
 Range = tuple[str, int, Bytes]
@@ -31,7 +31,7 @@ class Holder(Protocol):
 class RemoteNodes:
     """What the holders have of one folder. Making one is collective, given the same holders."""
 
-    def __init__(self, team: RankGroup, holders: Sequence[Holder], folder: str) -> None:
+    def __init__(self, team: CheckpointGroup, holders: Sequence[Holder], folder: str) -> None:
         self._holders, self._folder = holders, folder
         self._in_charge: dict[int, dict[str, int]] = {}
         self._holder_of: dict[str, int] = {}

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from ..errors import Unreadable
-from ..ranks.group import RankGroup
+from ..ranks.group import CheckpointGroup
 from ..restore.resharding import READ_BYTES, SKIP_BYTES, Read
 from ..state.arrays import Bytes
 from ..state.description import Description, Generation, digest, unseal
@@ -27,7 +27,7 @@ Span = tuple[int, int, Bytes]
 
 
 def take_stock(
-    team: RankGroup, folder: Path, run: str, neighbours: list[int], elsewhere: RemoteNodes
+    team: CheckpointGroup, folder: Path, run: str, neighbours: list[int], elsewhere: RemoteNodes
 ) -> list[Manifest]:
     """Every generation of which some node has a sound manifest. Collective."""
     found: dict[Generation, Manifest] = {}
@@ -54,7 +54,7 @@ class MemorySource:
 
     def __init__(
         self,
-        team: RankGroup,
+        team: CheckpointGroup,
         folder: Path,
         manifest: Manifest,
         neighbours: list[int],

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import math
 import pickle
 import threading
-import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
+
+from ranktide.common.mpi_ranks import LONGEST_GAP_S, PROMPT, Check, Pace, RankGroup, wait_all
 
 from ..activity import note_transfer
 from ..state.arrays import Bytes
@@ -18,73 +19,55 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 T = TypeVar("T")
+
 GRACE_S = 3.0
 """How long abandoned work still waits for the other ranks, so that a last save can commit."""
-_LONGEST_GAP_S = 2.0
-"""A longer gap between two looks counts as this much: the job may have been suspended."""
+# MPI moves large messages only while it is polled, so their naps come late and stay short.
+_BULK = Pace(yield_s=0.25, most_nap_s=1e-4)
 _DATA, _ALARM = 1, 2
-_unfinished: list[Any] = []
-"""Requests that were given up on. MPI may still write to their buffers."""
 
 
 class Abandoned(Exception):
     """Ends background work after `abandon()`, or when the program ends."""
 
 
-class RankGroup:
-    """With no communicator it is one rank, and never touches MPI."""
+class CheckpointGroup(RankGroup):
+    """A group whose waits end at a timeout, or soon after `abandoned` is set."""
 
     def __init__(
-        self, comm: MPI.Intracomm | None, timeout_s: float, abandoned: threading.Event
+        self,
+        comm: MPI.Intracomm | None,
+        timeout_s: float,
+        abandoned: threading.Event,
+        background: bool = True,
     ) -> None:
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
+        """A `background` group waits while the task computes, which shows no rank to be slow."""
         self.sent_bytes = 0
         self.abandoned = abandoned
         self.timeout_s = timeout_s
-        self.allows_threads = True
-        """Whether several threads may be in MPI at once."""
+        self._background = background
         self._intact = True
-        if comm is not None and self.size > 1:
-            from mpi4py import MPI
-
-            self.allows_threads = MPI.Query_thread() == MPI.THREAD_MULTIPLE
-            self._comm, request = comm.Idup()
-            self._wait([request], "its first use")
+        super().__init__(comm)
+        self.allows_threads = (
+            self.comm is None or self._mpi.Query_thread() == self._mpi.THREAD_MULTIPLE
+        )
+        """Whether several threads may be in MPI at once."""
 
     def free(self) -> None:
-        if self.size > 1 and self._intact:
+        if self.comm is not None and self._intact:
             self._intact = False
-            self._comm.Free()
+            self.comm.Free()
 
     def any(self, flags: Sequence[bool], what: str) -> list[bool]:
         """For each flag, whether some rank has set it."""
-        if self.size == 1:
-            return list(flags)
-        counts = np.array(flags, np.int32)
-        totals = np.empty_like(counts)
-        self._wait([self._comm.Iallreduce(counts, totals)], what, keep=(counts, totals))
-        return [total > 0 for total in totals.tolist()]
-
-    def barrier(self, what: str) -> None:
-        self.any([False], what)
-
-    def allgather(self, value: T, what: str) -> list[T]:
-        if self.size == 1:
-            return [value]
-        data = np.frombuffer(pickle.dumps(value), np.uint8)
-        count, counts = np.array([len(data)]), np.empty(self.size, np.int64)
-        self._wait([self._comm.Iallgather(count, counts)], what, keep=(count, counts))
-        everything = np.empty(counts.sum(), np.uint8)
-        request = self._comm.Iallgatherv(data, (everything, counts.tolist()))
-        self._wait([request], what, keep=(data, everything))
-        return [pickle.loads(part.data) for part in np.split(everything, counts.cumsum()[:-1])]
+        return list(map(bool, self.maxima(map(bool, flags), what)))
 
     def alltoall(self, values: list[list[T]], what: str) -> list[list[T]]:
-        if self.size == 1:
+        if self.comm is None:
             return values
         data = [np.frombuffer(pickle.dumps(v) if v else b"", np.uint8) for v in values]
         out, into = np.array([len(part) for part in data]), np.empty(self.size, np.int64)
-        self._wait([self._comm.Ialltoall(out, into)], what, keep=(out, into))
+        self._wait([self.comm.Ialltoall(out, into)], what, (out, into))
         parts = [np.empty(count, np.uint8) for count in into]
         self.exchange(
             [(peer, part) for peer, part in enumerate(data) if len(part)],
@@ -96,65 +79,73 @@ class RankGroup:
     def exchange(
         self, sends: list[tuple[int, Bytes]], receives: list[tuple[int, Bytes]], what: str
     ) -> None:
-        """Two ranks must list the messages between them in the same order."""
-        if not sends and not receives:
+        """Send and receive arrays. Two ranks must list those between them in the same order."""
+        if self.comm is None or not (sends or receives):
             return
-        requests = [self._comm.Irecv(data, peer, _DATA) for peer, data in receives]
-        requests += [self._comm.Isend(data, peer, _DATA) for peer, data in sends]
+        requests = [self.comm.Irecv(data, peer, _DATA) for peer, data in receives]
+        requests += [self.comm.Isend(data, peer, _DATA) for peer, data in sends]
         self.sent_bytes += sum(len(data) for _, data in sends)
-        self._wait(requests, what, keep=(sends, receives), bulk=True)
+        polls = 0
+
+        def block_if_polls_are_slow(waited_s: float) -> None:
+            nonlocal polls
+            polls += 1
+            if self.allows_threads and waited_s > max(0.02, polls * 0.004):
+                self._block(requests)
+
+        self._wait(requests, what, check=block_if_polls_are_slow, pace=_BULK)
         note_transfer()
 
     def _wait(
-        self, requests: list[MPI.Request], what: str, keep: object = None, bulk: bool = False
+        self,
+        requests: list[MPI.Request],
+        what: str = "",
+        buffers: object = None,
+        check: Check | None = None,
+        pace: Pace = PROMPT,
     ) -> None:
-        from mpi4py import MPI
+        give_up_s = math.inf
 
-        now, waited, polls, doomed = time.monotonic(), 0.0, 0, float("inf")
+        def check_limits(waited_s: float) -> None:
+            nonlocal give_up_s
+            if self.abandoned.is_set() or not threading.main_thread().is_alive():
+                give_up_s = min(give_up_s, waited_s + GRACE_S)
+            if waited_s > give_up_s:
+                raise Abandoned
+            if waited_s > self.timeout_s:
+                raise TimeoutError(
+                    f"Rank {self.rank} of a Checkpointer waited {self.timeout_s:g} s for the "
+                    f"other ranks, in {what}. Every rank must make the same calls in the same "
+                    "order. If a rank can be that slow, raise timeout=."
+                )
+            if check:
+                check(waited_s)
+
         try:
-            while not MPI.Request.Testall(requests):
-                earlier, now, polls = now, time.monotonic(), polls + 1
-                waited += min(now - earlier, _LONGEST_GAP_S)
-                if self.abandoned.is_set() or not threading.main_thread().is_alive():
-                    doomed = min(doomed, now + GRACE_S)
-                if now > doomed:
-                    raise Abandoned
-                if waited > self.timeout_s:
-                    raise TimeoutError(
-                        f"Rank {self.rank} of a Checkpointer waited {self.timeout_s:g} s for the "
-                        f"other ranks, in {what}. Every rank must make the same calls in the same "
-                        "order. If a rank can be that slow, raise timeout=."
-                    )
-                if bulk and self.allows_threads and waited > 0.02 and waited > polls * 0.004:
-                    self._block(requests)
-                elif waited < (0.25 if bulk else 0.002):
-                    os.sched_yield()
-                else:
-                    time.sleep(1e-4 if bulk else min(waited / 16, 0.005))
+            wait_all(requests, check_limits, buffers, pace, counted=not self._background)
         except BaseException:
             self._intact = False
-            _unfinished.append((requests, keep))
             raise
 
     def _block(self, requests: list[MPI.Request]) -> None:
-        """Wait inside MPI, for a second at most.
+        """Wait inside MPI, but not so long that it would pass for a suspension.
 
         Beside a busy Python thread each poll costs a turn at the GIL, and moves next to nothing.
         """
-        from mpi4py import MPI
-
-        alarm = self._comm.Irecv(bytearray(), self.rank, _ALARM)
+        comm = self.comm
+        assert comm is not None
+        alarm = comm.Irecv(bytearray(), self.rank, _ALARM)
         finished = threading.Event()
 
         def ring() -> None:
-            finished.wait(1.0)
-            self._comm.Send(b"", self.rank, _ALARM)
+            finished.wait(LONGEST_GAP_S / 2)
+            comm.Send(b"", self.rank, _ALARM)
 
         ringer = threading.Thread(target=ring, name="ranktide-checkpoint-alarm")
         ringer.start()
         try:
             while alarm and any(requests):
-                MPI.Request.Waitsome([alarm, *requests])
+                self._mpi.Request.Waitsome([alarm, *requests])
         finally:
             finished.set()
             alarm.Wait()

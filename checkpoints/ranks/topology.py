@@ -19,7 +19,7 @@ from ..errors import CheckpointLost, OtherFormat
 from ..memory.housekeeping import is_private, memory_root
 from ..memory.remote import Holder, RemoteNodes
 from ..memory.slots import attempt_of
-from .group import RankGroup
+from .group import CheckpointGroup
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -39,7 +39,7 @@ class Site:
     ) -> None:
         self.holders = holders
         self.abandoned = threading.Event()
-        self.team = RankGroup(comm, timeout_s, self.abandoned)
+        self.team = CheckpointGroup(comm, timeout_s, self.abandoned, background=False)
         self.comm = comm
         self.directory = directory
         self._told_of_damage = False
@@ -111,7 +111,7 @@ class Site:
 
         return self.on_rank_0(write, "save()")
 
-    def drop_older_attempts(self, record: Record, team: RankGroup) -> None:
+    def drop_older_attempts(self, record: Record, team: CheckpointGroup) -> None:
         """Collective on `team`, which is the calling thread's."""
 
         def is_older(name: str) -> bool:

@@ -15,7 +15,6 @@ from ..transport.network import Network
 from ..transport.node import Node
 from ..transport.peer_watch import Kind, Note, PeerWatch
 from ..transport.semaphore import SemaphoreBoard
-from . import mpi_fallback
 from .call_check import Agreement, free_closed
 from .calls import SMALL_BYTES, CollectiveCall, Route
 from .pipeline import Pipeline
@@ -32,8 +31,7 @@ _PAGE_BYTES = 4096
 class Hierarchy:
     def __init__(self, mpi: MPI.Intracomm, found: Discovery, timeout_s: float) -> None:
         self.topology = topology = found.topology
-        self.watch = PeerWatch(timeout_s, mpi.Iprobe)
-        self.watch.current_call = self.current_call
+        self.watch = PeerWatch(timeout_s, mpi.Iprobe, self.current_call)
         self._mpi = mpi
         self._calls = 0  # Only for a rank with no neighbours; otherwise the board counts.
         self._node, self._agreement, self.native_board = None, None, None
@@ -138,8 +136,7 @@ class Hierarchy:
             free_closed()
         if self._node is not None:
             self._node.release()
-        self.watch.audiences.clear()
-        self.watch.current_call = int
+        self.watch.close()
         self._node = self.native_board = None
         del self._pipeline
 
@@ -206,7 +203,7 @@ class Hierarchy:
         if call.reduction is None:
             x, out = x.view(_BYTE), out.view(_BYTE)
         if call.route is Route.LIBRARY:
-            self._network.complete(mpi_fallback.start(self._mpi, call, x, out))
+            self._network.complete(_start_in_library(self._mpi, call, x, out), x, out)
             if call.reduction:
                 call.reduction.conclude(out)
         elif call.collective == "allreduce":
@@ -221,6 +218,25 @@ class Hierarchy:
             pipeline.allgather(x, out.reshape(size, -1))
         else:
             pipeline.alltoall(x.reshape(size, -1), out.reshape(size, -1))
+
+
+def _start_in_library(
+    mpi: MPI.Intracomm, call: CollectiveCall, x: NDArray[Any], out: NDArray[Any]
+) -> MPI.Request:
+    """Begin the MPI library's own collective, in its non-blocking form, which can time out."""
+    from mpi4py.MPI import BYTE, IN_PLACE
+
+    match call.collective:
+        case "allreduce":
+            return mpi.Iallreduce(IN_PLACE, out)
+        case "reduce_scatter":
+            return mpi.Ireduce_scatter_block(x, out)
+        case "broadcast":
+            return mpi.Ibcast((x, BYTE), call.root)
+        case "allgather":
+            return mpi.Iallgather((x, BYTE), (out, BYTE))
+        case _:
+            return mpi.Ialltoall((x, BYTE), (out, BYTE))
 
 
 def _drop_region(owner: weakref.ref[Hierarchy], number: int) -> None:

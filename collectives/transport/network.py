@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
-from ..waiting import abandon
+from ranktide.common.mpi_ranks import abandon, wait_all
+
+from ..errors import timed_out
 from .peer_watch import PeerWatch
 from .topology import Topology
 
@@ -24,6 +26,18 @@ class Tag(IntEnum):
     GATHER = 3
     GROUP = 4
     GROUP_CREATION = 5
+
+
+def complete(
+    requests: list[MPI.Request], timeout_s: float, late: str, buffers: object = None
+) -> None:
+    """Finish requests that belong to no collective, or raise a timeout that blames `late`."""
+
+    def check(waited_s: float) -> None:
+        if waited_s > timeout_s:
+            raise timed_out(timeout_s, late)
+
+    wait_all(requests, check, buffers)
 
 
 class Network:
@@ -68,12 +82,12 @@ class Network:
             self._watch.until(lambda: self._test_all(requests), late, self.bulk)
         del self._in_flight[ticket]
 
-    def complete(self, request: MPI.Request) -> None:
+    def complete(self, request: MPI.Request, *buffers: object) -> None:
         """Finish one of the library's own collectives, which every rank is known to have begun."""
         try:
             self._watch.until(request.Test, lambda: "a rank that has stopped inside the collective")
         except BaseException:
-            abandon([request])
+            abandon([request], buffers)
             raise
 
     def abandon(self) -> None:

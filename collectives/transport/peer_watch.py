@@ -1,23 +1,20 @@
 """Waiting for other ranks: it ends at the timeout, or as soon as one of them has left."""
 
-import os
 import struct
-import time
 import zlib
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ..errors import CollectiveTimeout, RankLeft
-from ..waiting import LONGEST_GAP_S, nap_length, timed_out
+from ranktide.common.mpi_ranks import PROMPT, SPINS, Backoff, Pace
+
+from ..errors import CollectiveTimeout, RankLeft, timed_out
 
 _NOTE = struct.Struct("=qq1004s")
 NOTE_BYTES = _NOTE.size + 4
-_SPINS = 16
-_YIELD_S = 1e-3
 # Other chunks are in flight during such a wait, so a nap costs little, and frees the core.
-_YIELD_IN_BULK_S = 30e-6
-_PATIENT_NAP_S = 150e-6
+_BULK = Pace(yield_s=30e-6)
+_PATIENT = Pace(yield_s=0, least_nap_s=150e-6)
 _LOOK_AROUND_S = 0.01
 
 
@@ -70,48 +67,55 @@ class Peers(Protocol):
 class PeerWatch:
     """A rank that waits long says for whom, so a timeout names the cause and not a go-between."""
 
-    def __init__(self, timeout_s: float, progress: Callable[[], object]) -> None:
+    def __init__(
+        self, timeout_s: float, progress: Callable[[], object], current_call: Callable[[], int]
+    ) -> None:
         self.timeout_s = timeout_s
         self.progress = progress
         self.audiences: list[Peers] = []
-        self.current_call: Callable[[], int] = int
+        self.current_call = current_call
         self.patient = False
         """Whether the caller is computing meanwhile, so that waits must leave it the core."""
         self.cancelled = False
-        self.waited_s = 0.0
-        """In all the waits that were long enough for a nap."""
-        self._elapsed_s = self._counted_s = 0.0  # of the current wait
+        self._native_wait = Backoff()
         self._told: Note | None = None
 
     def until(self, ready: Callable[[], bool], late: Callable[[], str], bulk: bool = False) -> None:
-        for _ in range(1 if bulk else _SPINS):
+        """Poll until `ready()`. `late()` names the ranks that are being waited for."""
+        for _ in range(1 if bulk else SPINS):
             if ready():
                 return
-        start = time.monotonic()
+        backoff, pace = Backoff(), _BULK if bulk else PROMPT
         while not ready():
-            waited_s = time.monotonic() - start
-            if waited_s < (_YIELD_IN_BULK_S if bulk else _YIELD_S) and not self.patient:
-                os.sched_yield()
-            else:
-                self.nap(waited_s, late)
+            self._pause(backoff, backoff.tick(), pace, late)
 
     def nap(self, elapsed_s: float, late: Callable[[], str]) -> None:
-        if elapsed_s < self._elapsed_s:  # another wait has begun
-            self._elapsed_s = self._counted_s = 0.0
-        more_s, self._elapsed_s = min(elapsed_s - self._elapsed_s, LONGEST_GAP_S), elapsed_s
-        self.waited_s += more_s
-        waited_s = self._counted_s = self._counted_s + more_s
-        # A late rank may be waiting for a message of the caller's that only MPI calls can move.
-        self.progress()
-        if waited_s > min(_LOOK_AROUND_S, self.timeout_s):
-            self._look_around(waited_s, late)
-        time.sleep(max(nap_length(waited_s), _PATIENT_NAP_S if self.patient else 0))
+        """Pause in a wait of the C code, which spins and yields by itself."""
+        if elapsed_s < self._native_wait.elapsed_s:  # another wait has begun
+            self._native_wait = Backoff()
+        self._pause(self._native_wait, self._native_wait.tick(elapsed_s), PROMPT, late)
 
     def tell(self, note: Note) -> None:
         if note != self._told:
             self._told = note
             for audience in self.audiences:
                 audience.tell(note)
+
+    def close(self) -> None:
+        """Drop the references to the communicator's parts, so that its memory is freed at once."""
+        self.audiences.clear()
+        self.current_call = int
+
+    def _pause(
+        self, backoff: Backoff, waited_s: float, pace: Pace, late: Callable[[], str]
+    ) -> None:
+        pace = _PATIENT if self.patient else pace
+        if waited_s >= pace.yield_s:
+            # A late rank may be waiting for a message of the caller's that only MPI calls can move.
+            self.progress()
+            if waited_s > min(_LOOK_AROUND_S, self.timeout_s):
+                self._look_around(waited_s, late)
+        backoff.pause(pace)
 
     def _look_around(self, waited_s: float, late: Callable[[], str]) -> None:
         if self.cancelled:

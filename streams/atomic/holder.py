@@ -52,10 +52,9 @@ class Holder:
         """Collective. The first call sends every spool, unless a rank was cut short."""
         if self._released is None:
             crew = self._crew
-            if crew.ring:
-                crew.ring.wait_for_all(self._check_previous_rank)
+            crew.barrier(check=lambda _: self._check_previous_rank())
             own = crew.cut_short(), [spool.outline() for spool in self._spools]
-            short, outlines = zip(*crew.gather(own), strict=True)
+            short, outlines = zip(*crew.allgather(own), strict=True)
             self._released = not any(short)
             if self._released:
                 for of_one_stream in zip(*outlines, strict=True):
@@ -67,15 +66,13 @@ class Holder:
         return self._released
 
     def _tell_count(self, number: int) -> None:
-        if ring := self._crew.ring:
-            ring.tell_next(number, self._spools[number].count)
-            self._previous_counts |= ring.hear_previous()
+        self._crew.tell_next(number, self._spools[number].count)
+        self._previous_counts |= self._crew.hear_previous()
 
     def _check_previous_rank(self) -> None:
         """One that has put a sample too many may be in a collective that this rank never joins."""
         crew = self._crew
-        assert crew.ring
-        self._previous_counts |= crew.ring.hear_previous()
+        self._previous_counts |= crew.hear_previous()
         for number, count in self._previous_counts.items():
             if count > (spool := self._spools[number]).count and not crew.cut_short():
                 ahead = (crew.rank - 1) % crew.size
@@ -91,7 +88,7 @@ class Holder:
             _send({spool: spool.restored_frames() for spool in spools})
             for spool in spools:
                 spool.dispatch.finish(last=False)
-        self._crew.gather(None)  # a rank that began the next turn would cut that one off
+        self._crew.barrier()  # a rank that began the next turn would cut that one off
         for spool in spools:
             spool.dispatch.next_turn(spool.sent + spool.restored, alone=False)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING
 
 import numpy as np
+
+from ranktide.common.mpi_ranks import RankGroup
 
 from ..errors import StreamError
 from ..samples import Batch
@@ -31,50 +32,43 @@ Call = tuple[Act, int, int]
 _CALL_FIELDS = 3
 
 
-class ReaderGroup:
-    """With no communicator, a team of one that never touches MPI."""
+class ReaderGroup(RankGroup):
+    """At each step the ranks compare their calls, and tell each other their status."""
 
     def __init__(self, comm: MPI.Comm | None) -> None:
-        self.rank, self.size = (0, 1) if comm is None else (comm.rank, comm.size)
-        self._discord: str | None = None
-        if comm is not None and self.size > 1:
-            self._comm, request = comm.Idup()
-            _complete([request])
+        super().__init__(comm)
+        self._mismatch: str | None = None
 
     def agree(self, call: Call, standing: RankStatus) -> list[RankStatus]:
-        """Every rank's standing. Raises on all ranks if they are not making the same call."""
-        if self.size == 1:
+        """Every rank's status. Raises on all ranks if they are not making the same call."""
+        if self.comm is None:
             return [standing]
-        if not self._discord:
+        if not self._mismatch:
             standings = self._gather(call, standing)
-        if self._discord:
-            raise StreamError(self._discord)
+        if self._mismatch:
+            raise StreamError(self._mismatch)
         return standings
 
     def leave(self) -> None:
         """Wait for the other ranks to leave. One that wants another batch is told why it cannot."""
-        if self.size > 1:
-            if not self._discord:
+        if self.comm is not None:
+            if not self._mismatch:
                 self._gather((Act.LEAVE, 0, 0), [0] * len(RankStatus._fields))
-            self._comm.Free()
+            self.comm.Free()
 
     def exchange(
         self, outgoing: Sequence[tuple[int, Batch]], incoming: Sequence[tuple[int, Batch]]
     ) -> None:
         """Send batches to ranks, and fill blank ones from ranks. Pairs match in order."""
-        if outgoing or incoming:
-            _complete(
-                _post(self._comm.Irecv, incoming) + _post(self._comm.Isend, outgoing),
-            )
+        if self.comm is not None and (outgoing or incoming):
+            self._wait(_post(self.comm.Irecv, incoming) + _post(self.comm.Isend, outgoing))
 
     def _gather(self, call: Call, standing: Sequence[int]) -> list[RankStatus]:
-        mine = np.array([*call, *standing], np.int64)
-        everyone = np.empty((self.size, len(mine)), np.int64)
-        _complete([self._comm.Iallgather(mine, everyone)])
-        rows = everyone.tolist()
+        numbers, width = self.allgather_numbers([*call, *standing]), _CALL_FIELDS + len(standing)
+        rows = [numbers[start : start + width] for start in range(0, len(numbers), width)]
         for rank, row in enumerate(rows):
             if tuple(row[:_CALL_FIELDS]) != call:
-                self._discord = (
+                self._mismatch = (
                     f"Reader rank {self.rank} {_describe(*call)}, but rank {rank} "
                     f"{_describe(*row[:_CALL_FIELDS])}. All ranks must make the same calls, and "
                     "stop after the same batch."
@@ -100,11 +94,3 @@ def _post(
             for at in range(0, len(flat), _MESSAGE_BYTES):
                 requests.append(start(flat[at : at + _MESSAGE_BYTES], peer, 0))
     return requests
-
-
-def _complete(requests: list[MPI.Request]) -> None:
-    from ranktide.collectives.waiting import wait_for
-
-    # No deadline: a peer may train for as long as its task allows, and its death ends this rank.
-    test_all = type(requests[0]).Testall
-    wait_for(lambda: test_all(requests), math.inf)

@@ -1,32 +1,48 @@
-"""What the writers of a member need to know of its ranks."""
+"""The ranks of one member, as its writers see them."""
 
+import threading
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
+
+from ranktide.common.mpi_ranks import RankGroup
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 
-class Ring(Protocol):
-    """Lets each rank tell the next a number, without waiting for it."""
+class WriterRanks(RankGroup):
+    """Besides the collectives, each rank can tell the next a count without waiting for it."""
 
-    def tell_next(self, subject: int, number: int) -> None: ...
+    def __init__(
+        self,
+        comm: "MPI.Comm | None" = None,
+        ticket: int = 0,
+        cut_short: Callable[[], bool] = lambda: False,
+        address: str = "127.0.0.1",
+    ) -> None:
+        """`comm` is the runtime's private communicator, which outlasts the call with `ticket`."""
+        super().__init__(comm, duplicate=False)
+        #: Whether the task has returned only because it was told to stop, and so will run again.
+        self.cut_short = cut_short
+        #: An IP address of this node that the member's programs can reach.
+        self.address = address
+        self._ticket = ticket
+
+    def tell_next(self, subject: int, count: int) -> None:
+        if self.comm is not None and _may_use_mpi():
+            self.comm.Send(array("q", [self._ticket, subject, count]), (self.rank + 1) % self.size)
 
     def hear_previous(self) -> dict[int, int]:
-        """The latest number on each subject that has come since the last call."""
+        """The previous rank's latest count on each subject that has come since the last call."""
+        heard, note = {}, array("q", [0, 0, 0])
+        while self.comm is not None and _may_use_mpi() and (message := self.comm.Improbe()):
+            message.Recv(note)
+            if note[0] == self._ticket:  # an earlier call's last notes may have come late
+                heard[note[1]] = note[2]
+        return heard
 
-    def wait_for_all(self, meanwhile: Callable[[], None]) -> None:
-        """Collective. `meanwhile` is called over and over."""
 
-
-@dataclass(frozen=True)
-class WriterRanks:
-    """The ranks of a member, as one of them sees them."""
-
-    rank: int = 0
-    size: int = 1
-    #: Collective: every rank's value, in order of rank.
-    gather: Callable[[Any], list[Any]] = lambda value: [value]
-    #: Whether the task has returned only because it was told to stop, and so will run again.
-    cut_short: Callable[[], bool] = lambda: False
-    #: An IP address of this node that the member's programs can reach.
-    address: str = "127.0.0.1"
-    ring: Ring | None = None
+def _may_use_mpi() -> bool:
+    """Not every MPI library allows calls from other threads than the main one."""
+    return threading.current_thread() is threading.main_thread()

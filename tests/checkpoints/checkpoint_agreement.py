@@ -13,6 +13,7 @@ from checkpoint_rig import Listener, restored, spread_state
 from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Preempted, Replicated, load
 from ranktide.checkpoints.memory import source as recovery
 from ranktide.checkpoints.ranks import group
+from ranktide.common import mpi_ranks
 
 
 def a_rollback_keeps_its_slots(nodes, directory):
@@ -119,9 +120,12 @@ def beside_busy_python(nodes, directory):
                 assert time.monotonic() < deadline
             assert checkpoints.read()[0].all()
         # The wait that it falls back on ends by itself, and also when the message comes.
-        ranks, message = group.RankGroup(comm, 30, group.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = (
+            group.CheckpointGroup(comm, 30, group.threading.Event()),
+            np.zeros(1, np.uint8),
+        )
         if comm.rank == 0:
-            request = ranks._comm.Irecv(message, 1, 1)
+            request = ranks.comm.Irecv(message, 1, 1)
             ranks._block([request])
             assert request
             comm.Barrier()
@@ -142,7 +146,10 @@ def without_threads(nodes, directory):
             checkpoints.save(1, spread_state(1, comm.rank, 2))
             assert load(directory)["model"]["step"] == 1
         # Slow polls must not bring in the wait whose alarm a second thread sends.
-        ranks, message = group.RankGroup(comm, 3000, group.threading.Event()), np.zeros(1, np.uint8)
+        ranks, message = (
+            group.CheckpointGroup(comm, 3000, group.threading.Event()),
+            np.zeros(1, np.uint8),
+        )
         if comm.rank == 0:
             seconds = itertools.count()
 
@@ -153,8 +160,8 @@ def without_threads(nodes, directory):
                 return now
 
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(group, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
-                patch.delattr(group.RankGroup, "_block")
+                patch.setattr(mpi_ranks, "time", SimpleNamespace(monotonic=clock, sleep=time.sleep))
+                patch.delattr(group.CheckpointGroup, "_block")
                 ranks.exchange([], [(1, message)], "a test")
             assert message[0] == 1
         else:

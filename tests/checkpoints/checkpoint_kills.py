@@ -18,7 +18,7 @@ FAULTS = {
     "unseal": ("save", 1, "memory.slots:Slot.unseal", 1, {2}),
     "reserve": ("save", 1, "memory.slots:Region.reserve", 1, {2}),
     "copy": ("save", 1, "state.arrays:copy_out", 2, {2}),
-    "exchange": ("save", 1, "ranks.group:RankGroup.exchange", 1, {2}),
+    "exchange": ("save", 1, "ranks.group:CheckpointGroup.exchange", 1, {2}),
     "encode": ("save", 1, "memory.erasure:combine", 1, {2}),
     "seal": ("save", 1, "memory.slots:Slot.seal", 1, {2, 3}),
     "rename manifest": ("save", 0, "memory.slots:Path.replace", 1, {2, 3}),

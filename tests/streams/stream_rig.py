@@ -89,17 +89,27 @@ def identities(batch):
     ]
 
 
-def open_writer(addresses, member=0, attempt=1, host=None, rank=0, secret=SECRET):
+def open_writer(addresses, member=0, attempt=1, host=None, secret=SECRET):
     return writing(
-        "s",
-        addresses,
-        member=member,
-        attempt=attempt,
-        rank=rank,
-        size=rank + 1,
-        secret=secret,
-        host=host or Host(),
+        "s", addresses, member=member, attempt=attempt, secret=secret, host=host or Host()
     )
+
+
+class ThreadRanks(WriterRanks):
+    """A member's ranks without MPI. `allgather` stands in for every collective."""
+
+    def __init__(self, rank, size, allgather=lambda value: [value], cut_short=False):
+        super().__init__(cut_short=lambda: cut_short)
+        self.rank, self.size, self.allgather = rank, size, allgather
+
+    def barrier(self, check=None):
+        self.allgather(None)
+
+
+@contextmanager
+def open_second_rank(rig):
+    with writing_to("The member", [route(rig)], ThreadRanks(1, 2), Host()) as (out, _):
+        yield out
 
 
 def put_range(out, member, indices, width=SMALL):
@@ -141,7 +151,7 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
             barrier.wait()
             return everyone
 
-        crew = WriterRanks(rank, size, gather, lambda: cut_short)
+        crew = ThreadRanks(rank, size, gather, cut_short)
         holder = spool_folder and Holder(crew, spool_folder, spool_folder / "saved")
         end = writing_to("The member", routes, crew, host or Host(), holder=holder, **options)
         try:

@@ -16,6 +16,7 @@ from stream_rig import (
     SECRET,
     SMALL,
     Host,
+    ThreadRanks,
     field,
     identities,
     put_blocks,
@@ -28,7 +29,7 @@ from stream_rig import (
 
 from ranktide.streams import Block, Fifo, Firo, StreamError, Writer
 from ranktide.streams.blocks import Box, check_cover
-from ranktide.streams.endpoints import Route, writing
+from ranktide.streams.endpoints import Route, writing_to
 from ranktide.streams.protocol import wire
 from ranktide.streams.protocol.block_layout import BlockLayout
 from ranktide.streams.protocol.digest import Digest
@@ -281,8 +282,8 @@ def test_a_rank_that_never_puts_is_named_in_the_end(leaves, monkeypatch):
 
 
 def one_rank(addresses, attempt, rank, size, count, width):
-    numbers = {"member": 0, "attempt": attempt, "rank": rank, "size": size}
-    with writing("s", addresses, secret=SECRET, host=Host(), **numbers) as out:
+    routes, ranks = [Route(addresses, SECRET, 0, attempt)], ThreadRanks(rank, size)
+    with writing_to("The member", routes, ranks, Host()) as (out, _):
         put_blocks(out, 0, range(count), rank, size, width)
 
 

@@ -20,6 +20,7 @@ from stream_rig import (
     Host,
     check,
     identities,
+    open_second_rank,
     open_writer,
     put_range,
     run_member,
@@ -381,5 +382,5 @@ def test_ends_that_need_no_run():
     with stream(Fifo(1)) as rig:
         with open_writer(rig.addresses) as out:
             assert "its first 4 samples to no reader" in out.accepts_parts(parts)
-        with open_writer(rig.addresses, rank=1) as out:
+        with open_second_rank(rig) as out:
             assert out.accepts_parts(parts) is None

@@ -15,6 +15,7 @@ from stream_rig import (
     Host,
     check,
     identities,
+    open_second_rank,
     open_writer,
     put_range,
     run_member,
@@ -243,7 +244,7 @@ def test_what_a_stream_cannot_carry_is_refused(call, complaint):
 
 def test_only_rank_0_puts_and_only_during_its_task():
     with stream(Fifo(4)) as rig:
-        with open_writer(rig.addresses, rank=1) as out, pytest.raises(StreamError, match="rank 0"):
+        with open_second_rank(rig) as out, pytest.raises(StreamError, match="rank 0"):
             out.put(t=0)
         with open_writer(rig.addresses) as out, pytest.raises(TypeError, match="inside its task"):
             pickle.dumps(out)

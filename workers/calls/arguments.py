@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from ranktide.common.stored import pickles
 
 from ..protocol import messages as p
-from ..rank.ring import MpiRing
 from .stream_host import StreamHost
 
 if TYPE_CHECKING:
@@ -83,10 +82,8 @@ class Binder(ExitStack):
         position = len(bindings.readers) + list(bindings.writers).index(name)
         host = StreamHost(seat, self._call.ticket, name, position)
         self._writers.callback(host.forget)
-        ring = MpiRing(seat.lockstep, self._call.ticket) if seat.lockstep else None
-        crew = WriterRanks(
-            seat.rank, seat.size, self._gather, seat.was_cut_short, seat.address, ring
-        )
+        comm = seat.lockstep.comm if seat.lockstep else None
+        crew = WriterRanks(comm, self._call.ticket, seat.was_cut_short, seat.address)
         if binding.atomic and self._holder is None:
             saved = seat.checkpoint_directory() / HELD_BACK
             self._holder = self._outermost.enter_context(Holder(crew, seat.folder.root, saved))
@@ -103,12 +100,6 @@ class Binder(ExitStack):
             writer._take_batch(width_of(binding.member))
         self._stops.append(stop)
         return writer
-
-    def _gather(self, value: Any) -> list[Any]:
-        if (lockstep := self._seat.lockstep) is None:
-            return [value]
-        lockstep.agree(False)  # it sleeps, where MPI's own wait would spin
-        return lockstep.world.allgather(value)
 
     def _open_reader(self, name: str) -> Any:
         from ranktide.streams.endpoints import reading

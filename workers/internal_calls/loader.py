@@ -52,7 +52,6 @@ def load(
             to.addresses,
             member=to.member,
             attempt=to.attempt,
-            rank=0,
             secret=to.secret,
             host=host,
             finite=False,

@@ -23,13 +23,12 @@ _MPI_CALL = re.compile(
 )
 _OUR_COLLECTIVES = "collectives/"
 _WAITING_FILES = (
-    *(
-        "workers/rank/lockstep.py",
-        "streams/batching/reader_group.py",
-        "streams/batching/distributor.py",
-        "streams/sending/sender.py",
-    ),
-    *("checkpoints/ranks/group.py", "checkpoints/ranks/background.py", _OUR_COLLECTIVES),
+    "common/mpi_ranks.py",  # every wait that polls MPI
+    "workers/rank/lockstep.py",
+    "streams/batching/distributor.py",
+    "streams/sending/sender.py",
+    "checkpoints/ranks/background.py",
+    _OUR_COLLECTIVES,
 )
 
 

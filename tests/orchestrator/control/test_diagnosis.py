@@ -29,9 +29,7 @@ GLOO = at(
 BARRIER = at(20, "comm.Barrier()")
 RECEIVE = at(21, "data = comm.recv(source=1)")
 BUSY = at(30, "total = functools.reduce(add, parts)")
-DUE = at(
-    40, "if ctx.checkpoints.due():", Frame(f"{ROOT}checkpoints/ranks/group.py", 1, "_wait", "")
-)
+DUE = at(40, "if ctx.checkpoints.due():", Frame(f"{ROOT}common/mpi_ranks.py", 1, "wait_all", ""))
 SAVE = at(
     41, "ctx.checkpoints.wait()", Frame(f"{ROOT}checkpoints/ranks/background.py", 1, "join", "")
 )
