@@ -1,19 +1,12 @@
-"""The bytes that writers and readers exchange. streams/PROTOCOL.md specifies them."""
+"""The frames that follow the handshake on a stream. streams/PROTOCOL.md specifies them."""
 
-import hmac
 import socket
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
 
-MAGIC = b"RTSTREAM"
-VERSION = 1
-NONCE_BYTES = 16
-PROOF_BYTES = 32
 SECRET_BYTES = 32
 
-#: Magic, version and the writer's nonce.
-GREETING = struct.Struct(f"<8sI{NONCE_BYTES}s")
 #: Kind, length of the payload, and two numbers whose meaning depends on the kind.
 HEADER = struct.Struct("<IIQQ")
 #: The start of an opening: turn, the writer's rank and size, and the length of the schema.
@@ -52,12 +45,8 @@ class Kind(IntEnum):
     PULL = 106
 
 
-def frame(kind: Kind, a: int = 0, b: int = 0, payload: bytes = b"") -> bytes:
+def frame(kind: int, a: int = 0, b: int = 0, payload: bytes = b"") -> bytes:
     return HEADER.pack(kind, len(payload), a, b) + payload
-
-
-def proof(secret: bytes, role: bytes, writer_nonce: bytes, reader_nonce: bytes) -> bytes:
-    return hmac.digest(secret, role + writer_nonce + reader_nonce, "sha256")
 
 
 def samples_per_frame(record_bytes: int) -> int:

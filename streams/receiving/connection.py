@@ -1,13 +1,13 @@
-"""A reader rank's side of one connection."""
+"""A reader rank's side of one authenticated connection."""
 
-import hmac
-import secrets
 import select
 import socket
 import time
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias, TypeVar
+
+from ranktide.common.sockets import hang_up
 
 from ..errors import StreamError
 from ..protocol import wire
@@ -49,13 +49,10 @@ class ReaderConnection:
         poller: select.epoll,
         store: SampleBuffer,
         credit: Credit,
-        secret: bytes,
         party_of: Callable[[WriterId], MemberSession],
     ) -> None:
         self.connection = connection
         self.account = Account(self.send)
-        self.accepted_at = time.monotonic()
-        self.trusted = False
         self.party: MemberSession | None = None
         self.rank = 0
         #: Whether the writer has said that the member is done.
@@ -65,7 +62,7 @@ class ReaderConnection:
         self._credit = credit
         self._party_of = party_of
         self._unsent = b""
-        self._dialogue = self._converse(secret)
+        self._dialogue = self._converse()
         self._unfilled = next(self._dialogue)
 
     def receive(self, enough: Callable[[], bool]) -> bool:
@@ -123,22 +120,9 @@ class ReaderConnection:
     def close(self) -> None:
         self._dialogue.close()
         self._poller.unregister(self.connection)
-        # Without a shutdown, a process that the task forked would keep the connection open.
-        with suppress(OSError):
-            self.connection.shutdown(socket.SHUT_RDWR)
-        self.connection.close()
+        hang_up(self.connection)
 
-    def _converse(self, secret: bytes) -> Dialogue[None]:
-        magic, version, theirs = wire.GREETING.unpack((yield from _read(wire.GREETING.size)))
-        if (magic, version) != (wire.MAGIC, wire.VERSION):
-            return
-        ours = secrets.token_bytes(wire.NONCE_BYTES)
-        self.send(ours + wire.proof(secret, b"reader", theirs, ours))
-        answer = yield from _read(wire.PROOF_BYTES)
-        if not hmac.compare_digest(answer, wire.proof(secret, b"writer", theirs, ours)):
-            return
-        self.trusted = True
-
+    def _converse(self) -> Dialogue[None]:
         kind, length, a, b = wire.HEADER.unpack((yield from _read(wire.HEADER.size)))
         if kind != Kind.OPEN:
             raise StreamError("The first frame is not a valid OPEN.")

@@ -1,6 +1,5 @@
 """Listening on a reader rank and filling its store, from a thread while the task is busy."""
 
-import errno
 import math
 import os
 import secrets
@@ -9,8 +8,10 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import cast
+
+from ranktide.common.sockets import Listener, bind_tcp
 
 from ..errors import StreamError
 from ..protocol import wire
@@ -19,27 +20,19 @@ from .credit import Credit
 from .member_session import MemberSession
 from .sample_buffer import SampleBuffer
 
-#: Connections that have not proved the secret: how many are kept, and for how long.
-MAX_STRANGERS = 128
-STRANGER_PATIENCE_S = 10.0
-
 _TICK_S = 0.025
-_HANDSHAKE_S = 1.0
 # A task that was receiving this recently will be back at once, so the thread leaves it to it.
 _TASK_RETURNS_S = 0.001
 _STAND_BY_S = 0.005
-_ACCEPTS_PER_TURN = 16
 
 
 class Receiver:
     def __init__(self, store: SampleBuffer, secret: bytes, bind: str) -> None:
         self._store = store
-        self._secret = secret
         self._credit = Credit(store)
         store.on_room = self._credit.grant
         store.on_settled = self._send_pasts
         self._inlets: dict[int, ReaderConnection] = {}
-        self._strangers: dict[ReaderConnection, None] = {}
         # A party of several ranks stays until its member is done, for ranks that come late.
         self._parties: dict[int, MemberSession] = {}
         self._refusal: str | None = None
@@ -47,18 +40,13 @@ class Receiver:
         self._closed = threading.Event()
         self._task_left_at = self._next_tick = 0.0
         with ExitStack() as resources:
-            family = socket.AF_INET6 if ":" in bind else socket.AF_INET
-            remote = resources.enter_context(socket.socket(family))
-            remote.bind((bind, 0))
+            remote = resources.enter_context(bind_tcp(bind))
             local = resources.enter_context(socket.socket(socket.AF_UNIX))
             name = f"ranktide-{secrets.token_hex(12)}"
             local.bind(f"\0{name}")
             self._poller = resources.enter_context(select.epoll())
-            self._listeners = {listener.fileno(): listener for listener in (remote, local)}
-            for listener in self._listeners.values():
-                listener.listen(socket.SOMAXCONN)
-                listener.setblocking(False)
-                self._poller.register(listener, select.EPOLLIN)
+            self._listener = resources.enter_context(closing(Listener([remote, local], secret)))
+            self._poller.register(self._listener, select.EPOLLIN)
             self._stop = os.eventfd(0)
             resources.callback(os.close, self._stop)
             self.address = wire.Address(bind, remote.getsockname()[1], name)
@@ -86,8 +74,6 @@ class Receiver:
             self._store.close()
             while self._inlets:
                 self._drop(next(iter(self._inlets.values())))
-            for listener in self._listeners.values():
-                listener.shutdown(socket.SHUT_RDWR)
 
     def wait(self, enough: Callable[[], bool], timeout_s: float) -> bool:
         """Receive on the caller's thread until `enough()`, which is called under the store's lock.
@@ -131,13 +117,14 @@ class Receiver:
         try:
             # Whoever has spoken by now is heard below, however long the wait for the GIL.
             now = time.monotonic()
-            for descriptor, events in self._poller.poll(timeout_s):
+            for descriptor, events in self._poller.poll(min(timeout_s, self._listener.timeout_s)):
                 if inlet := self._inlets.get(descriptor):
                     self._attend(inlet, events, enough)
-                elif listener := self._listeners.get(descriptor):
-                    self._accept(listener)
+                elif descriptor == self._listener.fileno():
+                    self._accept()
             if now >= self._next_tick:
                 self._next_tick = now + _TICK_S
+                self._accept()
                 with self._store.lock:
                     self._tick(now)
         except BaseException as error:
@@ -153,47 +140,22 @@ class Receiver:
         if not inlet.receive(enough):
             with self._store.lock:
                 self._drop(inlet)
-        elif inlet.trusted:
-            self._strangers.pop(inlet, None)
 
-    def _accept(self, listener: socket.socket) -> None:
-        for accepted in range(_ACCEPTS_PER_TURN):
-            try:
-                connection, _ = listener.accept()
-            except OSError as error:
-                # These come even with nobody waiting, which only the first try rules out.
-                if error.errno in (errno.EMFILE, errno.ENFILE) and not accepted:
-                    self._free_a_descriptor()
-                return
-            connection.setblocking(False)
+    def _accept(self) -> None:
+        for connection, _ in self._listener.serve():
             wire.tune(connection)
             self._poller.register(connection, select.EPOLLIN)
             inlet = ReaderConnection(
-                connection, self._poller, self._store, self._credit, self._secret, self._party_of
+                connection, self._poller, self._store, self._credit, self._party_of
             )
             # The task goes through the inlets when it begins to read.
             with self._store.lock:
                 self._inlets[connection.fileno()] = inlet
-            self._strangers[inlet] = None
-            if len(self._strangers) > MAX_STRANGERS:
-                self._drop_oldest_stranger()
-
-    def _free_a_descriptor(self) -> None:
-        if not self._strangers:
+        if self._listener.starved:
             raise OSError(
                 f"it ran out of file descriptors with {len(self._inlets)} writers connected; "
                 "raise the limit with `ulimit -n`."
             )
-        # Writers that took each other's place at once would never get through the handshake.
-        if time.monotonic() - next(iter(self._strangers)).accepted_at > _HANDSHAKE_S:
-            self._drop_oldest_stranger()
-        else:
-            time.sleep(0.001)
-
-    def _drop_oldest_stranger(self) -> None:
-        # If it was a slow writer, it dials again.
-        with self._store.lock:
-            self._drop(next(iter(self._strangers)))
 
     def _party_of(self, caller: WriterId) -> MemberSession:
         """The caller's party. A new turn fences off the one before."""
@@ -224,9 +186,6 @@ class Receiver:
                 inlet.send(inlet.past())
 
     def _tick(self, now: float) -> None:
-        for inlet in list(self._strangers):
-            if now - inlet.accepted_at > STRANGER_PATIENCE_S:
-                self._drop(inlet)
         for party in self._connected():
             party.tick(now)
             if party.failure:
@@ -238,7 +197,6 @@ class Receiver:
 
     def _drop(self, inlet: ReaderConnection) -> None:
         del self._inlets[inlet.connection.fileno()]
-        self._strangers.pop(inlet, None)
         inlet.close()
         self._credit.release(inlet.account)
         if party := inlet.party:

@@ -1,13 +1,13 @@
 """A writer's connection to one reader rank."""
 
-import hmac
-import secrets
 import socket
 import struct
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import TypeAlias
+
+from ranktide.common.handshake import CHALLENGE_BYTES, ClientHandshake, HandshakeError
 
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire
@@ -51,20 +51,18 @@ class WriterConnection:
     def greet(self) -> None:
         self.close()
         self.connection = self._connect()
-        self._nonce = secrets.token_bytes(wire.NONCE_BYTES)
+        self._handshake = ClientHandshake(self._secret)
         self._inbox.clear()
-        self._try_send(wire.GREETING.pack(wire.MAGIC, wire.VERSION, self._nonce))
+        self._try_send(self._handshake.greeting)
 
     def prove(self) -> None:
-        size = wire.NONCE_BYTES + wire.PROOF_BYTES
         with suppress(_HungUp):  # `welcome` finds that out too, and dials again
-            while len(self._inbox) < size:
+            while len(self._inbox) < CHALLENGE_BYTES:
                 self._fill()
-            nonce, answer = bytes(self._inbox[: wire.NONCE_BYTES]), self._inbox[wire.NONCE_BYTES :]
-            expected = wire.proof(self._secret, b"reader", self._nonce, nonce)
-            if not hmac.compare_digest(answer, expected):
-                raise ReaderLost(f"{self._name} does not have this writer's secret")
-            self._try_send(wire.proof(self._secret, b"writer", self._nonce, nonce))
+            try:
+                self._try_send(self._handshake.proof(bytes(self._inbox)))
+            except HandshakeError:
+                raise ReaderLost(f"{self._name} does not have this writer's secret") from None
         self._inbox.clear()
 
     def open(self, opening: bytes) -> None:

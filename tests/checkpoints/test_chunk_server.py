@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from checkpoint_rig import alone, memory_files
 
+from ranktide.common import sockets
+from ranktide.common.handshake import CHALLENGE_BYTES, PROOF_BYTES, ClientHandshake
 from ranktide.workers.checkpoint_memory import server as chunk_server
 from ranktide.workers.checkpoint_memory import wire
 from ranktide.workers.checkpoint_memory.client import AgentHolder
@@ -61,31 +63,27 @@ def test_only_the_runs_own_slots_are_reached(tmp_path, server):
         assert name not in holder.files(folder) and path.exists() and (out == 77).all()
 
 
-def test_each_side_needs_the_secret(server, monkeypatch):
-    with pytest.raises(OSError, match="the agent on n did not give its memory"):
+def test_each_side_needs_the_secret(server):
+    with pytest.raises(OSError, match=r"the agent on n did not give.*not know the run's secret"):
         AgentHolder("n", server.address, b"x" * 32).files("any")
     sock = socket.create_connection(server.address)
-    sock.sendall(os.urandom(wire.NONCE_BYTES + wire.PROOF_BYTES))
-    assert len(until_closed(sock)) == wire.NONCE_BYTES
-
-    monkeypatch.setattr(
-        chunk_server.MemoryServer, "_serve", lambda _, s, n: s.sendall(bytes(32)) or s.close()
-    )
-    with pytest.raises(OSError, match="does not know the run's secret"):
-        AgentHolder("n", server.address, SECRET).files("any")
+    sock.sendall(ClientHandshake(SECRET).greeting + os.urandom(PROOF_BYTES))
+    assert len(until_closed(sock)) == CHALLENGE_BYTES
 
 
-def test_silent_callers_keep_nobody_out(server, monkeypatch):
-    monkeypatch.setattr(chunk_server, "MOST_UNGREETED", 3)
+def test_silent_callers_keep_nobody_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(chunk_server, "_MOST_PENDING", 3)
+    server = chunk_server.MemoryServer("127.0.0.1", SECRET, tmp_path)
     silent = [socket.create_connection(server.address) for _ in range(6)]
     assert AgentHolder("n", server.address, SECRET).files("any") == {}
-    assert len(until_closed(silent[0])) == wire.NONCE_BYTES
+    assert until_closed(silent[0]) == b""
     for sock in silent:
         sock.close()
 
 
 def test_silence_has_a_deadline_on_both_sides(server, monkeypatch):
     monkeypatch.setattr(wire, "SILENCE_LIMIT_S", 0.05)
-    assert len(until_closed(socket.create_connection(server.address))) == wire.NONCE_BYTES
+    monkeypatch.setattr(sockets, "HANDSHAKE_LIMIT_S", 0)
+    assert until_closed(socket.create_connection(server.address)) == b""
     with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(OSError, match="timed out"):
         AgentHolder("n", mute.getsockname(), SECRET).files("any")

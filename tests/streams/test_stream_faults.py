@@ -25,11 +25,12 @@ from stream_rig import (
     stream,
 )
 
+from ranktide.common import sockets
+from ranktide.common.handshake import ClientHandshake
 from ranktide.streams import Fifo, Firo, StreamError
 from ranktide.streams.errors import ReaderLost
 from ranktide.streams.protocol import wire
 from ranktide.streams.protocol.wire import Address, Kind
-from ranktide.streams.receiving import server
 from ranktide.streams.schema import Schema
 from ranktide.streams.sending import coalescer
 from ranktide.streams.sending.connection import WriterConnection
@@ -194,7 +195,8 @@ def opening(member=0, attempt=1, width=SMALL):
 @pytest.mark.parametrize("tcp", [False, True])
 def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monkeypatch):
     monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0)
-    greeting = wire.GREETING.pack(wire.MAGIC, wire.VERSION, bytes(16))
+    handshake = ClientHandshake(SECRET)
+    greeting = handshake.greeting
     with stream(Fifo(4), tcp) as rig:
         [address] = rig.addresses
         for garbage in b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", Random(0).randbytes(5000):
@@ -204,7 +206,7 @@ def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monke
 
         with dial(address, tcp) as client:
             client.sendall(greeting)
-            seen_before = wire.proof(SECRET, b"writer", bytes(16), client.recv(48)[:16])
+            seen_before = handshake.proof(client.recv(48))
         answers = [lambda _: bytes(32), lambda challenge: challenge[16:], lambda _: seen_before]
         for answer in answers:  # a guess, the reader's own proof, and another connection's
             with dial(address, tcp) as client:
@@ -225,18 +227,18 @@ def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monke
 
 
 def test_silent_clients_are_dropped_and_hold_nobody_up(monkeypatch):
-    monkeypatch.setattr(server, "MAX_STRANGERS", 5)
+    monkeypatch.setattr(sockets, "MOST_PENDING", 5)
     with stream(Fifo(4)) as rig, ExitStack() as clients:
         silent = [clients.enter_context(dial(rig.addresses[0], True)) for _ in range(20)]
         assert until_closed(silent[14]) == b""
         rig.members([20])
         assert read_all(rig) == member_0(20)
-        monkeypatch.setattr(server, "STRANGER_PATIENCE_S", 0)
+        monkeypatch.setattr(sockets, "HANDSHAKE_LIMIT_S", 0)
         assert until_closed(silent[-1]) == b""
 
 
 def test_a_writer_that_is_crowded_out_dials_again(monkeypatch):
-    monkeypatch.setattr(server, "MAX_STRANGERS", 1)
+    monkeypatch.setattr(sockets, "MOST_PENDING", 1)
     with (
         stream(Fifo(4)) as rig,
         closing(WriterConnection(0, Address.decode(rig.addresses[0]), SECRET)) as link,
@@ -252,6 +254,7 @@ def test_a_writer_that_is_crowded_out_dials_again(monkeypatch):
 
 
 def read_with_few_descriptors(pipe):
+    sockets.STARVED_AFTER_S = 0.1
     with stream(Fifo(4)) as rig:
         resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 3,) * 2)
         pipe.send(rig.addresses[0])

@@ -220,7 +220,7 @@ def test_members_on_different_gpus_share_one_standby():
             standbys.prepare(Prepare(1, Imports([], {}, environment)))
             pids.append(standbys._processes[1].process.pid)
         standbys._processes[1].end()
-        standbys._doorway._listener.close()
+        standbys.listener._listener.close()
     assert pids[0] == pids[1] != pids[2]
 
 

@@ -86,7 +86,13 @@ class LocalGang:
 
     def join(self, sock: socket.socket) -> None:
         selector = self._harbour.selector
-        self._connections.append(RankConnection(sock, selector, self._report, self._on_rank_exit))
+        try:
+            connection = RankConnection(sock, selector, self._report, self._on_rank_exit)
+        except OSError as error:
+            sock.close()
+            self._break(f"The agent could not take in a rank: {error}. Raise `ulimit -n`.")
+            return
+        self._connections.append(connection)
         self._admit()
 
     def forward(self, data: bytes) -> None:

@@ -22,6 +22,7 @@ from ranktide.common.run_folder import RunFolder
 from ..checkpoint_memory.cleanup import free_what_others_left
 from ..checkpoint_memory.server import MemoryServer
 from ..ipc.framing import frame
+from ..ipc.rank_socket import RankListener
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
 from ..protocol import watchdog_messages as wm
@@ -32,7 +33,6 @@ from ..system.processes import gang_marker, kill_marked
 from .controller_link import ControllerLink, find_route
 from .failover import LeaseWatch
 from .gang import AgentContext, LocalGang
-from .rank_listener import RankListener
 
 CHECK_EVERY_S = 0.05
 HASTY_CHECK_EVERY_S = 0.005  # while a gang is ending, and others may wait for its slots
@@ -57,7 +57,7 @@ class Agent:
             else MemoryServer(self._address, self._secret, folder.checkpoints)
         )
         self._selector = selectors.EpollSelector()
-        self._doorway = RankListener(orders.marker, self._secret, self._selector, self._on_rank)
+        self._listener = RankListener(orders.marker, self._secret, self._selector, self._on_rank)
         self._standbys = StandbyPool(orders, self._secret, self._selector)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._harbour: AgentContext | None = None
@@ -222,6 +222,8 @@ class Agent:
         while self._second_sweeps and self._second_sweeps[0][0] < now:
             kill_marked(gang_marker(self._orders.marker, self._second_sweeps.popleft()[1]))
         self._segments.check(now)
+        self._listener.serve()
+        self._standbys.listener.serve()
         if self._is_orphan():
             self._running = False
 

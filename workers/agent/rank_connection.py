@@ -1,16 +1,18 @@
 """An agent's end of the socket to one rank. It never blocks."""
 
+import io
 import os
 import selectors
 import socket
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 
 import msgspec
 
 from ..ipc.framing import Unframer
 from ..ipc.progress_page import new_page
-from .rank_listener import peer_credentials
+from ..ipc.rank_socket import peer_credentials
 
 
 class RankConnection:
@@ -27,22 +29,25 @@ class RankConnection:
         self._on_close = on_close
         self._unframer = Unframer()
         self._unsent: deque[memoryview] = deque()
-        self._lifeline: int | None = None
         self.open = True
         self.rank: int | None = None
         self.pid = peer_credentials(sock)[0]
-        self.page = new_page()
+        # All that it needs is opened now, so that `admit` cannot fail for want of descriptors.
+        with ExitStack() as opened:
+            self.page = new_page()
+            opened.callback(os.close, self.page)
+            readable, writable = os.pipe()
+            opened.callback(os.close, writable)
+            self._lifeline = opened.enter_context(io.FileIO(readable))
+            self._opened = opened.pop_all()
         selector.register(sock, selectors.EVENT_READ, self._on_ready)
 
     def admit(self, fds: list[int]) -> None:
         """Pass descriptors, led by a pipe that has the kernel kill the rank if the agent dies."""
-        theirs, self._lifeline = os.pipe()
-        try:
-            socket.send_fds(self._socket, [b"!"], [theirs, self.page, *fds])
-        except OSError:
-            pass  # the rank has died, which reading will show
-        finally:
-            os.close(theirs)
+        if not self.open:
+            return
+        with self._lifeline, suppress(OSError):  # the rank has died, which reading will show
+            socket.send_fds(self._socket, [b"!"], [self._lifeline.fileno(), self.page, *fds])
 
     def send(self, data: bytes) -> None:
         self._unsent.append(memoryview(data))
@@ -55,9 +60,7 @@ class RankConnection:
             self.open = False
             self._selector.unregister(self._socket)
             self._socket.close()
-            os.close(self.page)
-            if self._lifeline is not None:
-                os.close(self._lifeline)
+            self._opened.close()
 
     def _flush(self) -> bool:
         unsent = self._unsent
@@ -67,7 +70,7 @@ class RankConnection:
             except BlockingIOError:
                 return False
             except OSError:
-                unsent.clear()  # as above
+                unsent.clear()  # the rank has died, which reading will show
                 break
             if sent == len(unsent[0]):
                 unsent.popleft()

@@ -1,29 +1,16 @@
-"""Length-prefixed messages on the Unix socket between an agent and a rank."""
+"""The messages between an agent and a rank: each is msgpack, after its length."""
 
-import hashlib
 import struct
 
 import msgspec
 
-_LENGTH = struct.Struct("<I")
+LENGTH = struct.Struct("<Q")
 _encode = msgspec.msgpack.Encoder().encode
-
-GREETING = struct.Struct("<32sQ")
-"""A rank's first bytes: `rank_token`, and its gang."""
-
-
-def agent_address(marker: str) -> str:
-    """In Linux's abstract namespace: it has no path to be too long, and leaves no file."""
-    return f"\0ranktide-{marker}"
-
-
-def rank_token(secret: bytes) -> bytes:
-    return hashlib.sha256(b"rank" + secret).digest()
 
 
 def frame(message: object) -> bytes:
     body = _encode(message)
-    return _LENGTH.pack(len(body)) + body
+    return LENGTH.pack(len(body)) + body
 
 
 class Unframer:
@@ -36,11 +23,11 @@ class Unframer:
         pending += data
         bodies = []
         start, size = 0, len(pending)
-        while start + 4 <= size:
-            end = start + 4 + _LENGTH.unpack_from(pending, start)[0]
+        while start + 8 <= size:
+            end = start + 8 + LENGTH.unpack_from(pending, start)[0]
             if end > size:
                 break
-            bodies.append(pending[start + 4 : end])
+            bodies.append(pending[start + 8 : end])
             start = end
         del pending[:start]
         return bodies

@@ -17,7 +17,7 @@ from ranktide.streams.protocol import wire
 from ranktide.streams.sending import coalescer
 from ranktide.streams.writer import Writer
 
-from .listener import Caller, Kind, ProgramListener
+from .listener import Kind, ProgramConnection, ProgramListener
 from .writer_handoff import WriterHandoff, counted
 
 #: How long a program may go on once its stream has failed, to report that in its own way.
@@ -45,21 +45,21 @@ class ProgramStreams(ExitStack):
         super().__init__()
         self._writers, self._named, self._progress = writers, named, progress
         self._loans: dict[str, WriterHandoff] = {}
-        self._claims: dict[Caller, tuple[WriterHandoff, int]] = {}
+        self._claims: dict[ProgramConnection, tuple[WriterHandoff, int]] = {}
         self._failure: str | None = None
         self._vanished = False
         self._stderr, self._searched = stderr, 0
         self._give_up_at: float | None = None
-        self._door = ProgramListener(address, self._obey, self._note_hang_up)
-        self.callback(self._door.close)
+        self._listener = ProgramListener(address, self._obey, self._note_hang_up)
+        self.callback(self._listener.close)
         fd, self.ticket = tempfile.mkstemp(prefix="streams.", suffix=".ticket", dir=folder)
         self.callback(Path(self.ticket).unlink, missing_ok=True)
         with open(fd, "wb") as file:
-            file.write(self._door.secret + counted(self._door.address.encode()))
+            file.write(self._listener.secret + counted(self._listener.address.encode()))
 
     def attend(self, process: subprocess.Popen[bytes], look: Callable[[], float | None]) -> int:
         """Serve the program until it ends. `look` gives the seconds until its next call."""
-        self._door.wake_on(self._signal_of_end(process))
+        self._listener.wake_on(self._signal_of_end(process))
         search_at = time.monotonic() + SEARCH_EVERY_S
         while (code := process.poll()) is None:
             if (now := time.monotonic()) >= search_at:
@@ -72,7 +72,7 @@ class ProgramStreams(ExitStack):
                 if (left := self._give_up_at - time.monotonic()) <= 0:
                     raise StreamError(f"{self._failure} The program went on, so it was ended.")
                 pauses.append(left)
-            self._door.serve(min(pause for pause in pauses if pause is not None))
+            self._listener.serve(min(pause for pause in pauses if pause is not None))
         return code
 
     def check(self, crashed: bool) -> None:
@@ -98,34 +98,36 @@ class ProgramStreams(ExitStack):
         threading.Thread(target=watch, name="program-watcher", daemon=True).start()
         return readable
 
-    def _obey(self, caller: Caller, kind: int, a: int, b: int, payload: bytes) -> None:
+    def _obey(
+        self, connection: ProgramConnection, kind: int, a: int, b: int, payload: bytes
+    ) -> None:
         text = payload.decode(errors="replace")
-        if caller not in self._claims:
+        if connection not in self._claims:
             if kind == Kind.CLAIM:
-                self._claim(caller, text, a, b)
+                self._claim(connection, text, a, b)
             return
-        loan, rank = self._claims[caller]
+        loan, rank = self._claims[connection]
         if kind == Kind.WAITING:
             loan.note_waiting(bool(a), b / 1e6)
             self._progress()
         elif kind == Kind.CLOSED:
             loan.note_closed(rank, a, b, int.from_bytes(payload, "little"))
-            del self._claims[caller]
-            caller.send(wire.Kind.ACK)
+            del self._claims[connection]
+            connection.send(wire.Kind.ACK)
         elif kind == Kind.FAILED:
             if a and not self._failure:
                 # As a Python writer does, leave it to the controller to end this attempt uncharged.
                 loan.note_waiting(True)
                 time.sleep(coalescer.ORPHAN_PATIENCE_S)
                 text = f"It lost its reader. {text} See the reader task's log for why."
-            caller.send(wire.Kind.ACK)
+            connection.send(wire.Kind.ACK)
             self._fail(f"Stream {loan.name!r} failed in rank {rank} of the program. {text}")
 
-    def _claim(self, caller: Caller, name: str, rank: int, ranks: int) -> None:
+    def _claim(self, connection: ProgramConnection, name: str, rank: int, ranks: int) -> None:
         if len(self._writers) == 1 and not (name and self._named):
             [name] = self._writers
         if refusal := self._failure or self._objection(name, rank, ranks):
-            caller.send(wire.Kind.REFUSE, refusal.encode())
+            connection.send(wire.Kind.REFUSE, refusal.encode())
             self._fail(refusal)
             return
         if name not in self._loans:
@@ -134,8 +136,8 @@ class ProgramStreams(ExitStack):
             self.callback(lambda: self._loans[name].settle(self._failure))
         loan = self._loans[name]
         loan.opened.add(rank)
-        self._claims[caller] = loan, rank
-        caller.send(Kind.TERMS, loan.terms())
+        self._claims[connection] = loan, rank
+        connection.send(Kind.TERMS, loan.terms())
 
     def _objection(self, name: str, rank: int, ranks: int) -> str | None:
         if name not in self._writers:
@@ -157,9 +159,9 @@ class ProgramStreams(ExitStack):
             )
         return None
 
-    def _note_hang_up(self, caller: Caller) -> None:
-        if caller in self._claims and not self._failure:
-            loan, rank = self._claims[caller]
+    def _note_hang_up(self, connection: ProgramConnection) -> None:
+        if connection in self._claims and not self._failure:
+            loan, rank = self._claims[connection]
             self._vanished = True
             self._fail(loan.left_open(rank), VANISHED_GRACE_S)
 
@@ -168,8 +170,8 @@ class ProgramStreams(ExitStack):
             self._failure = reason
             self._give_up_at = time.monotonic() + (grace_s or FAILED_GRACE_S)
         # This ends the other ranks' waits.
-        for caller, (loan, _) in self._claims.items():
-            self._door.hang_up(caller)
+        for connection, (loan, _) in self._claims.items():
+            self._listener.hang_up(connection)
             loan.note_waiting(False)
         self._claims.clear()
 

@@ -9,8 +9,8 @@ from collections import deque
 
 import msgspec
 
-from ..agent.rank_listener import peer_is_this_user
-from ..ipc.framing import GREETING, Unframer, agent_address, frame, rank_token
+from ..ipc.framing import Unframer, frame
+from ..ipc.rank_socket import connect_to_agent
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
 
@@ -20,10 +20,7 @@ _decode = msgspec.msgpack.Decoder(p.ToRank).decode
 class AgentLink:
     def __init__(self, marker: str, secret: bytes, gang: int) -> None:
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.connect(agent_address(marker))
-        if not peer_is_this_user(self._socket):
-            raise PermissionError("Another user's process holds the address of this node's agent.")
-        self._socket.sendall(GREETING.pack(rank_token(secret), gang))
+        connect_to_agent(self._socket, marker, secret, gang)
         fds = socket.recv_fds(self._socket, 1, 4)[1]
         if not fds:
             raise SystemExit("The agent has already ended this gang.")

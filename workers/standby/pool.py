@@ -11,8 +11,8 @@ import msgspec
 
 from ranktide.slurm.launch.steps import step_environment
 
-from ..agent.rank_listener import RankListener
 from ..ipc.memfd import memory_file
+from ..ipc.rank_socket import RankListener
 from ..protocol import messages as p
 from ..protocol.watchdog_messages import Imports, Prepare
 from ..system.processes import MARKER_VARIABLE, gang_marker
@@ -64,7 +64,7 @@ class StandbyPool:
     ) -> None:
         self._orders = orders
         self._processes: dict[int, _Process] = {}  # the one least recently wanted first
-        self._doorway = RankListener(stub_marker(orders.marker), secret, selector, self._on_stub)
+        self.listener = RankListener(stub_marker(orders.marker), secret, selector, self._on_stub)
 
     def prepare(self, message: Prepare) -> None:
         if os.environ.get(SWITCH_VARIABLE) == "0":

@@ -17,9 +17,8 @@ import msgspec
 
 from ranktide.common.run_folder import RunFolder
 
-from ..agent.rank_listener import peer_is_this_user
-from ..ipc.framing import GREETING, agent_address, rank_token
 from ..ipc.memfd import memory_file
+from ..ipc.rank_socket import connect_to_agent
 from .process_state import MOST_DESCRIPTORS, own_inheritance, stub_marker
 
 PATIENCE_S = 30
@@ -37,11 +36,8 @@ def _hand_over(sock: socket.socket, standby: int, arguments: list[str], lifeline
     if len(inheritance.descriptors) > MOST_DESCRIPTORS:
         raise ConnectionError
     sock.settimeout(PATIENCE_S)
-    sock.connect(agent_address(stub_marker(marker)))
-    if not peer_is_this_user(sock):
-        raise ConnectionError
     secret = RunFolder(Path(directory), int(start)).secret.read_bytes()
-    sock.sendall(GREETING.pack(rank_token(secret), standby))
+    connect_to_agent(sock, stub_marker(marker), secret, standby)
     if not sock.recv(1):
         raise ConnectionError
     with open(memory_file("inheritance"), "wb") as file:
