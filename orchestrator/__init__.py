@@ -14,7 +14,7 @@ from .errors import (
     Unschedulable,
     WorkerLost,
 )
-from .platforms.detect import find_spooled_scripts_neighbours
+from .platforms.slurm import add_submitted_script_folder_to_path
 from .report.frames import read_metrics
 from .run import Run
 from .statistics import statistics
@@ -60,5 +60,5 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-find_spooled_scripts_neighbours()
+add_submitted_script_folder_to_path()
 watch_imports()

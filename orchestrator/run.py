@@ -20,7 +20,7 @@ from .frontend.call_builder import CallBuilder
 from .frontend.map_feeder import MapFeeder
 from .frontend.stream_factory import StreamFactory
 from .monitoring.console import ProgressDisplay
-from .platforms.detect import find_venue
+from .platforms.detect import find_platform
 from .resume import lease
 from .resume.answers import Answers
 from .resume.open_folder import open_journal, set_aside
@@ -65,39 +65,40 @@ class Run:
     ) -> None:
         node_timeout_s = seconds("node_timeout", node_timeout)
         max_requeues = whole_number("max_requeues", max_requeues, 0)
-        venue = find_venue(None if cpus is None else whole_number("cpus", cpus, 1))
+        platform = find_platform(None if cpus is None else whole_number("cpus", cpus, 1))
         self.directory = Path(directory).expanduser().resolve()
         self._display = display = ProgressDisplay(quiet)
         names = {rerun} if isinstance(rerun, str) else set(rerun)
-        if requeued := lease.was_opened_by_this_submission(self.directory, venue.allocation):
+        job = platform.group.job
+        if requeued := lease.was_opened_by_this_submission(self.directory, job):
             fresh, names = False, set()  # its first start has obeyed them
-        if venue.allocation:
-            os.environ[lease.FIRST_JOB_VARIABLE] = lease.first_job(venue.allocation)
         try:
-            if fresh and (aside := set_aside(self.directory, venue)):
+            if fresh and (aside := set_aside(self.directory, job)):
                 display.notice(f"The earlier run is now in {aside}")
-            folder = lease.acquire(self.directory, venue.allocation)
+            folder = lease.acquire(self.directory, job)
         except OSError as error:
             raise RunError(
                 f"The run folder {self.directory} cannot be used: {error}. Choose another."
             ) from error
         try:
-            answers = Answers(accept_changes, venue.allocation is not None, requeued)
+            answers = Answers(accept_changes, job is not None, requeued)
             history, journal, answers = open_journal(folder, names, answers)
             if history:
                 display.notice(f"Resuming the run in {self.directory}")
             self._controller = Controller(
-                folder, venue, history, journal, answers, display, node_timeout_s, max_requeues
+                folder, platform, history, journal, answers, display, node_timeout_s, max_requeues
             )
         except BaseException:
             lease.release(folder)
             raise
-        self._preparer = CallBuilder(self._controller, no_gpus, has_pools=bool(venue.pools))
+        self._preparer = CallBuilder(
+            self._controller, no_gpus, has_pools=bool(platform.group.pool_names)
+        )
         self._streams = StreamFactory(self._preparer, folder)
+        self._folder = folder
         self._ending = False
         self._pid = os.getpid()
-        self._controller.curfew.on_late_signal = self._on_late_signal
-        self._controller.curfew.start()
+        self._controller.time_limit.start(after_sigterm=self._raise_if_stopped)
         atexit.register(self._at_exit)
 
     def submit(self, task: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
@@ -164,7 +165,7 @@ class Run:
         from .analysis.dask_client import dask_client
 
         self._check_open()
-        return dask_client(self, cpus, timeout)
+        return dask_client(self._controller, self._preparer, self._folder, cpus, timeout)
 
     def status(self) -> Status:
         """Progress, and why each waiting task waits. Print it, or read its fields."""
@@ -242,10 +243,10 @@ class Run:
                 controller.halt(CancelledError("The run has ended."), state)
                 controller.ended.wait()
         finally:
-            controller.curfew.close()
+            controller.time_limit.close()
             self._display.close(controller.latest_status)
 
-    def _on_late_signal(self) -> None:
+    def _raise_if_stopped(self) -> None:
         """SIGTERM must end a workflow that is busy with something other than waiting for us."""
         halt = self._controller.halted_by
         if halt and self._controller.ended.is_set() and not self._ending:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 from ranktide.common.run_folder import folder_name
 
 from .errors import RunError
-from .platforms.detect import step_aside
+from .platforms.detect import exit_unless_first_copy
 from .run import DEFAULT_MAX_REQUEUES, DEFAULT_NODE_TIMEOUT_S, Run
 
 P = ParamSpec("P")
@@ -59,7 +59,7 @@ class Workflow(Generic[P, R]):
     def main(self, argv: Sequence[str] | None = None, *, program: str | None = None) -> R:
         """Parse the flags, run the workflow in a new Run, and give what it returns."""
         try:
-            step_aside()
+            exit_unless_first_copy()
             flags = self._parse(_typed_flags() if argv is None else argv, program)
             settings = {name: flags.pop(name) for name in RUN_FLAGS}
             directory = settings.pop("run_dir") or Path("runs", folder_name(self.name))

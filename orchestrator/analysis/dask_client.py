@@ -7,27 +7,26 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask
 import distributed
 import msgspec
 
 from ranktide.common.durations import seconds
+from ranktide.common.run_folder import RunFolder
 from ranktide.streams.buffers import whole_number
 from ranktide.workers.protocol import messages as p
 
 from ..control.calls.internal_calls import InternalCallSpec
 from ..control.controller import Controller
 from ..errors import RunError
+from ..frontend.call_builder import CallBuilder
 from ..frontend.deadlock_check import THREAD_PREFIX
 from ..task import Task
 from .certificate import private_security
 from .worker import NO_DASHBOARD, OVERRIDES, Terms, serve
 from .worker_slots import DaskWorkers
-
-if TYPE_CHECKING:
-    from ..run import Run
 
 NAME = "ranktide-dask"
 LONGEST_PAUSE_S = 30
@@ -38,11 +37,17 @@ _RETURN_S = 60
 
 
 @contextmanager
-def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[distributed.Client]:
-    controller = run._controller
+def dask_client(
+    controller: Controller,
+    builder: CallBuilder,
+    folder: RunFolder,
+    cpus: int | None,
+    timeout: float | str,
+) -> Iterator[distributed.Client]:
     timeout_s = seconds("timeout", timeout)
-    posts = _posts(run, None if cpus is None else whole_number("cpus", cpus, 1))
-    folder = controller._folder
+    posts = _posts(
+        builder, controller.cpus, None if cpus is None else whole_number("cpus", cpus, 1)
+    )
     hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings).hosts
     with ExitStack() as stack:
         spill_folder = dask.config.get("temporary-directory", None)
@@ -72,17 +77,16 @@ def dask_client(run: "Run", cpus: int | None, timeout: float | str) -> Iterator[
             raise
 
 
-def _posts(run: "Run", cpus: int | None) -> list[InternalCallSpec]:
+def _posts(builder: CallBuilder, total: int, cpus: int | None) -> list[InternalCallSpec]:
     """Workers that were asked for go ahead of the run's queue. Of the others, only one does."""
-    total, preparer = run._controller.cpus, run._preparer
     if cpus and cpus > total:
         raise ValueError(f"Dask cannot borrow {cpus} CPUs from a run that has {total}.")
     posts = []
     for priority, count in ((_FIRST, cpus or 1), (_LAST, 0 if cpus else total - 1)):
         task = Task(serve, {"priority": priority, "fresh_process": True}, is_command=False)
         task.name = NAME
-        _, call = preparer.submission(task, (), {})
-        posts += [InternalCallSpec(call.plan, preparer.numbers)] * count
+        _, call = builder.submission(task, (), {})
+        posts += [InternalCallSpec(call.plan, builder.numbers)] * count
     return posts
 
 

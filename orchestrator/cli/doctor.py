@@ -18,7 +18,7 @@ from ..doctor.findings import Check, Finding, Verdict, failed, gravest, passed, 
 from ..doctor.isolation import NoAnswer, default_timeout_s, in_child
 from ..doctor.runner import examine
 from ..doctor.site_profile import write_profile
-from ..platforms.detect import step_aside
+from ..platforms.detect import exit_unless_first_copy
 from .submit.command import check_setup
 from .terminal import MISUSED, Refusal, remark
 
@@ -38,7 +38,7 @@ def run_doctor(
     """Give the exit status."""
     if as_json and print_profile:
         raise Refusal("--json and --print-profile exclude each other. Give one of them.", MISUSED)
-    step_aside()
+    exit_unless_first_copy()
     timeout_s = timeout_s or default_timeout_s()
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that it still tidies up
         signal.signal(ending, lambda number, _: sys.exit(128 + number))

@@ -26,8 +26,8 @@ from ..monitoring.console import ProgressDisplay
 from ..monitoring.metrics_log import MetricsLog
 from ..monitoring.snapshot import Snapshots
 from ..monitoring.timeline import Timeline
-from ..platforms.detect import Venue
-from ..platforms.time_limit import Stop, TimeLimitMonitor
+from ..platforms.base import Platform
+from ..platforms.time_limit import Stop, TimeLimitMonitor, ask_briefly
 from ..resume import lease
 from ..resume.answers import Answers
 from ..resume.journal import Journal
@@ -61,7 +61,7 @@ class Controller:
     def __init__(
         self,
         folder: RunFolder,
-        venue: Venue,
+        platform: Platform,
         history: JournalReader,
         journal: Journal,
         answers: Answers,
@@ -70,14 +70,14 @@ class Controller:
         max_requeues: int,
     ) -> None:
         self.cwd = Path.cwd()
-        self.cpus = sum(node.cpus for node in venue.nodes)
+        self.cpus = sum(node.cpus for node in platform.group.nodes)
         self.reruns = history.reruns.__getitem__
         self.has_format_1 = history.has_format_1
         self.halted_by: CallFailure | None = None
         self.ended = threading.Event()
         self.state = "running"
-        self._folder, self._venue, self._display = folder, venue, display
-        self._node_timeout_s = node_timeout_s
+        self._folder, self._platform, self._display = folder, platform, display
+        self._node_timeout_s, self._max_requeues = node_timeout_s, max_requeues
         self._reason = ""
         self._blob_ids = itertools.count(1)
         self._forgotten: deque[int] = deque()
@@ -87,10 +87,10 @@ class Controller:
         self._ensembles: weakref.WeakSet[Ensemble[Any, Any]] = weakref.WeakSet()
         self._on_idle: list[threading.Event] = []
         self._on_status: list[threading.Event] = []
-        self._fleet = NodeRegistry(folder, venue, os.fsencode(self.cwd), node_timeout_s)
+        self._fleet = NodeRegistry(folder, platform, os.fsencode(self.cwd), node_timeout_s)
         self._mail: Mailbox[Call | Errand] = Mailbox()
         self._metrics = MetricsLog(folder)
-        self._timeline = Timeline(folder, venue)
+        self._timeline = Timeline(folder, platform)
         self.book = CallTable(
             folder, self.cwd, journal, history, answers, self.new_blob, display.notice, self.post
         )
@@ -99,8 +99,8 @@ class Controller:
         )
         self._stalls = Stalls(self.book, self._dispatcher)
         self.callbacks = Callbacks()
-        self.curfew = TimeLimitMonitor(folder, venue, max_requeues, self._ask_to_stop)
-        self._snapshots = Snapshots(folder, venue, self.book, self._dispatcher, self._fleet)
+        self.time_limit = TimeLimitMonitor(folder, platform, self._ask_to_stop)
+        self._snapshots = Snapshots(folder, platform, self.book, self._dispatcher, self._fleet)
         self.latest_status = self._snapshot()
         self._clerk = PeriodicIO(folder, journal, lambda: self.latest_status, self.halt)
         self._clerk.start()
@@ -194,7 +194,7 @@ class Controller:
                 ensemble._abandon(None, self.halted_by)
             self.callbacks.close()
             self.ended.set()
-        if self.curfew.terminated:
+        if self.time_limit.terminated:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _serve(self) -> None:
@@ -256,7 +256,7 @@ class Controller:
                 self._agent_steps = max(self._agent_steps, earlier)
             case p.Stopping(warning):
                 self._begin_stopping(
-                    self.curfew.warning() if warning else self.curfew.termination()
+                    self.time_limit.warning() if warning else self.time_limit.termination()
                 )
             case _:
                 self._dispatcher.handle(node, message)
@@ -265,8 +265,8 @@ class Controller:
         lost = self._fleet.overdue(elapsed_s)
         if lost and not self._stop and self._is_cut_off():
             raise Superseded(
-                "The controller is cut off from Slurm and from the other nodes. It stops, so that "
-                "they can go on in a successor job."
+                f"The controller is cut off from {self._platform.name} and from the other nodes. "
+                "It stops, so that they can go on in a successor job."
             )
         for node, gone in lost:
             self._handle(node, gone)
@@ -289,16 +289,14 @@ class Controller:
             self._on_status.pop().set()
 
     def _is_cut_off(self) -> bool:
-        allocation = self._venue.allocation
-        suspected = allocation and allocation.is_batch and self._fleet.seems_cut_off()
-        return bool(suspected) and not self.curfew.slurm_answers()
+        return self._fleet.seems_cut_off() and ask_briefly(self._platform.is_cut_off, True)
 
     def _check_steps(self) -> None:
         dispatcher = self._dispatcher
         if dispatcher.steps_used and dispatcher.queued and not self._stop:
             used = self._agent_steps + dispatcher.steps_used
-            if self.curfew.steps_run_short(used, dispatcher.gangs.values()):
-                reason = "its job is near Slurm's MaxStepCount"
+            if self._fleet.steps_run_short(used, dispatcher.gangs.values()):
+                reason = f"its job is near {self._platform.step_limit_name}"
                 self._begin_stopping(Stop(reason, float("inf"), for_steps=True))
 
     def _begin_stopping(self, stop: Stop) -> None:
@@ -353,12 +351,14 @@ class Controller:
             self._await_successor()
             self._fleet.end_agents(patiently=False)  # an srun that was cut off would stay for ever
         elif isinstance(error, Stopped) and self._stop:
-            outlook = self.curfew.carry_on(self._stop, self._display.notice)
+            outlook = self._platform.continue_run(
+                self._stop.for_steps, self._max_requeues, self._display.notice
+            )
             error.message = f"The run stopped, because {self._stop.reason}. {outlook}"
             self._display.notice(error.message)
 
     def _await_successor(self) -> None:
-        """If the script ended now, Slurm would end the agents before they could queue one."""
+        """If the script ended now, its job would end before the agents could queue one."""
         deadline = time.monotonic() + 60 + 4 * self._node_timeout_s
         while time.monotonic() < deadline and not self._folder.next_lease.exists():
             time.sleep(0.5)
@@ -367,4 +367,4 @@ class Controller:
         reason = self._stop.reason if self._stop and self.state != "finished" else ""
         if self.state == "failed":
             reason = self._reason or reason
-        return self._snapshots.take(self.state, reason, self.curfew.end_time)
+        return self._snapshots.take(self.state, reason)

@@ -1,6 +1,5 @@
 """The order of the checks. Each later one leaves out the nodes that an earlier one found unfit."""
 
-import dataclasses
 import os
 import secrets
 import shlex
@@ -18,7 +17,8 @@ from ranktide.slurm.text import compress_hostlist, expand_hostlist
 from ranktide.workers.system.processes import kill_marked
 
 from ..errors import RunError
-from ..platforms.detect import Venue, find_venue
+from ..platforms.base import Platform
+from ..platforms.detect import find_platform
 from .checks import clocks, folder, gpus, network, software
 from .findings import IF_SLOW, Check, Finding, failed, failing_nodes, from_error, passed, skipped
 from .isolation import NoAnswer, bounded, in_child
@@ -31,60 +31,61 @@ _ASK_SLURM = "See whether `scontrol ping` answers, and if not, tell the site."
 
 def examine(directory: Path, profile: Profile, timeout_s: float) -> list[Finding]:
     """Give at least one finding for each check but the profile's."""
-    venue, findings = _find_venue(profile, timeout_s)
-    if venue:
-        findings += _try_nodes(venue, directory, timeout_s)
+    platform, findings = _find_platform(profile, timeout_s)
+    if platform:
+        findings += _try_nodes(platform, directory, timeout_s)
     untried = set(Check) - {finding.check for finding in findings} - {Check.PROFILE}
     return findings + [skipped(check, "no node got so far") for check in untried]
 
 
-def _try_nodes(venue: Venue, directory: Path, timeout_s: float) -> list[Finding]:
+def _try_nodes(platform: Platform, directory: Path, timeout_s: float) -> list[Finding]:
     orders = Orders(
         errand="inspect",
         marker=secrets.token_hex(8),
         secret=secrets.token_hex(32),
         timeout_s=timeout_s,
-        alike=pack(venue.nodes),
-        local_node=None if venue.allocation else venue.own_node,
-        heterogeneous=bool(venue.allocation and venue.allocation.heterogeneous),
+        alike=pack(platform.group.nodes),
+        local_node=None if platform.group.allocation else platform.own_node,
+        heterogeneous=bool(platform.group.allocation and platform.group.allocation.heterogeneous),
         cwd=os.getcwd(),
-        launcher=venue.launcher,
-        interface=venue.interface if venue.allocation else None,
+        launcher=platform.mpi_launcher,
+        interface=platform.interface,
     )
     try:
-        accounts, findings = _inspect(orders, venue.nodes, directory)
-        if nodes := [node for node in venue.nodes if accounts[node.name].complete]:
-            findings += network.examine(orders, venue, nodes)
-            findings += _launch(orders, _fit_for_mpi(nodes, findings), venue)
+        accounts, findings = _inspect(orders, platform.group.nodes, directory)
+        if nodes := [node for node in platform.group.nodes if accounts[node.name].complete]:
+            findings += network.examine(orders, platform, nodes)
+            findings += _launch(orders, _fit_for_mpi(nodes, findings), platform)
     finally:
         kill_marked(orders.marker)
     return findings
 
 
-def _find_venue(profile: Profile, timeout_s: float) -> tuple[Venue | None, list[Finding]]:
-    venue = _ask_for_venue(timeout_s)
-    if isinstance(venue, Finding):
-        fault = venue
-        if _forget_the_job() and isinstance(venue := _ask_for_venue(timeout_s), Venue):
-            return venue, [replace(fault, text=f"{fault.text}. Only this machine was tried")]
+def _find_platform(profile: Profile, timeout_s: float) -> tuple[Platform | None, list[Finding]]:
+    platform = _ask_for_platform(timeout_s)
+    if isinstance(platform, Finding):
+        fault = platform
+        if _forget_the_job() and isinstance(platform := _ask_for_platform(timeout_s), Platform):
+            return platform, [replace(fault, text=f"{fault.text}. Only this machine was tried")]
         return None, [fault]
-    if venue.allocation is None:
-        return venue, [_outside_a_job(profile)]
+    if platform.group.allocation is None:
+        return platform, [_outside_a_job(profile)]
     # As in the script of `ranktide submit`.
-    launcher, interface = profile.launcher or venue.launcher, profile.interface or venue.interface
-    names = compress_hostlist(node.name for node in venue.nodes)
-    finding = passed(Check.SLURM, f"job {venue.allocation.job_id} has {names}")
-    return dataclasses.replace(venue, launcher=launcher, interface=interface), [finding]
+    platform.mpi_launcher = profile.launcher or platform.mpi_launcher
+    platform.interface = profile.interface or platform.interface
+    names = compress_hostlist(node.name for node in platform.group.nodes)
+    finding = passed(Check.SLURM, f"job {platform.group.allocation.job_id} has {names}")
+    return platform, [finding]
 
 
-def _ask_for_venue(timeout_s: float) -> Venue | Finding:
+def _ask_for_platform(timeout_s: float) -> Platform | Finding:
     """In a job that takes scontrol, and outside one nvidia-smi. Either may hang."""
     in_job = job_id_of(os.environ) is not None
     check, remedy = (Check.SLURM, _ASK_SLURM) if in_job else (Check.GPUS, gpus.CHECK_DRIVER)
 
-    def ask() -> Venue | Finding:
+    def ask() -> Platform | Finding:
         try:
-            return find_venue(None)
+            return find_platform(None)
         except RunError as error:
             return from_error(Check.SLURM, error, _ASK_SLURM)
 
@@ -168,7 +169,7 @@ def _fit_for_mpi(nodes: Sequence[Node], findings: Sequence[Finding]) -> list[Nod
     return [node for node in nodes if node.name not in unfit]
 
 
-def _launch(orders: Orders, nodes: Sequence[Node], venue: Venue) -> list[Finding]:
+def _launch(orders: Orders, nodes: Sequence[Node], platform: Platform) -> list[Finding]:
     if not nodes:
         return []
     orders = replace(orders, errand="launch", alike=pack(nodes))
@@ -181,7 +182,7 @@ def _launch(orders: Orders, nodes: Sequence[Node], venue: Venue) -> list[Finding
         finding.node = ""
     if failing_nodes(findings, Check.MPI_LAUNCHER):
         scout(replace(orders, errand="sweep"), nodes)
-    if left_out := [node.name for node in venue.nodes if node not in nodes]:
+    if left_out := [node.name for node in platform.group.nodes if node not in nodes]:
         text = f"not tried on {compress_hostlist(left_out)}, for the failures above"
         findings.append(skipped(Check.MPI_LAUNCHER, text))
     return findings

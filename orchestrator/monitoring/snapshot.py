@@ -13,7 +13,7 @@ from ..control.calls.table import CallTable
 from ..control.gangs.dispatcher import Dispatcher
 from ..control.nodes.registry import NodeRegistry
 from ..control.streams.state import Phase, StreamState
-from ..platforms.detect import Venue
+from ..platforms.base import Platform
 from ..scheduling.pending_reasons import Survey
 from ..scheduling.resources import WHOLE_GPU
 from ..status import BufferStatus, Holder, NodeStatus, Pace, Status, StreamStatus, Tally, at_rest
@@ -27,19 +27,19 @@ class Snapshots:
     def __init__(
         self,
         folder: RunFolder,
-        venue: Venue,
+        platform: Platform,
         book: CallTable,
         dispatcher: Dispatcher,
         fleet: NodeRegistry,
     ) -> None:
-        self._folder, self._venue = folder, venue
+        self._folder, self._group = folder, platform.group
         self._book, self._dispatcher, self._fleet = book, dispatcher, fleet
         self._began = time.time()
         self._flows: defaultdict[tuple[str, str], Meter] = defaultdict(
             lambda: Meter(STREAM_WINDOW_S)
         )
 
-    def take(self, state: str, reason: str, deadline: float | None) -> Status:
+    def take(self, state: str, reason: str) -> Status:
         book, dispatcher, now = self._book, self._dispatcher, time.monotonic()
         running: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         busy: Counter[str] = Counter()
@@ -54,16 +54,15 @@ class Snapshots:
             for name, tally in book.tallies.items()
             if not name.startswith(PREFIX)
         }
-        allocation = self._venue.allocation
         status = Status(
             state=state,
             reason=first_line(reason),
             directory=encodable(self._folder.root),
             start=self._folder.start,
-            job_id=allocation.job_id if allocation else None,
+            job_id=self._group.job.id if self._group.job else None,
             began=self._began,
             updated=time.time(),
-            deadline=deadline,
+            deadline=self._group.deadline,
             tasks=tasks,
             nodes=self._nodes(busy),
             streams=[self._stream(stream, now) for stream in book.streams.states],
@@ -92,9 +91,8 @@ class Snapshots:
                 status.paces[name] = Pace(pace.calls_per_s, None) if name in endless else pace
 
     def _nodes(self, busy: Counter[str]) -> list[NodeStatus]:
-        pools = self._venue.pools
         return [
-            NodeStatus(name, n.state, pools.get(n.node.group), n.node.cpus, busy[name], n.node.gpus)
+            NodeStatus(name, n.state, n.pool, n.node.cpus, busy[name], n.node.gpus)
             for name, n in self._fleet.nodes.items()
         ]
 

@@ -16,7 +16,7 @@ from ..control.calls.call import Call
 from ..control.calls.failure import CallFailure
 from ..control.gangs.record import Cause, Death, GangRecord
 from ..control.hangs.watchdog import Hang
-from ..platforms.detect import Venue
+from ..platforms.base import Platform
 from ..report.formats import timeline as r
 from ..report.formats.provenance import describe_start
 from ..status import Status
@@ -34,10 +34,10 @@ MOST_UNWRITTEN_BYTES = 16 << 20
 
 
 class Timeline:
-    def __init__(self, folder: RunFolder, venue: Venue) -> None:
+    def __init__(self, folder: RunFolder, platform: Platform) -> None:
         self._began = time.monotonic()
-        start = describe_start(venue)
-        self._path, self._in_slurm = folder.timeline, venue.allocation is not None
+        start = describe_start(platform)
+        self._path, self._has_remote_nodes = folder.timeline, platform.has_remote_nodes
         self._usage = Usage(start.nodes)
         self._unwritten = bytearray(r.encode(start).encode())
         self._ticked_at = self._sampled_at = 0.0
@@ -119,8 +119,8 @@ class Timeline:
         """On how many of its nodes a checkpoint in memory is of no more use."""
         if for_good:
             return len(gang.slots)
-        # Outside Slurm, what is lost is only the node's agent.
-        return len(self._absent_nodes.keys() & gang.slots.keys()) if self._in_slurm else 0
+        # On the controller's own machine, only the agent is lost.
+        return len(self._absent_nodes.keys() & gang.slots.keys()) if self._has_remote_nodes else 0
 
     def _note(self, kind: str, task: str, text: str, nodes: list[str]) -> r.Fault:
         key = r.sort_of_fault(kind, task, text)

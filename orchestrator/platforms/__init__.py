@@ -1,1 +1,1 @@
-"""Where a run gets its nodes: this machine, or a Slurm job."""
+"""Where a run gets its nodes. A new resource manager is a `Platform`, listed in `detect`."""

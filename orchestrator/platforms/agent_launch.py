@@ -14,26 +14,26 @@ from ranktide.workers.system.machine import ipv4_addresses
 from ranktide.workers.system.processes import describe_exit, tail
 
 from ..errors import RunError
-from .detect import Venue
+from .base import Platform
 
 EXIT_LIMIT_S = 8
 AGENT = "ranktide.workers.agent.main"
 LOOPBACK = "127.0.0.1"
 
 
-def controller_addresses(venue: Venue) -> tuple[str, list[str]]:
+def controller_addresses(platform: Platform) -> tuple[str, list[str]]:
     """The address to listen on, and those that agents should try, the likeliest first."""
-    others = [node.name for node in venue.nodes if node.name != venue.own_node]
+    others = [node.name for node in platform.group.nodes if node.name != platform.own_node]
     if not others:
         return LOOPBACK, [LOOPBACK]
     addresses = ipv4_addresses()
-    if venue.interface:
-        if venue.interface not in addresses:
+    if interface := platform.interface:
+        if interface not in addresses:
             raise RunError(
-                f"The interface {venue.interface} has no IPv4 address on {socket.gethostname()}. "
+                f"The interface {interface} has no IPv4 address on {socket.gethostname()}. "
                 f"These have: {', '.join(addresses)}. Correct the profile or RANKTIDE_INTERFACE."
             )
-        return addresses[venue.interface], [addresses[venue.interface]]
+        return addresses[interface], [addresses[interface]]
     routed = []
     with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((others[0], 9))  # it only asks the kernel for the route
@@ -44,10 +44,14 @@ def controller_addresses(venue: Venue) -> tuple[str, list[str]]:
 
 class AgentProcess:
     def __init__(
-        self, folder: RunFolder, venue: Venue, environment: Mapping[str, str], nodes: Sequence[Node]
+        self,
+        folder: RunFolder,
+        platform: Platform,
+        environment: Mapping[str, str],
+        nodes: Sequence[Node],
     ) -> None:
         self.nodes = nodes
-        allocation = venue.allocation
+        allocation = platform.group.allocation
         launch = agent_step(nodes, allocation.heterogeneous) if allocation else Launch([])
         program = [sys.executable, "-P", "-m", AGENT, str(folder.root), str(folder.start)]
         self._log = folder.agent_log.open("a+b")
@@ -68,7 +72,7 @@ class AgentProcess:
     def has_exited(self) -> bool:
         return self._process.poll() is not None
 
-    def last_words(self) -> str:
+    def exit_report(self) -> str:
         code = self._process.poll()
         ending = "" if code is None else f"Their process {describe_exit(code)}.\n"
         return f"{ending}{tail(self._log.fileno())}".strip()

@@ -14,19 +14,16 @@ import msgspec
 import psutil
 
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.allocation import Allocation
-from ranktide.slurm.batch import queue
-from ranktide.slurm.batch.sbatch import SUCCESSOR
-from ranktide.slurm.errors import SlurmError
 
 from ..errors import RunError
+from ..platforms.base import RunningJob
+from ..platforms.detect import job_has_ended
 
 EXPIRY_S = 15
 RENEW_EVERY_S = 1
 SHORTEST_WATCH_S = 3
 CLOCK_SKEW_S = 300
 """Lustre stamps a file by its writer's clock, so a live lease may look this much too old."""
-FIRST_JOB_VARIABLE = "RANKTIDE_FIRST_JOB"
 
 
 class LeaseHolder(msgspec.Struct):
@@ -39,13 +36,11 @@ class LeaseHolder(msgspec.Struct):
     first_job: str | None = None  # the one that a person submitted, if this is a successor
 
     @classmethod
-    def this_process(cls, allocation: Allocation | None = None) -> "LeaseHolder":
+    def this_process(cls, job: RunningJob | None = None) -> "LeaseHolder":
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         table = f"{boot} {os.readlink('/proc/self/ns/pid')}"
-        job: tuple[str | None, int, str | None] = (None, 0, None)
-        if allocation:
-            job = allocation.job_id, allocation.restart_count, first_job(allocation)
-        return cls(socket.gethostname(), table, os.getpid(), _started(os.getpid()) or 0, *job)
+        ids = (job.id, job.restart_count, job.first_id) if job else (None, 0, None)
+        return cls(socket.gethostname(), table, os.getpid(), _started(os.getpid()) or 0, *ids)
 
     def is_alive_here(self) -> bool | None:
         """None if it is not on this machine."""
@@ -55,18 +50,12 @@ class LeaseHolder(msgspec.Struct):
         return _started(self.pid) == self.started
 
 
-def first_job(allocation: Allocation) -> str:
-    """The job that a person submitted. Its successors inherit the variable."""
-    inherited = os.environ.get(SUCCESSOR) and os.environ.get(FIRST_JOB_VARIABLE)
-    return inherited or allocation.job_id
-
-
-def was_opened_by_this_submission(root: Path, allocation: Allocation | None) -> bool:
-    """In an earlier allocation, from which Slurm or a former controller has restarted it."""
-    if allocation is None or not (allocation.restart_count or os.environ.get(SUCCESSOR)):
+def was_opened_by_this_submission(root: Path, job: RunningJob | None) -> bool:
+    """Whether this job is a requeue, or a successor, of the last job to use the folder."""
+    if job is None or not job.is_restart:
         return False
     folder = newest(root)
-    return folder is not None and holder_of(folder).first_job == first_job(allocation)
+    return folder is not None and holder_of(folder).first_job == job.first_id
 
 
 def _started(pid: int) -> float | None:
@@ -90,19 +79,18 @@ def holder_of(folder: RunFolder) -> LeaseHolder:
     return LeaseHolder()
 
 
-def is_live(folder: RunFolder, allocation: Allocation | None = None) -> bool:
+def is_live(folder: RunFolder, job: RunningJob | None = None) -> bool:
     """For a holder on another machine, this waits for a renewal or for the lease to expire."""
     if folder.released.exists() or not folder.lease.exists():
         return False
     holder = holder_of(folder)
     if (alive := holder.is_alive_here()) is not None:
         return alive
-    if allocation and holder.job_id == allocation.job_id:
-        if holder.restart_count < allocation.restart_count:
-            return False
+    if job and holder.job_id == job.id and holder.restart_count < job.restart_count:
+        return False
     renewal = _renewal(folder)
     age_s = max(0.0, _file_server_time(folder) - renewal)
-    if age_s > EXPIRY_S + CLOCK_SKEW_S or _job_has_ended(holder):
+    if age_s > EXPIRY_S + CLOCK_SKEW_S or (holder.job_id and job_has_ended(holder.job_id)):
         return False
     deadline = time.monotonic() + max(EXPIRY_S - age_s, SHORTEST_WATCH_S)
     while time.monotonic() < deadline and not _has_appeared(folder.released):
@@ -112,28 +100,28 @@ def is_live(folder: RunFolder, allocation: Allocation | None = None) -> bool:
     return False
 
 
-def refuse_if_live(root: Path, allocation: Allocation | None = None) -> RunFolder | None:
+def refuse_if_live(root: Path, job: RunningJob | None = None) -> RunFolder | None:
     folder = newest(root)
-    if folder and is_live(folder, allocation):
+    if folder and is_live(folder, job):
         holder = holder_of(folder)
         if holder.pid == os.getpid() and holder.is_alive_here():
             raise RunError(f"This process has a Run open on {root} already. close() that first.")
-        job = f", Slurm job {holder.job_id}" if holder.job_id else ""
+        where = f", Slurm job {holder.job_id}" if holder.job_id else ""
         raise RunError(
             f"The run folder {root} is in use by a live controller (process {holder.pid} on "
-            f"{holder.host}{job}). Wait for it, end it with `ranktide cancel`, or choose another "
+            f"{holder.host}{where}). Wait for it, end it with `ranktide cancel`, or choose another "
             "folder with --run-dir."
         )
     return folder
 
 
-def acquire(root: Path, allocation: Allocation | None) -> RunFolder:
+def acquire(root: Path, job: RunningJob | None) -> RunFolder:
     (root / "journal").mkdir(parents=True, exist_ok=True)
     while True:
-        last = refuse_if_live(root, allocation)
+        last = refuse_if_live(root, job)
         folder = RunFolder(root, last.start + 1 if last else 1)
         with suppress(FileExistsError), folder.lease.open("xb") as lease:
-            lease.write(msgspec.json.encode(LeaseHolder.this_process(allocation)))
+            lease.write(msgspec.json.encode(LeaseHolder.this_process(job)))
             return folder
 
 
@@ -168,9 +156,3 @@ def _file_server_time(folder: RunFolder) -> float:
     with suppress(OSError), tempfile.NamedTemporaryFile(dir=folder.journal) as probe:
         return os.fstat(probe.fileno()).st_mtime
     return time.time()
-
-
-def _job_has_ended(holder: LeaseHolder) -> bool:
-    with suppress(SlurmError):
-        return holder.job_id is not None and queue.job_state(holder.job_id).ended
-    return False

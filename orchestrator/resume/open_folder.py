@@ -10,7 +10,7 @@ from pathlib import Path
 from ranktide.common.run_folder import RunFolder
 
 from ..errors import RunError
-from ..platforms.detect import Venue
+from ..platforms.base import RunningJob
 from . import lease
 from .answers import Answers
 from .journal import Journal
@@ -18,9 +18,9 @@ from .journal_reader import JournalReader
 from .records import NO_KEY, Kind, Rerun, Start
 
 
-def set_aside(root: Path, venue: Venue) -> Path | None:
+def set_aside(root: Path, job: RunningJob | None) -> Path | None:
     """Give the old folder's new name, if there was a run in it."""
-    if lease.refuse_if_live(root, venue.allocation) is None:
+    if lease.refuse_if_live(root, job) is None:
         return None
     if Path.cwd().is_relative_to(root):
         raise RunError(f"--fresh would move {root}, which is the current folder. Start elsewhere.")
@@ -30,7 +30,7 @@ def set_aside(root: Path, venue: Venue) -> Path | None:
     root.mkdir()
     # They belong to the job that is starting now.
     for name in ("submission", "job.log"):
-        if (aside / name).exists() and venue.allocation:
+        if (aside / name).exists() and job:
             (aside / name).rename(root / name)
     return aside
 

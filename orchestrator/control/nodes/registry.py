@@ -4,7 +4,7 @@ import os
 import pickle
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +19,7 @@ from ranktide.orchestrator.platforms.agent_launch import (
     AgentProcess,
     controller_addresses,
 )
-from ranktide.orchestrator.platforms.detect import Venue
+from ranktide.orchestrator.platforms.base import Platform
 from ranktide.orchestrator.scheduling.events import NodeUp
 from ranktide.orchestrator.scheduling.resources import Placement, Shape
 from ranktide.slurm.allocation import Node
@@ -48,64 +48,72 @@ class NodeGone(NamedTuple):
 class NodeLink:
     node: Node
     order: int
+    pool: str | None
     state: str = "starting"  # then "up", "lost" or "set aside"
     identity: bytes | None = None
     hello: p.Hello | None = None
     silent_s: float = 0
     awaited: bool = False
-    bereft: bool = False  # its agent's step has ended, and nothing has come from it since
+    agent_exited: bool = False  # its agent's step has ended, and nothing has come from it since
     free_slots: list[int] = field(default_factory=list)
     blobs: set[int] = field(default_factory=set)
     outbox: list[Message] = field(default_factory=list)
 
 
 class NodeRegistry:
-    def __init__(self, folder: RunFolder, venue: Venue, cwd: bytes, node_timeout_s: float) -> None:
-        self.nodes = {node.name: NodeLink(node, order) for order, node in enumerate(venue.nodes)}
+    def __init__(
+        self, folder: RunFolder, platform: Platform, cwd: bytes, node_timeout_s: float
+    ) -> None:
+        group = platform.group
+        self.nodes = {
+            node.name: NodeLink(node, order, group.pool_names.get(node.group))
+            for order, node in enumerate(group.nodes)
+        }
         self.ready = False
         """Whether each agent has said hello, or has been given up."""
-        self._venue, self._timeout_s = venue, node_timeout_s
+        self._platform, self._timeout_s = platform, node_timeout_s
+        self._remote = platform.has_remote_nodes
         self._start_limit_s = max(60, 4 * node_timeout_s)
         self._by_identity: dict[bytes, NodeLink] = {}
         self._unsent: dict[NodeLink, None] = {}
         self._restarts = 0
         # Later changes to the environment go with the calls that are submitted after them.
-        self._start_agents = partial(AgentProcess, folder, venue, dict(os.environ))
-        self._replacements = AgentRespawner(self._start_agents, node_timeout_s)
+        self._start_agents = partial(AgentProcess, folder, platform, dict(os.environ))
+        self._respawner = AgentRespawner(self._start_agents, node_timeout_s)
         self._first_step_ended = False
-        allocation = pickle.dumps(venue.allocation) if venue.allocation else None
+        allocation = pickle.dumps(group.allocation) if group.allocation else None
         self._site = p.LaunchSettings(
             os.fsencode(folder.root),
             folder.start,
             cwd,
             allocation,
-            venue.launcher,
-            int(venue.warning_signal),
+            platform.mpi_launcher,
+            int(platform.warning_signal),
         )
         secret = secrets.token_bytes(32)
         with open(
             folder.secret, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)
         ) as file:
             file.write(secret)
-        bind, hosts = controller_addresses(venue)
+        bind, hosts = controller_addresses(platform)
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self.socket, port = zmq_link.listen(self._context, secret, bind)
         self._marker = secrets.token_hex(8)
-        orders = p.AgentSettings(
+        settings = p.AgentSettings(
             marker=self._marker,
             hosts=hosts,
             port=port,
             heartbeat_s=min(1.0, node_timeout_s / 5),
             node_timeout_s=node_timeout_s,
-            interface=venue.interface if venue.allocation else None,
-            local_node=None if venue.allocation else venue.own_node,
+            interface=platform.interface,
+            local_node=None if platform.has_remote_nodes else platform.own_node,
             controller_pid=os.getpid(),
-            controller_node=venue.own_node,
-            warning_signal=int(venue.warning_signal),
+            controller_node=platform.own_node,
+            warning_signal=int(platform.warning_signal),
         )
         try:
-            folder.agent_orders.write_bytes(msgspec.json.encode(orders))
-            self._agents = self._start_agents(venue.nodes)
+            folder.agent_orders.write_bytes(msgspec.json.encode(settings))
+            self._agents = self._start_agents(platform.group.nodes)
         except BaseException:
             self._context.destroy()
             raise
@@ -116,7 +124,7 @@ class NodeRegistry:
             if isinstance(hello := messages[0], p.Hello):
                 yield from self._greet(identity, hello)
             elif node := self._by_identity.get(identity):
-                node.silent_s, node.bereft = 0, False
+                node.silent_s, node.agent_exited = 0, False
                 for message in messages:
                     yield node.node.name, message
             else:
@@ -126,47 +134,61 @@ class NodeRegistry:
         """Call it right after `received`. Time in which we could not listen must not count."""
         exited = self._agents.has_exited()
         if exited and not self.ready:
-            raise RunError(f"The run's agents did not start. {self._agents.last_words()}")
-        ended = self._replacements.reap()
+            raise RunError(f"The run's agents did not start. {self._agents.exit_report()}")
+        ended = self._respawner.reap()
         if exited and not self._first_step_ended:
             ended.append(self._agents)
         self._first_step_ended = exited
         for node in (self.nodes[each.name] for step in ended for each in step.nodes):
-            node.bereft |= node.identity is not None
+            node.agent_exited |= node.identity is not None
         lost = []
         for name, node in self.nodes.items():
             node.silent_s += elapsed_s
-            local = self._venue.allocation is None
             if node.state == "starting" and node.silent_s > self._start_limit_s:
                 lost.append((name, self._give_up(node, "never connected to the controller")))
-            elif node.identity and (node.silent_s > self._timeout_s or (exited and local)):
-                why = "lost its agent" if node.bereft else f"was silent for {self._timeout_s:g} s"
+            elif node.identity and (
+                node.silent_s > self._timeout_s or (exited and not self._remote)
+            ):
+                why = (
+                    "lost its agent"
+                    if node.agent_exited
+                    else f"was silent for {self._timeout_s:g} s"
+                )
                 lost.append((name, self._give_up(node, why)))
         if lost and not any(node.hello for node in self.nodes.values()):
-            raise RunError(f"No agent connected to the controller. {self._agents.last_words()}")
+            raise RunError(f"No agent connected to the controller. {self._agents.exit_report()}")
         return lost
 
     def replace_agents(self, elapsed_s: float) -> None:
-        if self._venue.allocation and self.ready:
-            absent = [n.node for n in self.nodes.values() if n.bereft or not n.identity]
-            self._replacements.tend(absent, elapsed_s)
+        if self._remote and self.ready:
+            absent = [n.node for n in self.nodes.values() if n.agent_exited or not n.identity]
+            self._respawner.tend(absent, elapsed_s)
 
     def given_up(self) -> list[str]:
         """Lost nodes that have now had as long again to return. Each is named once."""
         late = [
             name
             for name, n in self.nodes.items()
-            if n.awaited and n.silent_s > (self._start_limit_s if n.bereft else 2 * self._timeout_s)
+            if n.awaited
+            and n.silent_s > (self._start_limit_s if n.agent_exited else 2 * self._timeout_s)
         ]
         for name in late:
             self.nodes[name].awaited = False
         return late
 
     def seems_cut_off(self) -> bool:
-        others = [node for name, node in self.nodes.items() if name != self._venue.own_node]
+        others = [node for name, node in self.nodes.items() if name != self._platform.own_node]
         return bool(others) and all(
             node.identity is None or node.silent_s > self._timeout_s / 2 for node in others
         )
+
+    def steps_run_short(self, used: int, gangs: Collection[GangRecord]) -> bool:
+        most = self._platform.group.max_steps
+        if not most or used + len(gangs) + max(2, most // 20) < most:
+            return False
+        # Each of these may start a step before we hear of it.
+        spanning = sum(gang.head is not None and len(gang.slots) > 1 for gang in gangs)
+        return used + spanning + max(2, most // 20) >= most
 
     def set_aside(self, name: str) -> bool:
         node = self.nodes[name]
@@ -246,16 +268,16 @@ class NodeRegistry:
 
     def shut_down(self, tell_agents: bool) -> None:
         """Agents that are not told end their ranks, and then watch the lease."""
-        if tell_agents or self._venue.allocation is None:
+        if tell_agents or not self._remote:
             self.broadcast(p.Shutdown())
             self.flush()
             self.end_agents(patiently=all(node.identity for node in self.nodes.values()))
         self._context.destroy(linger=0)
 
     def end_agents(self, patiently: bool) -> None:
-        hasty_s = 1 if self._venue.allocation else 0  # for the last message to leave
+        hasty_s = 1 if self._remote else 0  # for the last message to leave
         deadline = time.monotonic() + (EXIT_LIMIT_S if patiently else hasty_s)
-        for step in (self._agents, *self._replacements.steps):
+        for step in (self._agents, *self._respawner.steps):
             step.finish(deadline)
             step.close()
         kill_marked(self._marker)
@@ -268,24 +290,25 @@ class NodeRegistry:
             yield hello.node, self._give_up(node, "lost its connection to the controller")
         node.identity, node.hello, node.silent_s = identity, hello, 0
         node.free_slots, node.blobs, node.outbox = list(range(node.node.cpus)), set(), []
-        node.awaited = node.bereft = False
+        node.awaited = node.agent_exited = False
         self._by_identity[identity] = node
         self.send(hello.node, p.Welcome(self._site))
         yield hello.node, hello
         if node.state != "set aside":
             node.state = "up"
             memory_mb = node.node.memory_mb or hello.memory_mb
-            pool = self._venue.pools.get(node.node.group)
             yield (
                 hello.node,
-                NodeUp(hello.node, node.node.cpus, memory_mb, node.node.gpus, pool, node.order),
+                NodeUp(
+                    hello.node, node.node.cpus, memory_mb, node.node.gpus, node.pool, node.order
+                ),
             )
         self._note_readiness()
 
     def _give_up(self, node: NodeLink, why: str) -> NodeGone:
         self._by_identity.pop(node.identity or b"", None)
         node.identity = None
-        for_good = node.awaited = self._venue.allocation is not None
+        for_good = node.awaited = self._remote
         if node.state != "set aside":
             node.state = "lost"
         if not for_good and node.hello:
@@ -296,9 +319,9 @@ class NodeRegistry:
     def _replace_local_agent(self, node: NodeLink) -> None:
         self._restarts += 1
         if self._restarts > MOST_LOCAL_RESTARTS:
-            raise RunError(f"The run's agent keeps dying. {self._agents.last_words()}")
+            raise RunError(f"The run's agent keeps dying. {self._agents.exit_report()}")
         self.end_agents(patiently=False)
-        self._agents = self._start_agents(self._venue.nodes)
+        self._agents = self._start_agents(self._platform.group.nodes)
         node.state, node.silent_s = "starting", 0
 
     def _note_readiness(self) -> None:

@@ -16,7 +16,7 @@ import zmq
 
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import controller_addresses
-from ranktide.orchestrator.platforms.detect import Venue
+from ranktide.orchestrator.platforms.base import Platform
 from ranktide.slurm.allocation import Node
 from ranktide.slurm.text import compress_hostlist
 from ranktide.workers.agent.controller_link import find_route
@@ -50,10 +50,10 @@ def offsets(nodes: int) -> list[int]:
     return sorted({nodes - 1, *(2**power for power in range((nodes - 1).bit_length()))})
 
 
-def examine(orders: Orders, venue: Venue, nodes: Sequence[Node]) -> list[Finding]:
+def examine(orders: Orders, platform: Platform, nodes: Sequence[Node]) -> list[Finding]:
     """In the doctor's process, which stands where the controller would."""
     try:
-        bind, hosts = controller_addresses(venue)
+        bind, hosts = controller_addresses(platform)
     except RunError as error:
         return [from_error(Check.NETWORK, error, _OTHER_INTERFACE)]
     context: zmq.Context[zmq.Socket[bytes]]

@@ -1,14 +1,14 @@
 """What it takes to start this process's workflow again."""
 
 import os
-import platform
 import re
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from platform import python_version
 
-from ranktide.orchestrator.platforms.detect import Venue
+from ranktide.orchestrator.platforms.base import Platform
 
 from . import timeline as r
 
@@ -24,22 +24,22 @@ SETTINGS = (
 _METADATA_FOLDER = re.compile(r"([^-]+)-([^-]+?)(-py.*)?\.(dist|egg)-info")
 
 
-def describe_start(venue: Venue) -> r.Start:
-    allocation, system = venue.allocation, os.uname()
-    script = allocation.script if allocation else None
+def describe_start(platform: Platform) -> r.Start:
+    job, system = platform.group.job, os.uname()
+    script = job.script if job else None
     return r.Start(
         version=r.FORMAT_VERSION,
         began=round(time.time(), 3),
-        nodes=[r.Node(node.name, node.cpus, node.gpus) for node in venue.nodes],
+        nodes=[r.Node(node.name, node.cpus, node.gpus) for node in platform.group.nodes],
         command=_command(script),
         cwd=os.getcwd(),
         software={
-            "Python": platform.python_version(),
+            "Python": python_version(),
             system.sysname: f"{system.release} {system.machine}",
         },
         packages=_packages(),
         settings={name: os.environ[name] for name in SETTINGS if os.environ.get(name)},
-        job_id=allocation.job_id if allocation else None,
+        job_id=job.id if job else None,
         batch_script=str(script) if script else None,
     )
 

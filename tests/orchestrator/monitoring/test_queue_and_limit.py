@@ -1,15 +1,14 @@
 """What is made of Slurm's words about a job that waits, and of its silence about one that runs."""
 
-import signal
 import threading
 import time
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import pytest
 
 from ranktide.orchestrator.cli.run_lookup.queue_reasons import needs_a_person, why_pending
-from ranktide.orchestrator.platforms import time_limit
+from ranktide.orchestrator.platforms import slurm, time_limit
+from ranktide.slurm.allocation import Allocation
 
 
 # As Slurm 22.05 spells them.
@@ -44,12 +43,12 @@ def test_a_run_stops_for_its_time_limit_while_slurm_gives_no_answer(monkeypatch)
         asked.set()
         answer.wait(60)
 
-    monkeypatch.setattr(time_limit.queue, "end_time", end_time)
+    monkeypatch.setattr(slurm.queue, "end_time", end_time)
     monkeypatch.setattr(time_limit, "PATIENCE_S", 0.01)
-    allocation = SimpleNamespace(job_id="7", is_batch=False, end_time=time.time())
-    venue = SimpleNamespace(allocation=allocation, warning_signal=signal.SIGUSR1)
-    watch = time_limit.TimeLimitMonitor(None, venue, 0, stops.put)
-    watch.start()
+    monkeypatch.setenv(slurm.FIRST_JOB_VARIABLE, "")
+    allocation = Allocation("7", (), time.time(), 0, None, False, is_batch=False, script=None)
+    watch = time_limit.TimeLimitMonitor(None, slurm.Slurm(allocation, []), stops.put)
+    watch.start(after_sigterm=lambda: None)
     try:
         assert stops.get(timeout=30).reason == "its time limit is near" and asked.wait(30)
     finally:

@@ -1,0 +1,28 @@
+"""The platform of a run outside any job: this machine alone."""
+
+import os
+from typing import Self
+
+from ranktide.slurm.allocation import Node
+from ranktide.workers.system.machine import visible_gpus
+
+from .base import NodeGroup, Platform, WorkflowCopies, short_hostname
+
+FEWEST_DEFAULT_CPUS = 4
+
+
+class Local(Platform):
+    name = "the system"
+    has_remote_nodes = False
+
+    @classmethod
+    def is_present(cls) -> bool:
+        return True
+
+    @classmethod
+    def discover(cls, cpus: int | None, copies: WorkflowCopies | None) -> Self:
+        slots = cpus or max(FEWEST_DEFAULT_CPUS, len(os.sched_getaffinity(0)))
+        node = Node(short_hostname(), slots, None, len(visible_gpus()), 0)
+        platform = cls(NodeGroup([node]), node.name)
+        platform.interface = None  # the profile's is that of the cluster's compute nodes
+        return platform
