@@ -287,7 +287,8 @@ class NodeRegistry:
     ) -> Iterator[tuple[str, p.Hello | NodeUp | NodeGone]]:
         node = self.nodes[hello.node]
         if node.identity:
-            yield hello.node, self._give_up(node, "lost its connection to the controller")
+            # The agent is alive, but has ended its ranks, since messages may be missing.
+            yield hello.node, self._disconnect(node, "lost its connection to the controller")
         node.identity, node.hello, node.silent_s = identity, hello, 0
         node.free_slots, node.blobs, node.outbox = list(range(node.node.cpus)), set(), []
         node.awaited = node.agent_exited = False
@@ -305,16 +306,19 @@ class NodeRegistry:
             )
         self._note_readiness()
 
-    def _give_up(self, node: NodeLink, why: str) -> NodeGone:
+    def _disconnect(self, node: NodeLink, why: str) -> NodeGone:
         self._by_identity.pop(node.identity or b"", None)
-        node.identity = None
-        for_good = node.awaited = self._remote
+        node.identity, node.awaited = None, self._remote
         if node.state != "set aside":
             node.state = "lost"
-        if not for_good and node.hello:
+        return NodeGone(why, for_good=self._remote)
+
+    def _give_up(self, node: NodeLink, why: str) -> NodeGone:
+        gone = self._disconnect(node, why)
+        if not self._remote and node.hello:
             self._replace_local_agent(node)
         self._note_readiness()
-        return NodeGone(why, for_good)
+        return gone
 
     def _replace_local_agent(self, node: NodeLink) -> None:
         self._restarts += 1
