@@ -22,40 +22,42 @@ validation:
   anchors: warn
 
 nav:
-  - Installing, and words: index.md
-  - Running a study:
+  - Installing: index.md
+  - Beginning:
       - first-study.md
       - cluster.md
+      - monitoring.md
+      - randomness.md
+  - Solvers:
       - existing-solver.md
       - c-and-fortran.md
+  - Using their output:
       - training.md
+      - diloco.md
       - datasets.md
       - surrogates.md
-      - randomness.md
-      - workflow-state.md
+  - Losing no work:
       - resume.md
-      - changed-inputs.md
       - failures.md
-  - Without a run:
-      - collectives.md
-      - checkpoints.md
-  - Finding out what is wrong:
       - troubleshooting.md
-      - status.md
-      - report.md
-      - doctor.md
+  - With or without a run:
+      - checkpoints.md
+      - collectives.md
   - Reference:
       - reference.md
       - streams.md
       - command-line.md
-      - benchmarks.md
-  - Formats and limits:
-      - limits.md
+      - recovery.md
+      - outdated.md
+      - workflow-state.md
+      - status.md
       - run-folder.md
+      - limits.md
+      - benchmarks.md
+  - Working on Ranktide:
+      - architecture.md
+      - contributing.md
       - orchestrator/FORMAT.md
       - streams/PROTOCOL.md
       - streams/datasets/FORMAT.md
       - checkpoints/FORMAT.md
-  - Working on Ranktide:
-      - architecture.md
-      - contributing.md
