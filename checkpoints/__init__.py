@@ -1,7 +1,8 @@
 """Checkpoints in memory, erasure coded across nodes, that restore on any number of ranks."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from ranktide.common.optional import lazy_exports
 
 from .errors import CheckpointLost, CheckpointMismatch, Preempted
 from .wrappers import Replicated, Shard
@@ -12,16 +13,12 @@ if TYPE_CHECKING:
     from .memory.housekeeping import free_memory
 else:
     # Node agents import `housekeeping`, and should not pay for numpy.
-    _MODULES = {
-        "Checkpointer": ".checkpointer",
-        "free_memory": ".memory.housekeeping",
-        "load": ".disk.reader",
-    }
-
-    def __getattr__(name):
-        if name in _MODULES:
-            return getattr(import_module(_MODULES[name], __name__), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_exports(
+        __name__,
+        Checkpointer=".checkpointer",
+        free_memory=".memory.housekeeping",
+        load=".disk.reader",
+    )
 
 
 __all__ = [

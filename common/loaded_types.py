@@ -1,10 +1,11 @@
-"""Tests for the types of libraries, without importing them: a value's class is loaded already."""
+"""`isinstance` for the classes of libraries that need not be imported, or even installed."""
 
 import sys
 from typing import Any
 
 
 def is_a(value: Any, module: str, kind: str) -> bool:
+    """If `value` is of that class, its module has been imported already."""
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 

@@ -1,8 +1,10 @@
-"""Imports of optional dependencies."""
+"""Imports that are put off until they are needed."""
 
 import importlib
 import importlib.util
+from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 
 def require(module: str, *, extra: str) -> ModuleType:
@@ -15,3 +17,14 @@ def require(module: str, *, extra: str) -> ModuleType:
             name=package,
         )
     return importlib.import_module(module)
+
+
+def lazy_exports(package: str, **modules: str) -> Callable[[str], Any]:
+    """A `__getattr__` for `package`, which imports each name from its module on first use."""
+
+    def look_up(name: str) -> Any:
+        if name in modules:
+            return getattr(importlib.import_module(modules[name], package), name)
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return look_up

@@ -3,5 +3,5 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-"""In an editable install it also holds the tests and examples, which count as the user's code."""
+"""In an editable install this folder also holds tests and examples, which count as user code."""
 PACKAGES = ("checkpoints", "collectives", "common", "orchestrator", "slurm", "streams", "workers")

@@ -1,4 +1,4 @@
-"""Where things lie in a run folder."""
+"""The path of each file in a run folder."""
 
 import os
 import re
@@ -14,7 +14,7 @@ def folder_name(task: str) -> str:
 class RunFolder:
     root: Path
     start: int
-    """Counts the controllers that have used the folder. It keeps their files apart."""
+    """This controller's number among those that have used the folder, which names its files."""
 
     @classmethod
     def at(cls, root: bytes, start: int) -> "RunFolder":
@@ -26,6 +26,7 @@ class RunFolder:
 
     @property
     def segment(self) -> Path:
+        """This controller's part of the journal."""
         return self.journal / f"{self.start:06}.log"
 
     @property

@@ -8,19 +8,23 @@ LONGEST_LINE = 400
 
 
 def plain(text: str) -> str:
-    """With nothing left that could act on a terminal."""
+    """Escape every character that could act on a terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def escaped(text: str) -> str:
+    """Escape the lone surrogates, which UTF-8 cannot hold."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def encodable(path: str | bytes | os.PathLike[str]) -> str:
-    """A file's name may hold any bytes, and messages only UTF-8."""
+    """Return a file's name, which may hold any bytes, as text that UTF-8 can hold."""
     return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def first_line(text: str) -> str:
     line = text[: LONGEST_LINE + 1].strip().partition("\n")[0]
-    line = line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]}..."
-    return line.encode(errors="backslashreplace").decode()
+    return escaped(line if len(line) <= LONGEST_LINE else f"{line[:LONGEST_LINE]}...")
 
 
 def listed(names: Iterable[str]) -> str:

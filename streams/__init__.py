@@ -1,7 +1,8 @@
 """Streams of samples, from the members of an ensemble to the ranks of one reader."""
 
-import importlib
 from typing import TYPE_CHECKING
+
+from ranktide.common.optional import lazy_exports
 
 from .buffers import Fifo, Firo, Reservoir
 from .errors import StreamError
@@ -32,22 +33,18 @@ if TYPE_CHECKING:
     from .writer import Writer
 else:
     # Most of these need numpy, which a controller or an idle worker should not wait for.
-    _MODULES = {
-        "Block": ".blocks",
-        "Dataset": ".datasets.dataset",
-        "DatasetDamaged": ".datasets.errors",
-        "DatasetUnwritable": ".datasets.errors",
-        "Keep": ".datasets.settings",
-        "Reader": ".reader",
-        "Summary": ".moments",
-        "Writer": ".writer",
-        "open_dataset": ".datasets.dataset",
-    }
-
-    def __getattr__(name):
-        if name in _MODULES:
-            return getattr(importlib.import_module(_MODULES[name], __name__), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_exports(
+        __name__,
+        Block=".blocks",
+        Dataset=".datasets.dataset",
+        DatasetDamaged=".datasets.errors",
+        DatasetUnwritable=".datasets.errors",
+        Keep=".datasets.settings",
+        Reader=".reader",
+        Summary=".moments",
+        Writer=".writer",
+        open_dataset=".datasets.dataset",
+    )
 
     def __dir__():
         return __all__

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ranktide.common.loaded_types import is_tensor
+
 from ..state import arrays, plain
 from ..state.description import digest
 from ..state.inventory import is_module, is_stateful
@@ -45,7 +47,7 @@ def _describe(value: Any, objects: list[Any], inside: tuple[int, ...] = ()) -> s
     if plain.is_plain(value):
         return repr(value)
     if arrays.is_array(value):
-        if arrays.is_tensor(value):
+        if is_tensor(value):
             value = value.detach().to_dense().cpu().resolve_conj().resolve_neg()
         return hex(digest(np.ascontiguousarray(arrays.raw(value)).reshape(-1).view(np.uint8)))
     if kind := plain.generator_kind(value):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from ..state import arrays, plain
 from ..state.description import (
     Array,
@@ -199,8 +201,8 @@ class Plan:
             self._same_keys(saved, present, f"{name}/")
             for key in [key for key in present if key in saved]:
                 item = present[key]
-                lazy = arrays.is_instance(item, "torch.nn.parameter", "UninitializedTensorMixin")
-                if arrays.is_tensor(item) and not lazy and not key.endswith("_extra_state"):
+                lazy = is_a(item, "torch.nn.parameter", "UninitializedTensorMixin")
+                if is_tensor(item) and not lazy and not key.endswith("_extra_state"):
                     self._match(saved[key], item, f"{name}/{key}", own=False)
                 else:
                     present[key] = self._objects.content(saved[key], self._saved_rank, item, name)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from ..state import arrays, plain
 from ..state.description import Array, Dict, Generator, List, Merged, Node, Object, Text
 from ..state.inventory import (
@@ -205,9 +207,9 @@ def holds_objects(node: Node) -> bool:
 
 
 def _is_same_parameter(node: Node, like: Any) -> bool:
-    if not (isinstance(node, Array) and arrays.is_tensor(like)):
+    if not (isinstance(node, Array) and is_tensor(like)):
         return False
-    trained = arrays.is_instance(like, "torch.nn", "Parameter") or like.requires_grad
+    trained = is_a(like, "torch.nn", "Parameter") or like.requires_grad
     alike = (node.shape, node.dtype) == (tuple(like.shape), arrays.dtype_name(like.dtype))
     return bool(trained and like.is_leaf and alike)
 

@@ -5,6 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ranktide.common.loaded_types import is_a
+
 from ..state import arrays
 
 Groups = Sequence[Mapping[str, Any]]
@@ -90,7 +92,7 @@ def rearranged(content: Any, order: list[int], present: Groups, optimizer: Any) 
         groups.append(settings | {"params": list(positions)})
     if order == sorted(order):
         return content
-    if arrays.is_instance(optimizer, "torch.optim", "LBFGS"):
+    if is_a(optimizer, "torch.optim", "LBFGS"):
         raise Misfit("its parameters are in another order, and LBFGS keeps one vector for all")
     keys = saved_keys(saved)
     moved = {keys[there]: here for here, there in enumerate(order)}

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
+from ranktide.common.loaded_types import is_tensor
+
 from ..state import arrays, plain
 from ..state.description import (
     Array,
@@ -212,6 +214,6 @@ def _empty(node: Array, shape: tuple[int, ...], like: Any) -> Any:
     if node.library == "torch" and importlib.util.find_spec("torch"):
         import torch
 
-        device = like.device if arrays.is_tensor(like) else "cpu"
+        device = like.device if is_tensor(like) else "cpu"
         return torch.empty(shape, dtype=getattr(torch, node.dtype), device=device)
     return np.empty(shape, arrays.numpy_dtype(node.dtype))

@@ -14,9 +14,10 @@ from typing import Any
 
 import cloudpickle
 
+from ranktide.common.loaded_types import is_a
 from ranktide.common.stored import pickles
 
-from ..state import arrays, plain
+from ..state import plain
 from ..state.description import Text
 from ..state.inventory import Inventory, is_module, is_optimizer, is_stateful, parameters_of
 from .optimizer_matching import Misfit
@@ -105,7 +106,7 @@ class _LiveUnpickler(pickle.Unpickler):
 
 
 def _is_parameter(like: Any, saved: Any) -> bool:
-    return arrays.is_instance(like, "torch.nn", "Parameter") and like.shape == saved.shape
+    return is_a(like, "torch.nn", "Parameter") and like.shape == saved.shape
 
 
 def _is_generator(like: Any, saved: Any) -> bool:

@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from ..wrappers import Shard
 from .description import Shape
 
@@ -27,17 +29,8 @@ class Block(NamedTuple):
     """Another rank holds the same block, and saves it."""
 
 
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance` for a library that need not be imported, or even installed."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def is_tensor(value: Any) -> bool:
-    return is_instance(value, "torch", "Tensor")
-
-
 def is_dtensor(value: Any) -> bool:
-    return is_instance(value, "torch.distributed.tensor", "DTensor")
+    return is_a(value, "torch.distributed.tensor", "DTensor")
 
 
 def is_array(value: Any) -> bool:

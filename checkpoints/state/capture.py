@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from ..checks.replicas import names_statistic
 from ..restore.relinking import pickle_with_names
 from ..wrappers import Replicated, Shard
@@ -191,8 +193,8 @@ class Capture:
             return False
         holder = self._objects[-1]
         if is_module(holder):
-            return arrays.is_tensor(value) and arrays.address(value) in self._buffers
-        if arrays.is_instance(holder, "torch.amp", "GradScaler"):
+            return is_tensor(value) and arrays.address(value) in self._buffers
+        if is_a(holder, "torch.amp", "GradScaler"):
             return True
         return not is_optimizer(holder) and names_statistic(name)
 

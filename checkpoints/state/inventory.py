@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from ..wrappers import Replicated
 from . import arrays, plain
 
@@ -26,11 +28,11 @@ def is_stateful(value: Any) -> bool:
 
 
 def is_module(value: Any) -> bool:
-    return arrays.is_instance(value, "torch.nn", "Module")
+    return is_a(value, "torch.nn", "Module")
 
 
 def is_optimizer(value: Any) -> bool:
-    return arrays.is_instance(value, "torch.optim", "Optimizer")
+    return is_a(value, "torch.optim", "Optimizer")
 
 
 def object_kind(value: Any) -> str:
@@ -101,7 +103,7 @@ class Inventory:
             if is_module(value):
                 parts = *value.named_modules(), *value.named_parameters()
                 found |= {f"{name}/{key}": part for key, part in parts if key}
-            elif arrays.is_instance(value, "torch.nn", "Parameter"):
+            elif is_a(value, "torch.nn", "Parameter"):
                 found[name] = value
         return found
 
@@ -124,7 +126,7 @@ class Inventory:
                 self.state_of(value)  # FSDP puts the sharded parameters back for it
                 for key, parameter in value.named_parameters(remove_duplicate=False):
                     paths.setdefault(id(parameter), []).append(prefix + plain.label(key, {}))
-            elif arrays.is_tensor(value) and (memory := _memory(value)):
+            elif is_tensor(value) and (memory := _memory(value)):
                 paths.setdefault(memory, []).append(name)
         return paths
 

@@ -18,9 +18,10 @@ from typing import Any, cast
 import cloudpickle
 import numpy as np
 
+from ranktide.common.loaded_types import is_a
 from ranktide.common.stored import pickles
 
-from .arrays import dtype_name, is_instance, numpy_dtype
+from .arrays import dtype_name, numpy_dtype
 from .description import Generator, Node, Text, digest
 
 _PICKLED = (
@@ -49,7 +50,7 @@ class LeafPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def is_plain(value: Any) -> bool:
     kinds = (int, float, complex, str, bytes, np.generic, *_PICKLED)
-    return value is None or isinstance(value, kinds) or is_instance(value, "torch", "dtype")
+    return value is None or isinstance(value, kinds) or is_a(value, "torch", "dtype")
 
 
 def encode(value: Any) -> Node:
@@ -108,7 +109,7 @@ def generator_kind(value: Any) -> str | None:
         return f"numpy.RandomState({_state_of(value)['bit_generator']})"
     if isinstance(value, np.random.Generator | np.random.BitGenerator):
         return f"numpy.{type(getattr(value, 'bit_generator', value)).__name__}"
-    if is_instance(value, "torch", "Generator"):
+    if is_a(value, "torch", "Generator"):
         return f"torch.Generator({value.device.type})"
     return None
 
@@ -120,7 +121,7 @@ def encode_generator(kind: str, generator: Any) -> Generator:
 def _state_of(generator: Any) -> Any:
     if hasattr(generator, "getstate"):
         return generator.getstate()
-    if is_instance(generator, "torch", "Generator"):
+    if is_a(generator, "torch", "Generator"):
         return generator.get_state().numpy().tobytes().hex()
     if hasattr(generator, "get_state"):
         return generator.get_state(legacy=False)

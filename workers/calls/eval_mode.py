@@ -70,7 +70,7 @@ class EvalMode:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Watch for the task to set a mode itself."""
+        """Put the modules into eval mode, and watch whether the task sets a mode itself."""
         if not self._modules:
             yield
             return
@@ -100,7 +100,7 @@ class EvalMode:
             base.train = train
 
     def undo(self) -> None:
-        """For modules that are the caller's own, and not copies. The task's choices stay."""
+        """Put a direct caller's modules back into training mode, except as the task chose."""
         for root in self._modules:
             chosen = [(part, part.training) for part in root.modules() if id(part) in self._chosen]
             root.train()

@@ -37,7 +37,7 @@ def library_of_global(value: Any) -> str | None:
 
 
 def _entropy(random_state: Any) -> int | None:
-    """What the system gave it in place of a seed. Only its copies have the same."""
+    """The entropy of an unseeded generator, which only its copies share."""
     entropy = getattr(random_state._bit_generator.seed_seq, "entropy", None)
     return entropy if isinstance(entropy, int) and entropy >= _WORD**2 else None
 
@@ -75,7 +75,7 @@ class Seeder:
         return module in _GLOBALS or self._can_set_aside()
 
     def _can_set_aside(self) -> bool:
-        """Another thread's import would change the generators under the task's own draws."""
+        """Only in the main thread: another's import would reseed during the task's own draws."""
         return not self._importing and threading.current_thread() is threading.main_thread()
 
     def _before_import(self, module: str) -> None:

@@ -48,7 +48,7 @@ class MemoryServer:
             sock.sendall(frame(sizes))
 
     def _buffer_files(self, name: str) -> dict[str, Path]:
-        """A request only ever chooses among these, so no name in it becomes a path."""
+        """The files that a request may choose from. No name in a request becomes a path."""
         return {
             path.name: path
             for folder in folders_under(self._checkpoints)

@@ -14,6 +14,8 @@ def frame(message: object) -> bytes:
 
 
 class Unframer:
+    """Splits a stream of bytes into the messages that `frame` made."""
+
     def __init__(self) -> None:
         self._pending = bytearray()
 

@@ -19,7 +19,7 @@ _READY, _TICKET, _DEADLINE, _WAITING_SINCE, _STREAM, _STOPPING = range(6)
 class GangPage:
     def __init__(self, fd: int | None = None) -> None:
         if fd is None:
-            fd = memory_file("dashboard")
+            fd = memory_file("gang-page")
             os.ftruncate(fd, mmap.PAGESIZE)
         self.fd = fd
         self._cells = memoryview(mmap.mmap(fd, mmap.PAGESIZE)).cast("d")
@@ -35,10 +35,11 @@ class GangPage:
         self._cells[_READY] = 1
 
     def show_ticket(self, ticket: int) -> None:
-        """0 between calls."""
+        """Name the running call, or give 0 between calls."""
         self._cells[_TICKET] = ticket
 
     def allow(self, seconds: float | None) -> None:
+        """Set the running call's deadline, that long from now."""
         self._cells[_DEADLINE] = 0 if seconds is None else time.monotonic() + seconds
 
     @contextmanager
@@ -71,11 +72,12 @@ class GangPage:
         return int(self._cells[_TICKET])
 
     def overdue(self, now: float, extra_s: float) -> bool:
-        # In the reverse of the order in which the end of a wait writes them.
+        # Read in the reverse of the order in which `waiting` writes, or a call could seem overdue.
         clock = self._cells[_WAITING_SINCE] or now
         return 0 < self._cells[_DEADLINE] < clock - extra_s
 
     def stream_awaited_before(self, moment: float) -> int | None:
+        """The stream for which the call has been waiting since before `moment`, if any."""
         return int(self._cells[_STREAM]) if 0 < self._cells[_WAITING_SINCE] < moment else None
 
     # The agent writes this, and every rank reads it.

@@ -9,7 +9,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def memory_file(label: str) -> int:
-    """Give a new one's descriptor. `label` shows in /proc."""
+    """Create such a file, and return its descriptor. `label` shows in /proc."""
     fd: int = _libc.memfd_create(f"ranktide-{label}".encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))

@@ -1,8 +1,8 @@
 """A file in memory through which an agent watches one rank.
 
 Its first page holds numbers that the rank keeps up to date, and the rank's stacks follow when the
-agent asks for them. Both can be read while the rank holds the GIL, and the page even while it is
-stopped.
+agent asks for them. Both can be read while the rank holds the GIL, and the page even while the
+rank is stopped.
 """
 
 import faulthandler
@@ -23,16 +23,16 @@ STACK_SIGNAL = signal.SIGRTMAX - 3
 
 class Reading(NamedTuple):
     ticket: float  # 0 between calls
-    limit_s: float
-    returned: float
+    limit_s: float  # the call's stall_timeout
+    returned: float  # 1 once the task's function has returned
     beats: float  # changes with every sign of progress
-    loading: float  # the call's function and arguments
-    importing: float  # only a thread clears it, and so not while the GIL is held
+    loading: float  # 1 while the call's function and arguments are unpickled
+    importing: float  # 1 during an import; a thread clears it, and so needs the GIL
     stream_waits: float  # how many threads wait on a stream
-    noted_at: float  # when the rank last wrote the rest
-    collectives: float
-    waited_s: float
-    excused_s: float
+    noted_at: float  # when the rank last wrote the fields below
+    collectives: float  # how many have begun
+    waited_s: float  # for other ranks, in collectives
+    excused_s: float  # waiting for a stream or a core
     last_collective: bytes
 
 
@@ -43,7 +43,7 @@ _NOTES = struct.Struct(f"=4d{_TEXT_BYTES}s")
 
 
 def new_page() -> int:
-    fd = memory_file("pulse")
+    fd = memory_file("progress-page")
     os.write(fd, bytes(mmap.PAGESIZE))
     return fd
 
@@ -71,7 +71,7 @@ class ProgressPage:
         self._lock = threading.Lock()
         self._stream_waited_s = 0.0
         self._waiting_since = 0.0
-        # Its handler is C that needs no GIL.
+        # This signal handler is in C, and needs no GIL.
         faulthandler.register(STACK_SIGNAL, fd, all_threads=True)
 
     def begin(self, ticket: int, limit_s: float) -> None:
@@ -97,7 +97,7 @@ class ProgressPage:
 
     @contextmanager
     def waiting_on_stream(self) -> Iterator[None]:
-        """Several threads may wait at once."""
+        """Stop the clock of `stall_timeout`. Several threads may wait at once."""
         cells = self._cells
         with self._lock:
             if not cells[_STREAM_WAITS]:

@@ -2,7 +2,8 @@
 
 The agent puts one ticket into a pipe for each call that it forwards. Rank 0 reads a ticket before
 it starts the call, and the agent may empty the pipe at any time. The kernel gives each ticket to
-exactly one of them. So a long task holds nothing hostage, and a crash has one known culprit.
+exactly one of them. So no call is stuck behind a long one, and after a crash it is known which
+call was running.
 """
 
 import os
@@ -37,7 +38,7 @@ class TicketReader:
         self._held = 0
 
     def claim(self, ticket: int) -> bool:
-        """Whether this call is still ours to run. Ask for each call, in order."""
+        """Return whether the agent has left this call to the rank. Ask for each call, in order."""
         if self._held < ticket:
             try:
                 self._held = array("Q", os.read(self._fd, 8))[0]

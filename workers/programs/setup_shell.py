@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-# -p keeps bash from running $BASH_ENV, which has had its turn.
+# -p keeps bash from running $BASH_ENV, which has run already.
 PLAIN_BASH = ["/bin/bash", "-p"]
 _FIRST_PRIVATE_FD = 20  # shell lines use lower numbers for their own redirections
 
@@ -29,7 +29,7 @@ _LIMITS = {  # ulimit's flag and unit for each
 # Unlike `set -e`, the trap spares sourced files and functions. Those that vendors ship, such as
 # OpenFOAM's bashrc, expect to outlive a failing command.
 _SCRIPT = r"""
-IFS= read -r -d '' ranktide_setup <&{orders}
+IFS= read -r -d '' ranktide_setup <&{commands}
 if ! type module &>/dev/null && [[ -r $MODULESHOME/init/bash ]]; then
     source "$MODULESHOME/init/bash"
 fi
@@ -38,11 +38,11 @@ if [[ -z ${{BASH_SOURCE[0]-}} ]]; then
     echo "This failed in setup: $ranktide_line" >&2
     exit $ranktide_status
 fi' ERR
-eval "$ranktide_setup" >&2 {orders}<&- {report}>&-
+eval "$ranktide_setup" >&2 {commands}<&- {report}>&-
 set +eux
 trap - ERR
 {{ printf '%s\0' "$PWD" && /usr/bin/env -0 && printf '\0'; }} >&{report} || exit
-IFS= read -r -d '' ranktide_program <&{orders} && eval "$ranktide_program"
+IFS= read -r -d '' ranktide_program <&{commands} && eval "$ranktide_program"
 """
 
 
@@ -52,12 +52,12 @@ class SetupShell:
     def __init__(
         self, setup: str, cwd: Path, env: Mapping[str, str], stdout: int, stderr: int
     ) -> None:
-        orders, self._orders = os.pipe()
+        commands, self._commands = os.pipe()
         self._report, report = os.pipe()
-        self._theirs = orders, report = _renumber(orders), _renumber(report)
+        self._theirs = commands, report = _renumber(commands), _renumber(report)
         try:
             self.process = subprocess.Popen(
-                ["/bin/bash", "-c", _SCRIPT.format(orders=orders, report=report), "setup"],
+                ["/bin/bash", "-c", _SCRIPT.format(commands=commands, report=report), "setup"],
                 cwd=cwd,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -69,12 +69,12 @@ class SetupShell:
             self.close()
             raise
         finally:
-            os.close(orders)
+            os.close(commands)
             os.close(report)
         self._send(setup)
 
     def surroundings(self) -> tuple[Path, dict[str, str]] | None:
-        """Wait for the lines, and give the folder and environment. None if the shell has ended."""
+        """Wait for the setup lines, and return their folder and environment. None if they exit."""
         data, readable = b"", select.poll()
         readable.register(self._report, select.POLLIN)
         while not data.endswith(b"\0\0"):
@@ -99,15 +99,15 @@ class SetupShell:
         return lines
 
     def become(self, argv: Sequence[str], added: Mapping[str, str]) -> None:
-        orders, report = self._theirs
-        self._send(f"{exports(added)}exec {shlex.join(argv)} {orders}<&- {report}>&-")
+        commands, report = self._theirs
+        self._send(f"{exports(added)}exec {shlex.join(argv)} {commands}<&- {report}>&-")
 
     def close(self) -> None:
-        os.close(self._orders)
+        os.close(self._commands)
         os.close(self._report)
 
     def _send(self, text: str) -> None:
-        with suppress(BrokenPipeError), open(self._orders, "wb", closefd=False) as pipe:
+        with suppress(BrokenPipeError), open(self._commands, "wb", closefd=False) as pipe:
             pipe.write(os.fsencode(text) + b"\0")
 
 

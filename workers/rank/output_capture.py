@@ -65,7 +65,7 @@ class OutputCapture:
         threading.Thread(target=self._name_while_running, name="ranktide-log", daemon=True).start()
 
     def finish(self) -> bool:
-        """Tell whether the task printed. Call it while `log_path` still names that task."""
+        """Return whether the task printed. Call this while `log_path` still names that task."""
         sys.stdout, sys.stderr = self._streams
         try:
             sys.stdout.flush()

@@ -1,7 +1,7 @@
 """Whether Slurm's signals may have cut a call's child processes short.
 
-They reach those too, and some solvers then save and exit with 0. Slurm signals one process after
-another, so a child may have ended before the rank's own signal has been sent.
+The signals reach the children too, and some solvers then save and exit with 0. Slurm signals one
+process after another, so a child may have ended before the rank's own signal has been sent.
 """
 
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 SETTLE_SHARE, LONGEST_SETTLE_S = 0.01, 1
-"""A program with a step of its own is signalled by another daemon, which we can only allow time."""
+"""A program in its own step is signalled by another daemon, so we wait this share of its time."""
 LONGEST_SWEEP_S = 5
 
 
@@ -50,7 +50,7 @@ def _children_reaped() -> int:
 
 
 def _may_be_signalling() -> bool:
-    """The step's daemon does not sleep between the first signal and the last."""
+    """Whether the step's daemon is running. It does not sleep between its signals."""
     if threads := _threads_of_daemon():
         with suppress(OSError):  # it has ended
             return any(_is_runnable(threads / thread) for thread in os.listdir(threads))

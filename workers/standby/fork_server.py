@@ -23,7 +23,7 @@ from ..rank.agent_link import die_with
 from ..system.processes import MARKER_VARIABLE
 from .import_log import Changes, changes, package_files, read_at_start
 from .pool import IMPORTS
-from .process_state import MOST_DESCRIPTORS, ProcessState, inherit, move_above
+from .process_state import MOST_DESCRIPTORS, ProcessState, apply_state, move_above
 
 _PR_SET_PDEATHSIG = 1
 _GPU_CONTEXTS = ("/dev/nvidia-uvm", "/dev/kfd")
@@ -40,7 +40,7 @@ class ForkServer:
         self._open_files: dict[int, str] = {}
 
     def serve(self) -> None:
-        """Returns only in a new rank."""
+        """Obey the agent. This returns only in a newly forked rank."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while True:
             kind, fds, *_ = socket.recv_fds(self._control, 1, 1)
@@ -51,7 +51,7 @@ class ForkServer:
             elif os.fork():
                 os.close(fds[0])
             else:
-                return self._answer(socket.socket(fileno=fds[0]))
+                return self._fork_rank(socket.socket(fileno=fds[0]))
 
     def _import(self, imports: Imports) -> None:
         self.made = []
@@ -59,19 +59,21 @@ class ForkServer:
         for name, changed in imports.steps:
             expected |= changed
             if name not in sys.modules:
-                # The imports so far did not set it, so the task did, perhaps for this module.
+                # A variable that the imports so far did not set is the task's, and may affect
+                # this module.
                 if any(os.environb.get(key) != text for key, text in expected.items()):
                     break
                 importlib.import_module(name)
             self.made.append((name, changed))
         self._open_files = _open_files()
-        if objection := self._objection(imports):
-            sys.exit(f"Ranks will start without a standby process: {objection}.")
+        if obstacle := self._obstacle(imports):
+            sys.exit(f"Ranks will start without a standby process: {obstacle}.")
         gc.unfreeze()
         self._generators = [one for one in gc.get_objects() if type(one) is random.Random]
         gc.freeze()  # a collection in a rank would copy every page
 
-    def _objection(self, imports: Imports) -> str | None:
+    def _obstacle(self, imports: Imports) -> str | None:
+        """Why ranks cannot be forked from this process, if they cannot."""
         files = package_files(name for name, _ in self.made)
         if "torch" not in sys.modules:
             return "the task sets environment variables before it imports torch"
@@ -83,41 +85,41 @@ class ForkServer:
             return "an import opened a GPU, which a fork would break"
         return None
 
-    def _answer(self, stub: socket.socket) -> None:
-        """Whatever fails here, the stub sees its socket close, and starts cold."""
+    def _fork_rank(self, stub: socket.socket) -> None:
+        """Fork a rank for the stub. If anything fails, the stub sees an EOF, and starts cold."""
         self._control.detach()
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         stub.setblocking(True)
         stub.sendall(b"!")
-        letter, *fds = socket.recv_fds(stub, 1, MOST_DESCRIPTORS + 2)[1]
-        given = msgspec.msgpack.decode(_read_and_close(letter), type=ProcessState)
-        if read_at_start(given.environment) != read_at_start(self._environment):
+        state_file, *fds = socket.recv_fds(stub, 1, MOST_DESCRIPTORS + 2)[1]
+        state = msgspec.msgpack.decode(_read_and_close(state_file), type=ProcessState)
+        if read_at_start(state.environment) != read_at_start(self._environment):
             os._exit(0)
-        if any(fd > 2 and fd in self._open_files for fd in given.descriptors):
+        if any(fd > 2 and fd in self._open_files for fd in state.descriptors):
             os._exit(0)
-        lifeline, *descriptors = (move_above(fd, given.descriptors) for fd in fds)
-        stub = socket.socket(fileno=move_above(stub.detach(), given.descriptors))
-        _show_marker(given.environment[MARKER_VARIABLE.encode()])
+        lifeline, *descriptors = (move_above(fd, state.descriptors) for fd in fds)
+        stub = socket.socket(fileno=move_above(stub.detach(), state.descriptors))
+        _overwrite_marker(state.environment[MARKER_VARIABLE.encode()])
         if pid := os.fork():
             os.closerange(0, 3)
             for fd in (lifeline, *descriptors):
                 os.close(fd)
-            _tell_of_end(pid, stub)
+            _report_exit(pid, stub)
         die_with(lifeline)
         for name, text in changes(self._environment, os.environb).items():
             if text is not None:
-                given.environment[name] = text
-        inherit(given, descriptors)
+                state.environment[name] = text
+        apply_state(state, descriptors)
         self._reseed()
-        sys.argv[1:] = map(os.fsdecode, given.arguments)
+        sys.argv[1:] = map(os.fsdecode, state.arguments)
         with stub:
             stub.sendall(str(os.getpid()).encode())
             if not stub.recv(1):
                 os._exit(0)
 
     def _reseed(self) -> None:
-        """Each cold rank draws its own seeds as it imports."""
+        """Give this rank seeds of its own, as a cold rank gets when it imports."""
         for generator in self._generators:
             generator.seed()
         if "numpy.random" in sys.modules:
@@ -125,15 +127,15 @@ class ForkServer:
         sys.modules["torch"].default_generator.seed()
 
 
-def _tell_of_end(pid: int, stub: socket.socket) -> NoReturn:
+def _report_exit(pid: int, stub: socket.socket) -> NoReturn:
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with suppress(OSError):
         stub.sendall(f"ended {code}".encode())
     os._exit(0)
 
 
-def _show_marker(marker: bytes) -> None:
-    """Agents look in /proc, which shows the memory that held the environment at the start."""
+def _overwrite_marker(marker: bytes) -> None:
+    """Agents read the marker in /proc, which shows the first environment's memory. Write there."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
     room = len(os.environ[MARKER_VARIABLE])

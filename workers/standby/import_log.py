@@ -28,7 +28,7 @@ def changes(before: Mapping[bytes, bytes], after: Mapping[bytes, bytes]) -> Chan
 
 
 def read_at_start(environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """What the loader and the interpreter have acted on before any import."""
+    """The variables that the loader and the interpreter act on before any import."""
     return {name: text for name, text in environment.items() if name.startswith(_READ_AT_START)}
 
 
@@ -36,7 +36,7 @@ class ImportLog(importlib.abc.MetaPathFinder):
     def __init__(
         self, on_import: Callable[[], object], made: Iterable[tuple[str, Changes]]
     ) -> None:
-        """`made` are the steps that a standby process took for this one."""
+        """`made` lists the imports that a standby process made before it forked this rank."""
         self.steps = list(made)
         self._on_import = on_import
         self._names = {name for name, _ in self.steps}
@@ -58,6 +58,7 @@ class ImportLog(importlib.abc.MetaPathFinder):
             self.steps.append((name, changed))
 
     def worth_repeating(self) -> Imports | None:
+        """The imports for a standby process to make, or None if it would not help."""
         if "torch" not in sys.modules or any(name in os.environ for name in _BINDING):
             return None
         steps: list[tuple[str, Changes]] = []

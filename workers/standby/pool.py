@@ -25,7 +25,7 @@ IMPORTS, STUB = b"i", b"s"
 
 
 def _conditions(imports: Imports) -> dict[bytes, bytes]:
-    """Members of one sweep see different GPUs, and each would replace the others' standby."""
+    """The variables that a standby must match. GPUs are left out: each member has its own."""
     return imports.environment | {b"CUDA_VISIBLE_DEVICES": b""}
 
 
@@ -49,11 +49,11 @@ class _Process:
             )
 
     def send(self, kind: bytes, fd: int) -> None:
-        with suppress(OSError):  # it has ended or is stuck, and ranks start cold
+        with suppress(OSError):  # the standby has ended or is stuck, and ranks start cold
             socket.send_fds(self._control, [kind], [fd])
 
     def end(self) -> None:
-        """The ranks that it has forked go on."""
+        """Kill the standby process. The ranks that it has forked go on."""
         self._control.close()
         self.process.kill()
 
@@ -70,7 +70,7 @@ class StandbyPool:
         if os.environ.get(SWITCH_VARIABLE) == "0":
             return
         standby = self._processes.pop(message.standby, None)
-        # One that ended by itself has objected to these imports, and would do so again.
+        # A standby that exited by itself has refused these imports, and would do so again.
         killed = standby and (standby.process.poll() or 0) < 0
         if standby and (killed or standby.conditions != _conditions(message.imports)):
             standby.end()

@@ -31,7 +31,7 @@ def stub_marker(run_marker: str) -> str:
     return f"{run_marker}-stubs"
 
 
-def own_inheritance(arguments: Sequence[str]) -> ProcessState:
+def capture_state(arguments: Sequence[str]) -> ProcessState:
     os.umask(umask := os.umask(0))
     descriptors = []
     for fd in map(int, os.listdir("/proc/self/fd")):
@@ -51,29 +51,30 @@ def own_inheritance(arguments: Sequence[str]) -> ProcessState:
     )
 
 
-def inherit(given: ProcessState, descriptors: Sequence[int]) -> None:
+def apply_state(state: ProcessState, descriptors: Sequence[int]) -> None:
     """`descriptors` must be clear of the numbers that they are to get: see `move_above`."""
-    for received, number in zip(descriptors, given.descriptors, strict=True):
+    for received, number in zip(descriptors, state.descriptors, strict=True):
         os.dup2(received, number)
         os.close(received)
     os.environb.clear()
-    os.environb.update(given.environment)
-    os.chdir(given.cwd)
-    os.umask(given.umask)
-    os.sched_setaffinity(0, given.cores)
-    os.setpriority(os.PRIO_PROCESS, 0, given.niceness)
-    for kind, limits in given.limits.items():
+    os.environb.update(state.environment)
+    os.chdir(state.cwd)
+    os.umask(state.umask)
+    os.sched_setaffinity(0, state.cores)
+    os.setpriority(os.PRIO_PROCESS, 0, state.niceness)
+    for kind, limits in state.limits.items():
         resource.setrlimit(kind, limits)
     for number in signal.valid_signals():
-        if number in given.ignored_signals:
+        if number in state.ignored_signals:
             signal.signal(number, signal.SIG_IGN)
         elif _is_ignored(number):
             interrupts = number == signal.SIGINT
             signal.signal(number, signal.default_int_handler if interrupts else signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, given.blocked_signals)
+    signal.pthread_sigmask(signal.SIG_SETMASK, state.blocked_signals)
 
 
 def move_above(fd: int, taken: Sequence[int]) -> int:
+    """Renumber a descriptor to above all those `taken`."""
     moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(taken) + 1)
     os.close(fd)
     return moved

@@ -21,6 +21,7 @@ THREAD_VARIABLES = (
 
 
 def share_environment(threads: int, gpus: Iterable[str]) -> dict[str, str]:
+    """The variables that hold libraries to a process's share of the node."""
     visible = ",".join(dict.fromkeys(gpus))
     return dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"CUDA_VISIBLE_DEVICES": visible}
 
@@ -60,7 +61,7 @@ def visible_gpus() -> list[str]:
 
 
 def ipv4_addresses() -> dict[str, str]:
-    """By interface."""
+    """The address of each network interface, by its name."""
     import psutil
 
     return {

@@ -20,7 +20,7 @@ UNMAPPED_FOR_S = 2
 
 
 def free_abandoned_segments() -> None:
-    """Only this user's, and only those that no process has mapped."""
+    """Remove this user's segments that no process has mapped."""
     suspects = set()
     for path in (*FOLDER.glob("mpich_shm_*"), *FOLDER.glob("mpich_vci_*")):
         with suppress(OSError):

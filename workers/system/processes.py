@@ -63,7 +63,7 @@ def unlink_mpi_segments(pid: int, prefixes: str) -> None:
 
 
 def _remove_session_folder(pid: int) -> None:
-    """Open MPI 5's launcher cannot start if a killed one with its process id has left this."""
+    """Open MPI 5's launcher cannot start if a killed one with its process id left this folder."""
     folder = os.path.join(os.environ.get("TMPDIR", "/tmp"), f"ompi.{pid}")
     shutil.rmtree(folder, ignore_errors=True)
 
