@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from ranktide.common.optional import lazy_exports
 from ranktide.workers.errors import CommandFailed, Permanent, RemoteError
 
 from .ensemble import Ensemble
@@ -52,12 +53,7 @@ if TYPE_CHECKING:
     from .space import Space
 else:
     # It needs numpy, which a worker that imports a module of tasks should not have to wait for.
-    def __getattr__(name):
-        if name == "Space":
-            from .space import Space
-
-            return Space
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_exports(__name__, Space=".space")
 
 
 add_submitted_script_folder_to_path()

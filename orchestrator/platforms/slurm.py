@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from ranktide.common.files import write_file
 from ranktide.common.run_folder import RunFolder
 from ranktide.slurm.allocation import Allocation, Node, discover, job_id_of
 from ranktide.slurm.batch import queue
@@ -88,9 +89,8 @@ class Slurm(Platform):
         if self._allocation.is_batch:
             with suppress(SlurmError, OSError):  # then there can be no successor
                 self._description = queue.describe_job(self._allocation)
-                draft = folder.job_description.with_suffix(".part")
-                draft.write_text(json.dumps(self._description))
-                draft.rename(folder.job_description)
+                text = json.dumps(self._description)
+                write_file(folder.job_description, text.encode(), durable=False)
 
     def is_cut_off(self) -> bool:
         if not self._allocation.is_batch:

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 
+from ranktide.common.procfs import start_time
 from ranktide.common.run_folder import RunFolder
 
 from ..errors import RunError
@@ -40,14 +40,16 @@ class LeaseHolder(msgspec.Struct):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         table = f"{boot} {os.readlink('/proc/self/ns/pid')}"
         ids = (job.id, job.restart_count, job.first_id) if job else (None, 0, None)
-        return cls(socket.gethostname(), table, os.getpid(), _started(os.getpid()) or 0, *ids)
+        return cls(
+            socket.gethostname(), table, os.getpid(), float(start_time(os.getpid()) or 0), *ids
+        )
 
     def is_alive_here(self) -> bool | None:
         """None if it is not on this machine."""
         here = LeaseHolder.this_process()
         if (self.host, self.process_table) != (here.host, here.process_table):
             return None
-        return _started(self.pid) == self.started
+        return start_time(self.pid) == self.started
 
 
 def was_opened_by_this_submission(root: Path, job: RunningJob | None) -> bool:
@@ -56,14 +58,6 @@ def was_opened_by_this_submission(root: Path, job: RunningJob | None) -> bool:
         return False
     folder = newest(root)
     return folder is not None and holder_of(folder).first_job == job.first_id
-
-
-def _started(pid: int) -> float | None:
-    """Counted from the boot, since the wall clock may be set. None if the process has ended."""
-    with suppress(psutil.Error, OSError):
-        if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-            return float(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19])
-    return None
 
 
 def newest(root: Path) -> RunFolder | None:

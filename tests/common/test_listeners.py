@@ -141,6 +141,23 @@ def join_agent(marker):
         assert sock.recv(1) == b"\7"
 
 
+DOCTORS_SETTINGS = SimpleNamespace(secret="s", own_name="n1", patience_s=20)
+
+
+def doctors_echo(stack):
+    from ranktide.orchestrator.doctor.checks import network
+
+    return network._listen(DOCTORS_SETTINGS, HOST), None
+
+
+def dial_doctors_echo(peer):
+    from ranktide.orchestrator.doctor.checks import network
+
+    assert network._dial(DOCTORS_SETTINGS, peer) is None
+    other = peer._replace(name="n2")
+    assert network._dial(DOCTORS_SETTINGS, other) == "another machine answers there"
+
+
 def serve_without_descriptors(listen, pipe, starved_after_s):
     """Report the address, then the failed accepts in 0.3 s, and then free the descriptors."""
     sockets.STARVED_AFTER_S = starved_after_s
@@ -197,6 +214,7 @@ def start():
         (program_listener, call_program_listener),
         (memory_server, ask_for_memory),
         (rank_listener, join_agent),
+        (doctors_echo, dial_doctors_echo),
     ],
 )
 def test_a_client_is_served_once_descriptors_are_free_and_nothing_spins(start, listen, use):

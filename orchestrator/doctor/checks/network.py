@@ -1,19 +1,18 @@
 """Connections from each node to the controller, and between nodes, at a run's addresses."""
 
-import hmac
 import os
 import socket
-import socketserver
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import msgspec
 import zmq
 
+from ranktide.common.handshake import HandshakeError, secret_for
+from ranktide.common.sockets import Listener, authenticate, bind_tcp, receive
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import controller_addresses
 from ranktide.orchestrator.platforms.base import Platform
@@ -125,12 +124,9 @@ def connect(orders: Orders) -> None:
         text = f"{orders.interface} has no IPv4 address, so streams use another interface"
         remedy = f"Name one that every node has. This one has {', '.join(ipv4_addresses())}."
         report(orders, [warning(Check.NETWORK, text, remedy)])
+    own = _listen(orders, address or routed)
     context: zmq.Context[zmq.Socket[bytes]]
-    with (
-        _answering(orders, address or routed) as own,
-        zmq.Context() as context,
-        zmq_link.client(context, orders.secret.encode()) as uplink,
-    ):
+    with zmq.Context() as context, zmq_link.client(context, orders.secret.encode()) as uplink:
         uplink.connect(f"tcp://{host}:{orders.port}")
         zmq_link.send(uplink, msgspec.json.encode(own))
         # Longer than the doctor waits for the slowest node.
@@ -141,29 +137,18 @@ def connect(orders: Orders) -> None:
             uplink.poll(wait_ms)
 
 
-@contextmanager
-def _answering(orders: Orders, address: str) -> Iterator[Peer]:
-    question, answer = _token(orders, "question"), _token(orders, orders.own_name)
+def _listen(orders: Orders, address: str) -> Peer:
+    """Echo the payloads of other nodes, for the rest of this process's life."""
 
-    class Handler(socketserver.StreamRequestHandler):
-        timeout = orders.patience_s
+    def echo(connection: socket.socket) -> None:
+        with connection, suppress(OSError):
+            connection.settimeout(orders.patience_s)
+            for size in PAYLOADS_BYTES:
+                connection.sendall(receive(connection, size))
 
-        def handle(self) -> None:
-            with suppress(OSError):
-                if hmac.compare_digest(self.rfile.read(len(question)), question):
-                    self.wfile.write(answer)
-                    for size in PAYLOADS_BYTES:
-                        self.wfile.write(self.rfile.read(size))
-
-    class Server(socketserver.ThreadingTCPServer):
-        daemon_threads, request_queue_size = True, 2 * ALL_PAIRS_UP_TO
-
-    with Server((address, 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[POLL_S], daemon=True).start()
-        try:
-            yield Peer(orders.own_name, address, server.server_address[1])
-        finally:
-            server.shutdown()
+    sock = bind_tcp(address)
+    Listener([sock], _secret_of(orders, orders.own_name)).serve_in_threads("ranktide-echo", echo)
+    return Peer(orders.own_name, address, sock.getsockname()[1])
 
 
 def _dial_all(orders: Orders, peers: Sequence[Peer]) -> Iterator[Finding]:
@@ -178,27 +163,28 @@ def _dial_all(orders: Orders, peers: Sequence[Peer]) -> Iterator[Finding]:
 
 
 def _dial(orders: Orders, peer: Peer) -> str | None:
-    """The answer names the node, since an address may lead to another."""
+    """Exchange data with a node, and return what went wrong, if anything."""
     try:
         connection = socket.create_connection((peer.address, peer.port), orders.patience_s)
     except OSError as error:
         return error.strerror or f"no connection within {orders.patience_s:g} s"
-    with connection, connection.makefile("rb") as incoming:
-
-        def exchange(data: bytes) -> bytes:
-            with suppress(OSError):
-                connection.sendall(data)
-                return incoming.read(len(data))
-            return b""
-
-        if (answer := exchange(_token(orders, "question"))) != _token(orders, peer.name):
-            return "another machine answers there" if answer else "it connects, but gets no answer"
-        for size in PAYLOADS_BYTES:
-            if (echo := exchange(payload := os.urandom(size))) != payload:
-                lost = "it connects, but large packets are lost, as when the MTUs differ"
-                return "data arrives changed" if len(echo) == size else lost
+    with connection:
+        try:
+            authenticate(connection, _secret_of(orders, peer.name))
+        except HandshakeError:
+            return "another machine answers there"
+        except OSError:
+            return "it connects, but gets no answer"
+        try:
+            for size in PAYLOADS_BYTES:
+                connection.sendall(payload := os.urandom(size))
+                if receive(connection, size) != payload:
+                    return "data arrives changed"
+        except OSError:
+            return "it connects, but large packets are lost, as when the MTUs differ"
     return None
 
 
-def _token(orders: Orders, purpose: str) -> bytes:
-    return hmac.digest(orders.secret.encode(), purpose.encode(), "sha256")
+def _secret_of(orders: Orders, node: str) -> bytes:
+    """Each node has its own, since an address may lead to another node than the one meant."""
+    return secret_for(f"doctor on {node}", orders.secret.encode())
