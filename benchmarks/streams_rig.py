@@ -12,7 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from ranktide.streams import Fifo
-from ranktide.streams.endpoints import StreamProgress, reading, writing
+from ranktide.streams.endpoints import reading, writing
+from ranktide.streams.protocol.host import StreamProgress
 from ranktide.streams.protocol.wire import Address
 
 SLAB_BYTES = 64 << 20

@@ -25,6 +25,7 @@ def statistics(samples: Reader, *, save_every: int | str | None = None) -> dict[
     `save_every` is the `every` of its checkpoints, such as "5m".
     """
     from ranktide.streams.moments import Moments
+    from ranktide.streams.reader import batcher_of
 
     ctx = context()
     checkpoints, moments = ctx.checkpoints, Moments(ctx.rank, ctx.size)
@@ -37,7 +38,7 @@ def statistics(samples: Reader, *, save_every: int | str | None = None) -> dict[
             checkpoints.save(step, state)
 
     samples.on_stop(save_if_due)
-    for batch in samples._drain(_BATCH_BYTES):
+    for batch in batcher_of(samples).drain(_BATCH_BYTES):
         if batch is not None:
             moments.add(batch)
         step += 1

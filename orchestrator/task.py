@@ -91,8 +91,10 @@ class Task(Generic[P, R]):
             self._check_batch(items := items_among(self.name, self.function, args, kwargs))
             count = len(items)
             for writer in current_writers()[0].values():
-                stack.callback(writer._take_batch, writer._width)
-                writer._take_batch(count)
+                from ranktide.streams.writer import state_of  # the writer has loaded numpy
+
+                stack.callback((state := state_of(writer)).take_batch, state.width)
+                state.take_batch(count)
             modes = EvalMode(besides(items, args, kwargs))
             stack.callback(modes.undo)
             stack.enter_context(modes.applied())

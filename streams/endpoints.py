@@ -7,36 +7,26 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from .atomic.holder import Holder
+from .batching.batcher import Batcher
 from .batching.distributor import BatchDistributor
 from .batching.reader_group import ReaderGroup
 from .buffers import Buffer
 from .checks.finite_option import Finite
 from .protocol import wire
-from .protocol.host import Host, StreamProgress
+from .protocol.host import EndpointHost, StreamProgress, TimedHost
 from .protocol.labels import name_of
 from .protocol.routes import Route
 from .reader import Reader
 from .receiving.sample_buffer import SampleBuffer
 from .receiving.server import Receiver
 from .sending.fan_out import FanOut
-from .sending.sinks import Discard
-from .sending.timed_host import TimedHost
+from .sending.sinks import Sink
 from .sending.writer_ranks import WriterRanks
+from .sending.writer_state import WriterState
 from .writer import Writer
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-__all__ = [
-    "Holder",
-    "Host",
-    "Route",
-    "StreamProgress",
-    "WriterRanks",
-    "reading",
-    "writing",
-    "writing_to",
-]
 
 
 @contextmanager
@@ -48,7 +38,7 @@ def reading(
     bind: str,
     comm: MPI.Comm | None,
     supply: Callable[[], StreamProgress],
-    host: Host,
+    host: EndpointHost,
     member_period: int = 0,
     most_bytes: int | None = None,
 ) -> Iterator[tuple[Reader, bytes]]:
@@ -59,16 +49,15 @@ def reading(
     """
     _check_secret(secret)
     team = ReaderGroup(comm)
-    store = SampleBuffer(buffer, team.rank, most_bytes)
-    store.member_period = member_period
+    store = SampleBuffer(buffer, team.rank, most_bytes, member_period)
     with closing(Receiver(store, secret, bind)) as receiver:
-        reader = Reader(name, buffer, BatchDistributor(store, receiver.wait, team, supply, host))
-        yield reader, receiver.address.encode()
+        dealer = BatchDistributor(store, receiver.wait, team, supply, host)
+        yield Reader(batcher := Batcher(name, buffer, dealer)), receiver.address.encode()
         if team.size > 1:
             # Writers need every rank to answer, for as long as any rank is still reading.
             receiver.stop_granting()
             # The controller may be holding them back until it has heard from this rank too.
-            reader._settle()
+            batcher.settle()
             # This is no wait on the stream: were a rank to hang, the task must still time out.
             team.leave()
 
@@ -78,7 +67,7 @@ def writing_to(
     label: str,
     routes: Sequence[Route],
     crew: WriterRanks,
-    host: Host,
+    host: EndpointHost,
     *,
     finite: Finite = False,
     holder: Holder | None = None,
@@ -98,25 +87,21 @@ def writing_to(
     with ExitStack() as stack:
         dispatch = stack.enter_context(closing(FanOut(label, routes, crew.rank, crew.size, timed)))
         spool = holder.add_spool(label, dispatch, timed) if holder and routes else None
-        writer = Writer(
-            spool or dispatch if routes else Discard(),
-            rank=crew.rank,
-            size=crew.size,
-            finite=finite,
-            host=timed,
-            bind=crew.address,
+        sink = spool or dispatch if routes else Sink()
+        state = WriterState(
+            sink, rank=crew.rank, size=crew.size, finite=finite, host=timed, bind=crew.address
         )
         ended = f"{label} has ended, and its writer takes no more samples."
-        stack.callback(writer._refuse, ended)
+        stack.callback(state.refuse, ended)
 
         def stop_putting() -> None:
-            if writer._refusal != ended:
-                writer._check_open()
-                writer._refuse(ended)
+            if state.refusal != ended:
+                state.check_open()
+                state.refuse(ended)
                 if crew.size > 1 and not spool:
                     dispatch.finish(last=False)
 
-        yield writer, stop_putting
+        yield Writer(state), stop_putting
         stop_putting()
         if holder and spool and not holder.release():
             return
@@ -136,7 +121,7 @@ def writing(
     member: int,
     attempt: int,
     secret: bytes,
-    host: Host,
+    host: EndpointHost,
     finite: Finite = True,
 ) -> Iterator[Writer]:
     """`writing_to` for one reader, whose ranks are at `addresses`.

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 import numpy as np
 
-from .batching.distributor import BatchDistributor
-from .batching.loops import Batcher, Steps
-from .batching.to_device import Delivery, delivery_to, require_torch
-from .buffers import Buffer, Fifo, Reservoir, whole_number
+from ranktide.common.optional import require
+
+from .batching.batcher import Batcher, Steps
+from .batching.given_samples import batcher_for
+from .batching.to_device import delivery_to
+from .buffers import Fifo, whole_number
 from .errors import StreamError
 from .protocol.checkpoint_parts import (
+    GIVEN_FORMAT,
     READER_FORMAT,
     Part,
     Parts,
@@ -20,9 +23,8 @@ from .protocol.checkpoint_parts import (
     rosters,
     unpack_peek,
 )
-from .protocol.labels import identify, is_batch
 from .receiving.restored_ledger import RestoredLedger
-from .samples import Array, Batch, Sample
+from .samples import Batch, Sample
 from .schema import Schema
 
 if TYPE_CHECKING:
@@ -35,27 +37,18 @@ class Reader:
     Use it from one thread at a time. The arrays that it gives are the caller's to keep.
     """
 
-    def __init__(self, name: str, buffer: Buffer, dealer: BatchDistributor) -> None:
-        self._name = name
-        self._buffer = buffer
-        self._dealer = dealer
+    def __init__(self, batcher: Batcher) -> None:
+        self._batcher, self._name, self._buffer = batcher, batcher.name, batcher.buffer
+        self._dealer = dealer = batcher.dealer
         self._store, self._team, self._host = dealer.store, dealer.team, dealer.host
-        self._batcher = Batcher(name, buffer, dealer)
-        self._consuming = False
         self._peeked: Batch | None = None
         self._peeked_for = 0
-        #: The members and indices of the batch that was given last.
-        self._latest: tuple[Array, Array] | None = None
-        #: Whether that batch may still wait in a loader, so that a checkpoint must not count it.
-        self._latest_in_doubt = False
         self._restored_rosters: list[bytes] = []
 
     @staticmethod
     def of(samples: Iterable[Mapping[str, Any]]) -> "Reader":
         """A one-rank reader that gives these samples in order, for calling a task directly."""
-        from .batching.list_reader import ListReader
-
-        return ListReader(samples)
+        return _ListReader(batcher_for(samples))
 
     @property
     def progress(self) -> float:
@@ -79,10 +72,10 @@ class Reader:
 
     def __iter__(self) -> Iterator[Sample]:
         """Each sample once, on one rank. Ranks go at their own pace, and get unequal numbers."""
-        self._refuse_reservoir(
+        self._batcher.refuse_reservoir(
             "Use reader.batches(size), or a Fifo or Firo to see each sample once."
         )
-        return self._samples()
+        return self._batcher.samples()
 
     @overload
     def batches(self, size: int, device: Any = None, steps: None = None) -> Iterator[Batch]: ...
@@ -109,8 +102,8 @@ class Reader:
             )
         with self._store.lock:
             self._store.hold_at_least(size)
-        skipped: list[int] = []
-        batches, batcher = self._batches(size, steps, delivery_to(device), skipped), self._batcher
+        batcher, skipped = self._batcher, list[int]()
+        batches = batcher.batches(size, steps, delivery_to(device), skipped)
         if steps is None:
             return batches
         # A restore may come between this call and the loop.
@@ -125,11 +118,11 @@ class Reader:
 
         A second `iter()` goes on where the first stopped. With `steps` it has a `len`.
         """
-        require_torch()
+        require("torch", extra="torch")
         from .batching.torch_dataset import Batches, CountedBatches
 
         if steps is None:
-            return Batches(self, self.batches(size, device))
+            return Batches(self._batcher, self.batches(size, device))
         return CountedBatches(lambda: self.batches(size, device, steps), steps)
 
     def on_stop(self, callback: Callable[[], object]) -> None:
@@ -156,9 +149,9 @@ class Reader:
             )
         with self._store.lock:
             self._store.hold_at_least(n)
-        self._begin()
+        self._batcher.begin()
         if self._peeked is None or n > self._peeked_for:
-            if self._consuming:
+            if self._batcher.consuming:
                 raise StreamError(
                     f"The first samples of stream {self._name!r} are gone; call peek before "
                     "reading from it."
@@ -169,15 +162,15 @@ class Reader:
                     "writers put something."
                 )
             self._peeked, self._peeked_for = first, n
-        return self._as_shown(self._peeked.converted(lambda array: array[:n].copy()))
+        return self._batcher.as_shown(self._peeked.converted(lambda array: array[:n].copy()))
 
     def checkpoint_part(self) -> Part:
         """This rank's share of a checkpoint. All ranks call it after the same batch."""
-        store, leads = self._store, self._team.rank == 0
+        store, leads, unconfirmed = self._store, self._team.rank == 0, self._batcher.unconfirmed
         part = {
             "format": READER_FORMAT,
             "progress": self.progress,
-            "step": self._batcher.step - self._latest_in_doubt,
+            "step": self._batcher.step - bool(unconfirmed),
             "peeked_for": self._peeked_for,
         }
         with store.lock:
@@ -187,8 +180,8 @@ class Reader:
                 ledger.seal()
             # Samples that the remaining steps will have to repeat are not finished with.
             owed = store.owed(or_stocked=self._batcher.will_repeat())
-            if self._latest_in_doubt and self._latest:
-                owed = tuple(np.unique(np.hstack([owed, self._latest]), axis=1))
+            if unconfirmed:
+                owed = tuple(np.unique(np.hstack([owed, unconfirmed]), axis=1))
             part |= ledger.part(owed[0], owed[1], with_history=leads)
             if store.settled:
                 ledger.seal()
@@ -219,22 +212,13 @@ class Reader:
             store.settle()
         if parts:
             self._resume(parts)
-            self._consuming = history.samples > 0
+            self._batcher.consuming = history.samples > 0
             self._restored_rosters = rosters(parts)
             self._peeked = unpack_peek(parts, schema) if self._peeked_for else None
         self._host.announce(history.whole_ranges())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Reader works only inside its task; return what was read from it.")
-
-    def _activity(self) -> int:
-        """A number that grows with each sample or batch that is given. Any thread may ask."""
-        return self._store.policy.used + self._batcher.rounds
-
-    def _gauge(self) -> tuple[int, int, int, int]:
-        """This rank's samples: held, received, drawn, and its capacity. Any thread may ask."""
-        policy, received = self._store.policy, self._store.received
-        return len(policy.held()), received, policy.used + policy.surplus, policy.capacity
 
     def _check_restorable(self) -> None:
         if self._store.settled:
@@ -249,57 +233,43 @@ class Reader:
         batcher.step = batcher.resume_at = max(int(part["step"]) for part in parts)
         self._peeked_for = int(parts[0]["peeked_for"])
 
-    def _settle(self) -> None:
-        """Go without a checkpoint, unless one has been restored."""
-        if not self._store.settled:
-            with self._store.lock:
-                self._store.settle()
-            self._host.announce([])
 
-    def _begin(self) -> None:
-        self._settle()
-        with self._store.lock:
-            self._store.start()
+class _ListReader(Reader):
+    """Its checkpoint is a place in the list, as the samples' identities need not be distinct."""
 
-    def _samples(self) -> Iterator[Sample]:
+    def checkpoint_part(self) -> Part:
+        unconfirmed = self._batcher.unconfirmed
+        return {
+            "format": GIVEN_FORMAT,
+            "samples": self._store.received,
+            "given": self._store.policy.used - (len(unconfirmed[0]) if unconfirmed else 0),
+            "progress": self.progress,
+            "step": self._batcher.step - bool(unconfirmed),
+            "peeked_for": self._peeked_for,
+        }
+
+    def accepts_parts(self, parts: Parts) -> str | None:
+        self._check_restorable()
+        if reason := foreign(parts, GIVEN_FORMAT):
+            return reason
+        if len({(part["samples"], part["given"]) for part in parts}) > 1:
+            return "its ranks were at different places in the samples of Reader.of"
+        if parts and parts[0]["samples"] != self._store.received:
+            return f"Reader.of had {parts[0]['samples']} samples, and has {self._store.received}"
+        return None
+
+    def restore_parts(self, parts: Parts) -> None:
+        self._check_restorable()
         store = self._store
-        self._consuming = store.by_sample = True
-        self._batcher.forget_loop()
-        self._begin()
-        while True:
-            yield from store.one_by_one()
-            if not self._dealer.await_sample():
-                self._batcher.progress = 1.0
-                return
+        with store.lock:
+            store.settle()
+            if parts:
+                self._resume(parts)
+                if self._peeked_for:
+                    self._peeked = store.oldest(self._peeked_for)
+                self._batcher.consuming = bool(store.policy.draw(int(parts[0]["given"])))
 
-    def _batches(
-        self, size: int, steps: int | None, deliver: Delivery, skipped: list[int]
-    ) -> Iterator[Batch]:
-        store = self._store
-        skipped.append(self._batcher.resume_at)
-        self._consuming, store.by_sample = True, False
-        store.may_repeat = steps is not None
-        self._begin()
-        for batch in self._batcher.batches(size, steps, deliver):
-            self._latest, self._latest_in_doubt = (batch.member, batch.index), False
-            yield self._as_shown(batch)
 
-    def _drain(self, most_bytes: int) -> Iterator[Batch | None]:
-        self._refuse_reservoir("Statistics need each sample once; use a Fifo.")
-        self._consuming = True
-        self._begin()
-        return (batch and self._as_shown(batch) for batch in self._batcher.drain(most_bytes))
-
-    def _as_shown(self, batch: Batch) -> Batch:
-        # `max` takes several times as long, which shows in a short training step.
-        if len(batch.member) and is_batch(batch.member.item(batch.member.argmax())):
-            batch.member, batch.index = identify(batch.member, batch.index)
-        if period := self._store.member_period:
-            batch.member = batch.member % period
-        return batch
-
-    def _refuse_reservoir(self, remedy: str) -> None:
-        if isinstance(self._buffer, Reservoir):
-            raise StreamError(
-                f"Stream {self._name!r} has a Reservoir, which gives samples many times. {remedy}"
-            )
+def batcher_of(reader: Reader) -> Batcher:
+    """The runtime's side of a reader, which users do not see."""
+    return reader._batcher

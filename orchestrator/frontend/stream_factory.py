@@ -78,8 +78,8 @@ class StreamFactory:
         epochs: int,
         finite: bool | Iterable[str] | None,
     ) -> Stream:
-        from ranktide.streams.datasets.dataset import Dataset, open_dataset
-        from ranktide.streams.datasets.finite_note import read_finite
+        from ranktide.streams.datasets.dataset import Dataset, catalogue_of, open_dataset
+        from ranktide.streams.datasets.settings import read_finite
 
         from ..control.streams.dataset_replay import ReplayState
 
@@ -93,7 +93,7 @@ class StreamFactory:
             )
         checked = read_finite(dataset.path) if finite is None else parse_finite(finite)
         # The name goes into the reader's key, so no unrelated replay may change it.
-        data, labels = f"{dataset.identity} {epochs}", dataset._labels()
+        data, labels = f"{dataset.identity} {epochs}", catalogue_of(dataset).labels()
         if len(labels) < len(dataset.members):  # the reader's ledger counts by batch
             data += f" {xxh3_128_hexdigest(labels.tobytes())}"
         name = f"replay of {dataset.identity[:8]}" + (f", {epochs} epochs" if epochs > 1 else "")

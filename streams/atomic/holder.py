@@ -10,8 +10,8 @@ from typing import Self
 
 from ..errors import StreamError
 from ..protocol.block_layout import BlockLayout, uneven
+from ..protocol.host import TimedHost
 from ..sending.fan_out import FanOut
-from ..sending.timed_host import TimedHost
 from ..sending.writer_ranks import WriterRanks
 from .frames import Frame, check_outlines
 from .spool import PutOrder, Spool
@@ -42,9 +42,8 @@ class Holder:
             shutil.rmtree(self._saved, ignore_errors=True)
 
     def add_spool(self, label: str, dispatch: FanOut, host: TimedHost) -> Spool:
-        rank = self._crew.rank
-        spool = Spool(label, dispatch, host, self._order, rank, self._scratch, self._saved)
-        spool.on_blocks = partial(self._tell_count, len(self._spools))
+        rank, tell = self._crew.rank, partial(self._tell_count, len(self._spools))
+        spool = Spool(label, dispatch, host, self._order, rank, self._scratch, self._saved, tell)
         self._spools.append(spool)
         return spool
 

@@ -9,11 +9,11 @@ import msgspec
 from ..errors import StreamError
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, Part, Parts, byte_array
+from ..protocol.host import TimedHost
 from ..samples import Array, octets
 from ..schema import Schema
 from ..sending.fan_out import FanOut
-from ..sending.sinks import Discard
-from ..sending.timed_host import TimedHost
+from ..sending.sinks import Sink
 from .file import MEMORY_BYTES, SampleFile
 from .frames import Frame, Outline, frame_head
 from .saved import Held, Stretch, stretches_of, verify, whole_samples
@@ -29,7 +29,7 @@ class PutOrder:
     latest: "Spool | None" = None
 
 
-class Spool(Discard):
+class Spool(Sink):
     """A member's samples are those that were sent, those restored, and this attempt's own.
 
     Some were sent only if it has gone on from a checkpoint of a stream that was not atomic.
@@ -44,10 +44,11 @@ class Spool(Discard):
         rank: int,
         scratch: Path,
         saved: Path,
+        on_blocks: Callable[[], None],
     ) -> None:
         self.dispatch = dispatch
         self.sent = self.restored = self.count = 0
-        self.on_blocks: Callable[[], None] = lambda: None
+        self._on_blocks = on_blocks
         self._label, self._host, self._order, self._rank = label, host, order, rank
         self._saved = saved
         self._file = SampleFile(label, scratch, saved)
@@ -84,7 +85,7 @@ class Spool(Discard):
                 self._write_pending()
         self.count += 1
         if layout.boxes:
-            self.on_blocks()
+            self._on_blocks()
 
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
         if self._order.latest is not self:
@@ -98,7 +99,7 @@ class Spool(Discard):
             self._write(len(frame.payloads), octets(frame.payloads))
         self.count += count
         if self._layout.boxes:
-            self.on_blocks()
+            self._on_blocks()
 
     def position(self) -> Part:
         self._write_pending()

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..protocol.host import Host, StreamProgress
-from ..protocol.stopwatch import Stopwatch
+from ..protocol.host import EndpointHost, Stopwatch, StreamProgress
 from ..receiving.sample_buffer import SampleBuffer
 from ..samples import Batch, concatenate
 from .planning import RankStatus, Share, peek_counts
@@ -20,7 +19,7 @@ class BatchDistributor:
         receive: Callable[[Callable[[], bool], float], bool],
         team: ReaderGroup,
         supply: Callable[[], StreamProgress],
-        host: Host,
+        host: EndpointHost,
     ) -> None:
         self.store = store
         self.team = team

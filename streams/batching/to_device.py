@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from ranktide.common.optional import require
 
 from ..samples import Array, Batch
 
@@ -24,10 +25,7 @@ _PINNED_SETS = 2
 def delivery_to(device: Any) -> Delivery:
     if device is None:
         return lambda batch: lambda: batch
-    require_torch()
-    import torch
-
-    target = torch.device(device)
+    target = require("torch", extra="torch").device(device)
     if target.type == "cuda":
         return Upload(target)
     on_cpu = target.type == "cpu"
@@ -38,13 +36,6 @@ def delivery_to(device: Any) -> Delivery:
         return lambda: batch
 
     return as_tensors
-
-
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise ImportError(
-            "torch is not installed; add it with: pip install 'ranktide[torch]'", name="torch"
-        )
 
 
 class Upload:

@@ -1,16 +1,13 @@
 """A reader's batches as torch's `IterableDataset`. Importing this imports torch."""
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ..errors import StreamError
 from ..samples import Batch
-from .loops import Steps
-
-if TYPE_CHECKING:
-    from ..reader import Reader
+from .batcher import Batcher, Steps
 
 _NO_WORKERS = (
     "A stream's dataset works only in its task's own process, which assembles the batches "
@@ -36,8 +33,8 @@ class Batches(_InProcess):
     owed, and a new iterator gives it again.
     """
 
-    def __init__(self, reader: "Reader", batches: Iterator[Batch]) -> None:
-        self._reader, self._batches = reader, batches
+    def __init__(self, batcher: Batcher, batches: Iterator[Batch]) -> None:
+        self._batcher, self._batches = batcher, batches
         self._in_doubt: Batch | None = None
 
     def __iter__(self) -> Iterator[Batch]:
@@ -45,9 +42,9 @@ class Batches(_InProcess):
         if self._in_doubt is not None:
             yield self._in_doubt
         for batch in self._batches:
-            self._in_doubt, self._reader._latest_in_doubt = batch, True
+            self._in_doubt, self._batcher.unconfirmed = batch, self._batcher.latest
             yield batch
-        self._in_doubt, self._reader._latest_in_doubt = None, False
+        self._in_doubt, self._batcher.unconfirmed = None, None
 
 
 class CountedBatches(_InProcess):

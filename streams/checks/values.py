@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ranktide.common.loaded_types import is_a
+
 from ..errors import StreamError
 from ..samples import Array
 from ..schema import MAX_AXES
@@ -201,8 +203,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _is_instance(value: Any, module: str, *classes: str) -> bool:
-    loaded = sys.modules.get(module)
-    return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
+    return any(is_a(value, module, name) for name in classes)
 
 
 def _refuse(name: str, what: str, remedy: str) -> NoReturn:

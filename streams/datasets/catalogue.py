@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from ..errors import StreamError
+from ..protocol.labels import label_for
 from ..samples import Array, octets
 from ..schema import Schema
 from . import tables
@@ -157,6 +158,27 @@ class Catalogue:
                 raise damage(path, "is missing")
             if (found := path.stat().st_size) != size:
                 raise damage(path, f"is damaged (it has {found:,} bytes of {size:,})")
+
+    def find(self, member: int, width: int = 1) -> Kept | None:
+        """Where a member lies, or the batch of `width` members that begins with it."""
+        table = self.table
+        row = int(np.searchsorted(table["member"], member))
+        if row == len(table["member"]) or table["member"][row] != member:
+            return None
+        length, shard, start = (int(table[name][row]) for name in ("length", "shard", "start"))
+        return Kept(member, table["key"][row].decode(), length, self.shards[shard], start, width)
+
+    def labels(self) -> Array:
+        """The labels that the members travel under in a replay, where a batch's stay together."""
+        numbers, rows = self.table["member"], batch_starts(self.table)
+        return label_for(numbers[rows], np.diff(rows, append=len(numbers)))
+
+    def sample_members(self) -> Array:
+        return np.repeat(self.table["member"], self.table["length"])
+
+    def sample_indices(self) -> Array:
+        lengths = self.table["length"]
+        return np.asarray(np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths))
 
     def only(self, rows: Array) -> "Catalogue":
         table, parameters = rows_of(self.table, rows), rows_of(self.parameters, rows)

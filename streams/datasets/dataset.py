@@ -11,10 +11,9 @@ import numpy as np
 
 from ..buffers import whole_number
 from ..errors import StreamError
-from ..protocol.labels import label_for
 from ..samples import Array
 from ..schema import Field
-from .catalogue import SHARDS, VIRTUAL_FILE, Catalogue, Kept, batch_starts, find_copies
+from .catalogue import SHARDS, VIRTUAL_FILE, Catalogue, find_copies
 from .errors import DatasetDamaged
 from .reading import FieldArray, Layout, read_member
 
@@ -30,8 +29,20 @@ def open_dataset(path: str | os.PathLike[str], *, partial: bool = False) -> "Dat
     folder = Path(path).expanduser().resolve()
     if folder.name == VIRTUAL_FILE and not folder.is_dir():
         folder = folder.parent
-    catalogue = _catalogue(folder, partial)
-    return Dataset._of(folder, catalogue)
+    return _dataset(folder, _catalogue(folder, partial))
+
+
+def catalogue_of(dataset: "Dataset") -> Catalogue:
+    """The runtime's side of a dataset, which users do not see."""
+    return dataset._catalogue
+
+
+def _dataset(folder: Path, catalogue: Catalogue) -> "Dataset":
+    """The members are packed as runs of equal steps, which keeps the dataset's pickle small."""
+    steps = np.diff(catalogue.table["member"], prepend=0)
+    changes = np.flatnonzero(np.diff(steps, prepend=-1))
+    runs = np.stack([steps[changes], np.diff(changes, append=len(steps))]).astype("<i8")
+    return Dataset(folder, zlib.compress(runs.tobytes()), catalogue.identity(), catalogue)
 
 
 def _catalogue(folder: Path, partial: bool) -> Catalogue:
@@ -67,19 +78,14 @@ class Dataset:
     It holds no open file, and pickles as its path and its members' numbers.
     """
 
-    def __init__(self, path: Path, packed_members: bytes, identity: str) -> None:
+    def __init__(
+        self, path: Path, packed_members: bytes, identity: str, catalogue: Catalogue | None = None
+    ) -> None:
         """Use `open_dataset`."""
         self.path = path
         self._packed_members, self._expected = packed_members, identity
-
-    @classmethod
-    def _of(cls, folder: Path, catalogue: Catalogue) -> "Dataset":
-        steps = np.diff(catalogue.table["member"], prepend=0)
-        changes = np.flatnonzero(np.diff(steps, prepend=-1))
-        runs = np.stack([steps[changes], np.diff(changes, append=len(steps))])
-        dataset = cls(folder, zlib.compress(runs.astype("<i8").tobytes()), catalogue.identity())
-        dataset._catalogue = catalogue
-        return dataset
+        if catalogue:
+            self._catalogue = catalogue
 
     def __reduce__(self) -> Any:
         return Dataset, (self.path, self._packed_members, self._expected)
@@ -134,14 +140,12 @@ class Dataset:
     @property
     def member(self) -> Array:
         """Each sample's member."""
-        return np.repeat(self.members, self.lengths)
+        return self._catalogue.sample_members()
 
     @property
     def index(self) -> Array:
         """Each sample's place in its member."""
-        lengths = self.lengths
-        firsts: Array = np.repeat(np.cumsum(lengths) - lengths, lengths)
-        return np.arange(len(self)) - firsts
+        return self._catalogue.sample_indices()
 
     def __len__(self) -> int:
         return len(self._layout)
@@ -168,26 +172,13 @@ class Dataset:
             raise TypeError(f"Select members by their numbers, or by a mask of {len(numbers):,}.")
         if (absent := np.setdiff1d(wanted, numbers)).size:
             raise self._no_member(int(absent[0]))
-        return Dataset._of(self.path, self._catalogue.only(np.isin(numbers, wanted)))
+        return _dataset(self.path, self._catalogue.only(np.isin(numbers, wanted)))
 
     def pieces(self, member: int) -> Iterator[dict[str, Array]]:
         """One member's samples in order, stacked a few megabytes at a time."""
-        return self._pieces(member, 1)
-
-    def _labels(self) -> Array:
-        """What its members travel under in a replay, where a batch's stay together."""
-        numbers = self._catalogue.table["member"]
-        rows = batch_starts(self._catalogue.table)
-        return label_for(numbers[rows], np.diff(rows, append=len(numbers)))
-
-    def _pieces(self, member: int, width: int) -> Iterator[dict[str, Array]]:
-        table, shards = self._catalogue.table, self._catalogue.shards
-        row = int(np.searchsorted(table["member"], member))
-        if row == len(table["member"]) or table["member"][row] != member:
+        if (kept := self._catalogue.find(member)) is None:
             raise self._no_member(member)
-        length, shard, start = (int(table[name][row]) for name in ("length", "shard", "start"))
-        key = table["key"][row].decode()
-        return read_member(self.path, Kept(member, key, length, shards[shard], start, width))
+        return read_member(self.path, kept)
 
     def to_dask(self, field: str, *, samples_per_chunk: int | None = None) -> "dask.array.Array":
         """A lazy array whose first axis is the samples. Chunks hold about 32 MiB by default."""
@@ -206,7 +197,8 @@ class Dataset:
         """
         from .views import as_xarray
 
-        return as_xarray(self, self._layout, _DASK_CHUNK_BYTES)
+        view: xarray.Dataset = as_xarray(self._catalogue, self._layout, _DASK_CHUNK_BYTES)
+        return view
 
     def _field(self, name: str) -> Field:
         if name not in (fields := self._catalogue.fields):

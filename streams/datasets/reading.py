@@ -120,7 +120,7 @@ def read_member(folder: Path, kept: Kept) -> Iterator[dict[str, Array]]:
     if kept.width > 1:
         yield from _read_batch(path, kept)
         return
-    if kept.length >= (length := _window_length(path)):
+    if kept.length >= (length := _WINDOW_BYTES // _sample_bytes(path)):
         yield from _read_rows(path, kept.start, stop)
         return
     # Opening a shard costs far more than a small member, so its neighbours are read with it.
@@ -138,41 +138,39 @@ def _column(path: Path, file: "h5py.File", field: Field) -> "Column":
 def _read_batch(path: Path, kept: Kept) -> Iterator[dict[str, Array]]:
     """Each piece may take a pass over all of the batch's chunks, so the pieces are large."""
     with reading(path) as file:
-        fields, _ = tables.read_fields(file)
-        columns = {name: _column(path, file, field) for name, field in fields.items()}
-        step = max(1, _BATCH_BYTES // sum(field.nbytes for field in fields.values()))
+        columns, step = _columns(path, file), max(1, _BATCH_BYTES // _sample_bytes(path))
         for low in range(0, count := kept.width * kept.length, step):
             index, member = np.divmod(np.arange(low, min(low + step, count)), kept.width)
-            rows = kept.start + member * kept.length + index
-            order = np.argsort(rows)
-            piece = {n: np.empty((len(rows), *f.shape), f.dtype) for n, f in fields.items()}
-            for name, column in columns.items():
-                column.take(rows[order], piece[name], order)
-            yield piece
+            yield _take(columns, kept.start + member * kept.length + index)
 
 
 @lru_cache(maxsize=1024)
-def _window_length(path: Path) -> int:
+def _sample_bytes(path: Path) -> int:
     with reading(path) as file:
-        fields, _ = tables.read_fields(file)
-    return _WINDOW_BYTES // sum(field.nbytes for field in fields.values())
+        return sum(field.nbytes for field in tables.read_fields(file)[0].values())
 
 
 @lru_cache(maxsize=256)  # a shard never changes, and no other takes its name
 def _window(path: Path, first: int) -> dict[str, Array]:
-    [piece] = _read_rows(path, first, first + _window_length(path))
+    [piece] = _read_rows(path, first, first + _WINDOW_BYTES // _sample_bytes(path))
     return piece
 
 
 def _read_rows(path: Path, start: int, stop: int) -> Iterator[dict[str, Array]]:
     with reading(path) as file:
-        fields, _ = tables.read_fields(file)
-        columns = {name: _column(path, file, field) for name, field in fields.items()}
-        step = max(1, PIECE_BYTES // sum(field.nbytes for field in fields.values()))
-        stop = min(stop, len(file["fields"][link_name(next(iter(fields)))]))
+        columns, step = _columns(path, file), max(1, PIECE_BYTES // _sample_bytes(path))
+        stop = min(stop, len(file["fields"][link_name(next(iter(columns)).name)]))
         for low in range(start, stop, step):
-            places = np.arange(min(step, stop - low))
-            piece = {n: np.empty((len(places), *f.shape), f.dtype) for n, f in fields.items()}
-            for name, column in columns.items():
-                column.take(places + low, piece[name], places)
-            yield piece
+            yield _take(columns, np.arange(low, min(low + step, stop)))
+
+
+def _take(columns: dict[Field, "Column"], rows: Array) -> dict[str, Array]:
+    order, piece = np.argsort(rows, kind="stable"), {}
+    for field, column in columns.items():
+        piece[field.name] = np.empty((len(rows), *field.shape), field.dtype)
+        column.take(rows[order], piece[field.name], order)
+    return piece
+
+
+def _columns(path: Path, file: "h5py.File") -> dict[Field, "Column"]:
+    return {field: _column(path, file, field) for field in tables.read_fields(file)[0].values()}

@@ -1,9 +1,21 @@
 """How a kept stream is stored."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
+from pathlib import Path
+
+from ranktide.common.files import write_file
+
+from ..checks.finite_option import Finite, parse_finite
+from ..errors import StreamError
+from .files import writing_to
+
+_FINITE_NOTE = "finite.json"
+"""Says that the stream let some fields be other than finite."""
+_NOTE_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,3 +45,32 @@ class Keep:
         bounds = {name: float(self.error[name]) for name in sorted(self.error)}
         object.__setattr__(self, "error", bounds)
         object.__setattr__(self, "compress", self.compress or bool(bounds))
+
+
+def read_finite(folder: Path) -> Finite:
+    try:
+        note = json.loads((folder / _FINITE_NOTE).read_bytes())
+        if note["version"] == _NOTE_VERSION:
+            return parse_finite(note["finite"])
+    except FileNotFoundError:
+        return True
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise StreamError(
+        f"{folder / _FINITE_NOTE} is damaged, or comes from a later Ranktide. Give run.replay "
+        "the `finite` that the stream had."
+    )
+
+
+def write_finite(folder: Path, finite: Finite) -> None:
+    path, text = (
+        folder / _FINITE_NOTE,
+        json.dumps({"version": _NOTE_VERSION, "finite": finite}).encode(),
+    )
+    with writing_to(folder):
+        found = path.read_bytes() if path.exists() else None
+        if finite is True and found is not None:
+            path.unlink()
+        elif finite is not True and found != text:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_file(path, text, durable=True)

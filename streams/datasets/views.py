@@ -1,20 +1,17 @@
 """A dataset as Dask arrays and as an xarray Dataset."""
 
-import importlib.util
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array
 import numpy as np
 from dask.base import tokenize
 
+from ranktide.common.optional import require
+
 from ..schema import Field
+from .catalogue import Catalogue
 from .reading import Layout
-
-if TYPE_CHECKING:
-    import xarray
-
-    from .dataset import Dataset
 
 
 def as_dask(stretches: list[Layout], field: Field) -> dask.array.Array:
@@ -30,14 +27,9 @@ def as_dask(stretches: list[Layout], field: Field) -> dask.array.Array:
     return array  # type: ignore[no-any-return]
 
 
-def as_xarray(dataset: "Dataset", layout: Layout, chunk_bytes: int) -> "xarray.Dataset":
-    if importlib.util.find_spec("xarray") is None:
-        raise ImportError(
-            "xarray is not installed; add it with: pip install 'ranktide[analysis]'", name="xarray"
-        )
-    import xarray
-
-    lengths, taken = dataset.lengths, set(dataset.fields)
+def as_xarray(catalogue: Catalogue, layout: Layout, chunk_bytes: int) -> Any:
+    xarray = require("xarray", extra="analysis")
+    lengths, taken = catalogue.table["length"], set(catalogue.fields)
 
     def unused(name: str, suffix: str = "_") -> str:
         while name in taken:
@@ -50,25 +42,25 @@ def as_xarray(dataset: "Dataset", layout: Layout, chunk_bytes: int) -> "xarray.D
     coordinates: dict[str, Any]
     if length:
         axes = [member, index]
-        coordinates = {member: dataset.members, index: np.arange(length)}
+        coordinates = {member: catalogue.table["member"].copy(), index: np.arange(length)}
     else:
         axes = [unused("sample")]
-        coordinates = {member: (axes, dataset.member), index: (axes, dataset.index)}
-    for name, column in dataset.parameters.items():
+        coordinates = {member: (axes, catalogue.sample_members())}
+        coordinates[index] = axes, catalogue.sample_indices()
+    for name, column in catalogue.parameters.items():
         name = unused(name, "_parameter")
         inner = [unused(f"{name}_{axis}") for axis in range(column.ndim - 1)]
-        coordinates[name] = [axes[0], *inner], column if length else column.repeat(lengths, axis=0)
+        coordinates[name] = [axes[0], *inner], column.repeat(1 if length else lengths, axis=0)
     variables = {}
-    for name, field in dataset.fields.items():
+    for name, field in catalogue.fields.items():
         step = max(1, chunk_bytes // max(8, field.nbytes))
-        array: Any
-        if not length:
-            array = dataset.to_dask(name)
-        elif length <= step:  # chunks of whole members
-            array = dataset.to_dask(name, samples_per_chunk=step - step % length)
-        else:  # chunks that end where members do
-            starts = np.add.outer(np.arange(len(lengths)) * length, np.arange(0, length, step))
-            array = as_dask(layout.split(starts.ravel().tolist()), field)
+        if length > step:  # chunks that end where members do
+            starts = [
+                row + at for row in range(0, len(layout), length) for at in range(0, length, step)
+            ]
+        else:  # chunks of whole members, if all have one length
+            starts = list(range(0, len(layout), step - step % (length or 1)))
+        array: Any = as_dask(layout.split(starts), field)
         if length:
             array = array.reshape((len(lengths), length, *field.shape))
         inner = [unused(f"{name}_{axis}") for axis in range(len(field.shape))]

@@ -1,7 +1,10 @@
 """What the ends of a stream need from the runtime that hosts them."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,33 +22,93 @@ class StreamProgress:
     ended: bool
 
 
-class Host(Protocol):
-    """Called only from the threads on which the task itself uses the stream."""
+class EndpointHost(Protocol):
+    """The runtime's services, for the task's own threads. The defaults serve a direct call."""
 
     def waiting(self) -> AbstractContextManager[None]:
-        """Wraps each block on the stream, which counts toward no timeout."""
+        """Wraps each wait on the stream, which counts toward no timeout."""
+        return nullcontext()
 
     def stopping(self) -> bool:
         """Whether the allocation is about to end."""
+        return False
 
     def saves_at_stop(self) -> None:
         """The reader will save when the allocation ends, even if starved, and needs the time."""
+        return
 
     def notify(self, text: str) -> None:
         """Show the user a notice."""
+        warnings.warn(text, stacklevel=2)
 
     def differs(self, text: str) -> None:
         """Report that a writer's samples differ from an earlier attempt's."""
+        self.notify(text)
 
     def roster(self, members: Iterable[int]) -> bytes:
-        """A token that vouches for the code and arguments of at least these members."""
+        """A token that stands for the code and arguments of at least these members."""
+        return b""
 
     def check_rosters(self, tokens: Sequence[bytes]) -> str | None:
         """Why a checkpoint with these tokens is outdated, if it is. Every reader rank asks."""
+        return None
 
     def announce(self, complete: Sequence[tuple[int, int]]) -> None:
-        """Give the (start, stop) ranges of the members that the restored ledger holds whole.
+        """Give the (start, stop) ranges of the members that the restored ledger has whole.
 
         Each reader rank does so once: when it restores, or else when it first reads, peeks or
         leaves other ranks reading.
         """
+        return
+
+
+class NoHost(EndpointHost):
+    """The host of a task that is called directly."""
+
+
+class TimedHost:
+    """A writer's view of its host, which also adds up how long the writer is blocked."""
+
+    def __init__(self, host: EndpointHost | None = None) -> None:
+        self.blocked = Stopwatch()
+        #: How this rank was first found to differ from an earlier attempt.
+        self.difference: str | None = None
+        self._host = host or NoHost()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        with self._host.waiting(), self.blocked.running():
+            yield
+
+    def differs(self, text: str) -> None:
+        self.difference = self.difference or text
+        self._host.differs(text)
+
+
+class Stopwatch:
+    """Runs while any thread is inside `running()`."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._inside = 0
+        self._since = self._earlier = 0.0
+
+    @property
+    def seconds(self) -> float:
+        """The total so far, with a wait that is still going on."""
+        with self._lock:
+            return self._earlier + (time.monotonic() - self._since if self._inside else 0.0)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._lock:
+            if not self._inside:
+                self._since = time.monotonic()
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._inside -= 1
+                if not self._inside:
+                    self._earlier += time.monotonic() - self._since

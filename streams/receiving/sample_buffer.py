@@ -24,7 +24,9 @@ _LEAST_CAPACITY = 4
 class SampleBuffer:
     """Shared by the receiving thread and the task. Hold `lock` for all but `one_by_one`."""
 
-    def __init__(self, buffer: Buffer, rank: int, most_bytes: int | None = None) -> None:
+    def __init__(
+        self, buffer: Buffer, rank: int, most_bytes: int | None = None, member_period: int = 0
+    ) -> None:
         """`most_bytes` lowers a Fifo's capacity, once the size of a sample is known."""
         self.lock = threading.Lock()
         self.ledger = Ledger()
@@ -39,7 +41,7 @@ class SampleBuffer:
         self.by_sample = False
         self.received = 0
         #: If not 0, the task sees members' numbers modulo this. The ledger has them whole.
-        self.member_period = 0
+        self.member_period = member_period
         #: Called when there may be more room.
         self.on_room: Callable[[], None] = lambda: None
         self._free: deque[int] = deque()

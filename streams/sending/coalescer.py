@@ -13,11 +13,11 @@ from ..protocol import wire
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, byte_array
 from ..protocol.digest import Digest
+from ..protocol.host import TimedHost
 from ..samples import Array, octets
 from ..schema import Schema
 from .connection import Waiting
 from .sender import Sender
-from .timed_host import TimedHost
 
 #: How long a writer without a reader waits for the controller to end it, uncharged.
 ORPHAN_PATIENCE_S = 60.0

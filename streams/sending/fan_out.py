@@ -6,14 +6,15 @@ from copy import deepcopy
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, Parts
 from ..protocol.digest import Digest
+from ..protocol.host import TimedHost
 from ..protocol.routes import Route, Turn
 from ..samples import Array
 from .coalescer import Coalescer, difference_notice
 from .sender import Sender
-from .timed_host import TimedHost
+from .sinks import Sink
 
 
-class FanOut:
+class FanOut(Sink):
     """All ranks serve the readers in one order, so none waits at one for a rank at another."""
 
     def __init__(
@@ -26,6 +27,10 @@ class FanOut:
     def begin(self, layout: BlockLayout) -> None:
         for outbox in self._outboxes:
             outbox.begin(layout)
+
+    def append(self, sample: Mapping[str, Array]) -> None:
+        for outbox in self._outboxes:
+            outbox.append(sample)
 
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
         for outbox in self._outboxes:
@@ -68,7 +73,8 @@ class FanOut:
         ]
         self._outboxes = [Coalescer(self._label, sender, self._host) for sender in self._senders]
         # A loop over a lone reader would be a twentieth of a small sample's cost.
-        self.append = self._outboxes[0].append if len(self._routes) == 1 else self._append_to_each
+        if len(self._routes) == 1:
+            self.append = self._outboxes[0].append  # type: ignore[method-assign]
 
     @property
     def digest(self) -> Digest:
@@ -82,7 +88,3 @@ class FanOut:
     def close(self) -> None:
         while self._outboxes:
             self._outboxes.pop().close()
-
-    def _append_to_each(self, sample: Mapping[str, Array]) -> None:
-        for outbox in self._outboxes:
-            outbox.append(sample)

@@ -1,7 +1,6 @@
 """Where a writer's samples go, once it has checked them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
 
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, Parts
@@ -9,63 +8,41 @@ from ..protocol.routes import Route, Turn
 from ..samples import Array, Sample
 
 
-class Sink(Protocol):
-    """Takes samples that fit the latest layout, and keeps no reference to their arrays."""
+class Sink:
+    """Takes samples that fit the latest layout, and keeps no reference to their arrays.
+
+    This base class drops them, which serves a member that no reader needs.
+    """
 
     def begin(self, layout: BlockLayout) -> None:
         """Called before the first sample of each turn, and whenever blocks move."""
 
-    def append(self, sample: Mapping[str, Array]) -> None: ...
+    def append(self, sample: Mapping[str, Array]) -> None:
+        """Take one sample."""
 
-    def extend(self, samples: Mapping[str, Array], count: int) -> None: ...
+    def extend(self, samples: Mapping[str, Array], count: int) -> None:
+        """Take `count` samples, which are stacked on a first axis."""
 
     def position(self) -> Part:
-        """Whatever it takes, besides the next sample's "index", to go on from there."""
+        """What a checkpoint needs, besides the next sample's "index", to go on from here."""
+        return {}
 
     def obstacle(self, parts: Parts) -> str | None:
-        """Why the samples before these ranks' parts, of which there are some, cannot be skipped."""
+        """Why the samples that were put before this checkpoint cannot be skipped, if so."""
+        return None
 
-    def resume(self, parts: Parts) -> None: ...
+    def resume(self, parts: Parts) -> None:
+        """Go on from a checkpoint that has no obstacle."""
 
     def step_aside(self) -> tuple[Sequence[Route], int] | None:
-        """Where a program may write instead, and the seed of its digests.
-
-        None if its samples must come to this sink.
-        """
+        """Where a program may write instead, and its digests' seed. None asks for a relay."""
+        return [], 0
 
     def step_in(self, ended: Turn, index: int) -> None:
         """Go on from `index`, after a program that wrote to the routes."""
 
 
-class Discard:
-    """A sink that drops everything."""
-
-    def begin(self, layout: BlockLayout) -> None:
-        pass
-
-    def append(self, sample: Mapping[str, Array]) -> None:
-        pass
-
-    def extend(self, samples: Mapping[str, Array], count: int) -> None:
-        pass
-
-    def position(self) -> Part:
-        return {}
-
-    def obstacle(self, parts: Parts) -> str | None:
-        return None
-
-    def resume(self, parts: Parts) -> None:
-        pass
-
-    def step_aside(self) -> tuple[Sequence[Route], int] | None:
-        return [], 0
-
-    def step_in(self, ended: Turn, index: int) -> None:
-        pass
-
-
-class Collector(Discard):
+class Collector(Sink):
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self._index, self._width = 0, 1

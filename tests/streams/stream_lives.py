@@ -17,7 +17,7 @@ import stream_rig
 from stream_rig import LARGE, SMALL, check, identities
 
 from ranktide.streams import Fifo, Firo, Reservoir
-from ranktide.streams.endpoints import StreamProgress
+from ranktide.streams.protocol.host import StreamProgress
 
 COUNTS = [30, 1, 0, 45, 12, 12, 12, 50, 7, 31]
 LIVES = 3

@@ -16,7 +16,7 @@ from mpi4py import MPI
 from stream_rig import LARGE, SMALL, Host, check, identities, open_writer, put_range, run_member
 
 from ranktide.streams import Fifo, Firo, Reservoir, StreamError
-from ranktide.streams.endpoints import StreamProgress
+from ranktide.streams.protocol.host import StreamProgress
 from ranktide.streams.receiving.restored_ledger import RestoredLedger
 from ranktide.streams.receiving.sample_buffer import SampleBuffer
 

@@ -8,17 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from ranktide.streams.atomic.holder import Holder
 from ranktide.streams.blocks import Block
-from ranktide.streams.endpoints import (
-    Holder,
-    Route,
-    StreamProgress,
-    WriterRanks,
-    reading,
-    writing,
-    writing_to,
-)
+from ranktide.streams.endpoints import reading, writing, writing_to
+from ranktide.streams.protocol.host import StreamProgress
+from ranktide.streams.protocol.routes import Route
 from ranktide.streams.protocol.wire import Address
+from ranktide.streams.sending.writer_ranks import WriterRanks
 
 SECRET = bytes(range(32))
 SMALL, LARGE = 4, 32_768  # float32 values: one size is coalesced, the other goes straight through

@@ -29,10 +29,11 @@ from stream_rig import (
 
 from ranktide.streams import Block, Fifo, Firo, StreamError, Writer
 from ranktide.streams.blocks import Box, check_cover
-from ranktide.streams.endpoints import Route, writing_to
+from ranktide.streams.endpoints import writing_to
 from ranktide.streams.protocol import wire
 from ranktide.streams.protocol.block_layout import BlockLayout
 from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.protocol.routes import Route
 from ranktide.streams.receiving import member_session
 from ranktide.streams.schema import Schema
 from ranktide.streams.sending.sender import Sender

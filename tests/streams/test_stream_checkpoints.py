@@ -32,7 +32,8 @@ from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.receiving.ledger import Ledger
 from ranktide.streams.receiving.restored_ledger import RestoredLedger
 from ranktide.streams.sending import coalescer
-from ranktide.streams.sending.sinks import Discard
+from ranktide.streams.sending.sinks import Sink
+from ranktide.streams.sending.writer_state import WriterState
 
 from support import mpi_run, wait_until
 
@@ -375,7 +376,7 @@ def test_ends_that_need_no_run():
     parts = [collecting.checkpoint_part()]
     assert "does not have the 3 samples" in Writer.collect().accepts_parts(parts)
 
-    dropping = Writer(Discard())
+    dropping = Writer(WriterState(Sink()))
     dropping.restore_parts(parts)
     dropping.put(t=4)
     parts = [dropping.checkpoint_part()]

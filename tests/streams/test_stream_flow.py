@@ -23,9 +23,10 @@ from stream_rig import (
 )
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
-from ranktide.streams.endpoints import StreamProgress
+from ranktide.streams.protocol.host import StreamProgress
 from ranktide.streams.schema import DTYPES
-from ranktide.streams.sending.sinks import Discard
+from ranktide.streams.sending.sinks import Sink
+from ranktide.streams.sending.writer_state import WriterState
 
 from support import wait_until
 
@@ -255,12 +256,12 @@ def test_only_rank_0_puts_and_only_during_its_task():
 
 
 def test_a_discarding_writer_refuses_what_a_real_one_would():
-    out = Writer(Discard())
+    out = Writer(WriterState(Sink()))
     out.put_many(t=[0, 1])
     with pytest.raises(StreamError, match="'t' is float64"):
         out.put(t=0.5)
     with pytest.raises(StreamError, match="rank 0"):
-        Writer(Discard(), rank=1, size=2).put(t=0)
+        Writer(WriterState(Sink(), rank=1, size=2)).put(t=0)
 
 
 def test_a_crowd_of_members_outnumbers_the_room_and_the_handshakes():

@@ -82,7 +82,7 @@ def test_a_reservoir_is_refused_and_no_samples_give_nothing(run):
 
 def killed_statistics(samples, save_every, log):
     """On the first attempt, the ranks die a few steps after their second save, if any."""
-    ctx, drain = context(), samples._drain
+    ctx, drain = context(), samples._batcher.drain
 
     def fatal(most_bytes):
         for step, batch in enumerate(drain(most_bytes)):
@@ -92,7 +92,7 @@ def killed_statistics(samples, save_every, log):
                 os.kill(os.getpid(), signal.SIGKILL)
             yield batch
 
-    samples._drain = fatal
+    samples._batcher.drain = fatal
     return statistics(samples, save_every=save_every), ctx.checkpoints.step
 
 

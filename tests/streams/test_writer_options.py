@@ -27,8 +27,9 @@ from stream_rig import (
 
 from ranktide.streams import Block, Fifo, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
+from ranktide.streams.protocol.host import TimedHost
 from ranktide.streams.sending.fan_out import FanOut
-from ranktide.streams.sending.timed_host import TimedHost
+from ranktide.streams.sending.writer_state import WriterState
 
 
 def member_0(count):
@@ -56,7 +57,7 @@ def test_an_atomic_member_sends_all_or_nothing(ending, width, tmp_path):
     def work(out, rank):
         put_range(out, 0, range(5), width)
         out.put_many(t=np.arange(5, 9), u=[field(0, n, width) for n in range(5, 9)])
-        assert out._activity() == 9
+        assert out._state.activity() == 9
         assert not rig.reader._store.ledger.entries
         if ending == "raise":
             raise ZeroDivisionError
@@ -162,7 +163,9 @@ def program(turn, count, width=SMALL):
     """Does what a C program does with its turn."""
     with closing(FanOut("The program", turn.routes, 0, 1, TimedHost())) as sink:
         sink.begin_turn(turn.number, turn.first_index, Digest(turn.seed))
-        put_range(Writer(sink), 0, range(turn.first_index, turn.first_index + count), width)
+        put_range(
+            Writer(WriterState(sink)), 0, range(turn.first_index, turn.first_index + count), width
+        )
         sink.finish(last=False)
     turn.report(turn.first_index + count, [sink.digest.value])
 
@@ -170,16 +173,16 @@ def program(turn, count, width=SMALL):
 def take_turns(out, rank=0):
     put_range(out, 0, range(3))
     for count in 40, 0, 5:
-        with out._lend() as turn:
+        with out._state.lend() as turn:
             with pytest.raises(StreamError, match="A program is writing"):
                 put_range(out, 0, [0])
             program(turn, count)
-    with out._lend():
+    with out._state.lend():
         pass  # a program that never opens the stream
     put_range(out, 0, range(48, 50))
-    with out._lend() as turn:
+    with out._state.lend() as turn:
         program(turn, 10)
-    assert out._activity() == 60
+    assert out._state.activity() == 60
 
 
 @pytest.mark.parametrize("atomic", [False, True])
@@ -203,7 +206,10 @@ def test_programs_and_python_number_their_samples_on(atomic, tmp_path):
 def test_programs_write_to_collecting_and_discarding_writers():
     take_turns(out := Writer.collect())
     assert [check(0, sample.index, sample) for sample in out.samples] == member_0(60)
-    with pytest.raises(StreamError, match=r"'u' is float32 of shape \(5,\)"), out._lend() as turn:
+    with (
+        pytest.raises(StreamError, match=r"'u' is float32 of shape \(5,\)"),
+        out._state.lend() as turn,
+    ):
         program(turn, 1, width=5)
     assert run_ranks(1, [], take_turns) == [None]
 
@@ -211,7 +217,7 @@ def test_programs_write_to_collecting_and_discarding_writers():
 @pytest.mark.parametrize("atomic", [False, True])
 def test_a_program_that_does_not_close_fails_its_member(atomic, tmp_path):
     def work(out, rank):
-        with out._lend() as turn:
+        with out._state.lend() as turn:
             program(turn, 2)
             turn.spoil("It did not close.")
 

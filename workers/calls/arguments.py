@@ -12,7 +12,7 @@ from ..protocol import messages as p
 from .stream_host import StreamHost
 
 if TYPE_CHECKING:
-    from ranktide.streams.endpoints import Holder
+    from ranktide.streams.atomic.holder import Holder
 
     from ..rank.runtime import RankRuntime
 
@@ -40,6 +40,8 @@ class Binder(ExitStack):
         self._bindings = call.bindings
         self._blobs = blobs
         self._resolved: dict[tuple[str, int | str], Any] = {}
+        self.gauges: dict[tuple[str, str], Any] = {}
+        """What lies behind each stream end, from which another thread can read its progress."""
         self._outermost = self.enter_context(ExitStack())
         self._holder: Holder | None = None
         # Writers end after readers, which a rank may need in order to reach its own end.
@@ -74,8 +76,12 @@ class Binder(ExitStack):
         return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
 
     def _open_writer(self, name: str) -> Any:
-        from ranktide.streams.endpoints import Holder, Route, WriterRanks, label_of, writing_to
+        from ranktide.streams.atomic.holder import Holder
+        from ranktide.streams.endpoints import label_of, writing_to
         from ranktide.streams.protocol.labels import width_of
+        from ranktide.streams.protocol.routes import Route
+        from ranktide.streams.sending.writer_ranks import WriterRanks
+        from ranktide.streams.writer import state_of
 
         seat, bindings = self._seat, self._bindings
         binding = bindings.writers[name]
@@ -96,13 +102,15 @@ class Binder(ExitStack):
             holder=self._holder if binding.atomic else None,
         )
         writer, stop = self._writers.enter_context(end)
+        self.gauges["writer", name] = state = state_of(writer)
         if binding.batched:
-            writer._take_batch(width_of(binding.member))
+            state.take_batch(width_of(binding.member))
         self._stops.append(stop)
         return writer
 
     def _open_reader(self, name: str) -> Any:
         from ranktide.streams.endpoints import reading
+        from ranktide.streams.reader import batcher_of
 
         seat, readers = self._seat, self._bindings.readers
         host = StreamHost(seat, self._call.ticket, name, list(readers).index(name))
@@ -119,5 +127,6 @@ class Binder(ExitStack):
             most_bytes=readers[name].most_bytes,
         )
         reader, address = self.enter_context(end)
+        self.gauges["reader", name] = batcher_of(reader)
         host.listen_at(address)
         return reader

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, cast
 
 import msgspec
 
-from ranktide.streams.protocol.host import StreamProgress
+from ranktide.streams.protocol.host import Stopwatch, StreamProgress
 from ranktide.streams.protocol.labels import first_of
-from ranktide.streams.protocol.stopwatch import Stopwatch
 
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm

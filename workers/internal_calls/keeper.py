@@ -11,8 +11,7 @@ from ranktide.streams.buffers import Fifo
 from ranktide.streams.checks.finite_option import Finite
 from ranktide.streams.datasets.catalogue import SHARDS, Kept
 from ranktide.streams.datasets.files import writing_to
-from ranktide.streams.datasets.finite_note import write_finite
-from ranktide.streams.datasets.settings import Keep
+from ranktide.streams.datasets.settings import Keep, write_finite
 from ranktide.streams.datasets.writing import folder as folders
 from ranktide.streams.datasets.writing.shard_writer import SHARD_BYTES, ShardWriter
 from ranktide.streams.receiving.array_pool import ArrayPool

@@ -1,41 +1,31 @@
 """The call that sends members from disk to a stream's reader."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from ranktide.streams.checks.finite import REMEDY, BadValue, first_bad_value
 from ranktide.streams.checks.finite_option import Finite, fields_to_check
 from ranktide.streams.datasets.catalogue import Kept
-from ranktide.streams.datasets.dataset import Dataset
-from ranktide.streams.datasets.writing.folder import read_member
+from ranktide.streams.datasets.dataset import Dataset, catalogue_of
+from ranktide.streams.datasets.reading import read_member
 from ranktide.streams.endpoints import writing
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol.labels import first_of, identify, label_for, width_of
-from ranktide.streams.samples import Array
 
 from ..calls.stream_host import StreamHost, current_seat
 from ..protocol import stream_messages as sm
 
 
-class _Shelved(NamedTuple):
-    """Some members of a dataset that may still be growing."""
-
-    folder: Path
-    members: dict[int, Kept]
-
-    def _pieces(self, first: int, width: int) -> Iterator[dict[str, Array]]:
-        return read_member(self.folder, self.members[first])
-
-
 @lru_cache(1)  # so that a dataset reads its catalogue once for all the calls of a replay
-def _unpickle(source: bytes) -> Dataset | _Shelved:
+def _unpickle(source: bytes) -> tuple[Path, Callable[[int, int], Kept | None]]:
+    """The folder, and a function that finds a member there from its number and width."""
     if isinstance(found := pickle.loads(source), Dataset):
-        return found
+        return found.path, catalogue_of(found).find
     folder, rows = found
-    return _Shelved(folder, {row.member: Kept(*row) for row in rows})
+    members = {row.member: Kept(*row) for row in rows}
+    return folder, lambda first, width: members[first]
 
 
 def load(
@@ -45,7 +35,7 @@ def load(
     seat = current_seat()
     assert seat.call is not None
     host = StreamHost(seat, seat.call.ticket, stream, 0)
-    members = _unpickle(source)
+    folder, find = _unpickle(source)
     for to in destinations:
         with writing(
             stream,
@@ -58,7 +48,9 @@ def load(
         ) as out:
             first, width = first_of(to.member), width_of(to.member)
             first, place = first % period if period else first, 0
-            for piece in members._pieces(first, width):
+            kept = find(first, width)
+            assert kept, "the controller names only members that the dataset has"
+            for piece in read_member(folder, kept):
                 if bad := first_bad_value(piece, fields_to_check(finite, piece)):
                     member, index = identify(label_for(first, width), place + bad.place[0])
                     raise _not_finite(bad, member, index, is_replay=bool(period))

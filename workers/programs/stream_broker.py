@@ -15,7 +15,7 @@ from pathlib import Path
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol import wire
 from ranktide.streams.sending import coalescer
-from ranktide.streams.writer import Writer
+from ranktide.streams.writer import Writer, state_of
 
 from .listener import Kind, ProgramConnection, ProgramListener
 from .writer_handoff import WriterHandoff, counted
@@ -131,7 +131,7 @@ class ProgramStreams(ExitStack):
             self._fail(refusal)
             return
         if name not in self._loans:
-            turn = self.enter_context(self._writers[name]._lend())
+            turn = self.enter_context(state_of(self._writers[name]).lend())
             self._loans[name] = WriterHandoff(name, turn, ranks)
             self.callback(lambda: self._loans[name].settle(self._failure))
         loan = self._loans[name]

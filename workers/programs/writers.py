@@ -33,10 +33,12 @@ def offering(
 
 def fail_if_left_empty(name: str, writer: "Writer") -> None:
     """A solver that has lost its ticket takes itself to be outside Ranktide, and says nothing."""
+    from ranktide.streams.writer import state_of
+
     from ..calls import arguments
 
     def check() -> None:
-        if not writer._activity() and not writer._turn:
+        if not state_of(writer).index and not state_of(writer).turn:
             raise StreamError(
                 f"This member of stream {name!r} ran a program, but nothing opened the stream or "
                 "put a sample. If the program calls ranktide_open, start it with "

@@ -19,11 +19,11 @@ class BufferReports:
         if now < self._due or (binder := arguments.current) is None:
             return
         try:
-            ends = binder.stream_ends()
+            ends = dict(binder.gauges)
         except RuntimeError:  # the task is opening another end
             return
         fills = [
-            sm.Filled(ticket, name, rank, *end._gauge())
+            sm.Filled(ticket, name, rank, *end.gauge())
             for (kind, name), end in ends.items()
             if kind == "reader"
         ]

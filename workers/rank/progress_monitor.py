@@ -78,7 +78,7 @@ class ProgressMonitor:
 def _stream_activity() -> list[int]:
     with suppress(RuntimeError):  # the task is opening another end
         if binder := arguments.current:
-            return [end._activity() for end in binder.stream_ends().values()]
+            return [end.activity() for end in binder.gauges.values()]
     return []
 
 

@@ -29,10 +29,7 @@ from ..catalogue import (
 )
 from ..errors import DatasetDamaged
 from ..files import unique_name, writing_to
-from ..reading import read_member
 from .virtual_file import write_virtual_file
-
-__all__ = ["Kept", "Survey", "finish", "read_member", "reopen", "set_aside", "survey"]
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,9 @@ import pytest
 from dataset_rig import add, make, ramp, ramps, write
 
 from ranktide.streams import DatasetUnwritable, Keep, StreamError, open_dataset
+from ranktide.streams.datasets.reading import read_member
 from ranktide.streams.datasets.writing import virtual_file
-from ranktide.streams.datasets.writing.folder import finish, read_member, reopen, set_aside, survey
+from ranktide.streams.datasets.writing.folder import finish, reopen, set_aside, survey
 from ranktide.streams.datasets.writing.shard_writer import ShardWriter
 from ranktide.streams.samples import Batch, concatenate
 

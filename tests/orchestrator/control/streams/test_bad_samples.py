@@ -119,7 +119,7 @@ def test_a_replay_checks_what_its_stream_did(run):
 
 def capacity_of(samples):
     samples.peek(1)
-    return samples._gauge()[3]
+    return samples._batcher.gauge()[3]
 
 
 def test_only_the_default_buffer_is_capped_in_bytes(run, monkeypatch):

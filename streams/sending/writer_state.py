@@ -1,0 +1,196 @@
+"""What lies behind a `Writer`: the checks of each sample, and lending it to a program."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from ..blocks import Block, Box
+from ..checks.finite import QuickTest, first_bad_value, quick_test, refusal_of
+from ..checks.finite_option import Finite, fields_to_check
+from ..checks.values import as_array
+from ..errors import StreamError
+from ..protocol.block_layout import BlockLayout, check_together
+from ..protocol.host import TimedHost
+from ..protocol.routes import Turn
+from ..samples import Array, Batch
+from ..schema import Field, Schema
+from .relay import relaying
+from .sinks import Collector, Sink
+
+
+class WriterState:
+    """The runtime uses it directly, and the task through its `Writer`."""
+
+    def __init__(
+        self,
+        sink: Sink,
+        *,
+        rank: int = 0,
+        size: int = 1,
+        finite: Finite = False,
+        host: TimedHost | None = None,
+        bind: str = "127.0.0.1",
+    ) -> None:
+        self.sink = sink
+        self._rank, self._size, self._finite = rank, size, finite
+        self.host, self._bind = host or TimedHost(), bind
+        self.index = self.turn = 0
+        self.width = 0  # the items of its task's batch, if it has one
+        self.schema: Schema | None = None
+        # The layout that the sink was last given in this turn.
+        self._layout: BlockLayout | None = None
+        # The dtypes, shapes and tests of values that `put` lets through with no further check.
+        self.usual: dict[str, tuple[Any, Any, QuickTest | None]] = {}
+        self.refusal: str | None = None
+        self.lock = threading.Lock()
+
+    def put_rows(self, fields: Mapping[str, Any]) -> None:
+        arrays = self.own_arrays(fields)
+        rows = {name: len(array) if array.ndim else "none" for name, array in arrays.items()}
+        count = next(iter(rows.values()), "none")
+        if isinstance(count, str) or any(other != count for other in rows.values()):
+            found = ", ".join(f"{name!r} has {size}" for name, size in rows.items())
+            raise StreamError(
+                f"put_many needs named fields with the same number of rows, one for each sample, "
+                f"but {found or 'got no fields'}."
+            )
+        if self.width and count != self.width:
+            raise StreamError(
+                f"put_many got {count:,} row(s), but this batch has {self.width:,} item(s). In a "
+                "task with batch=, each call gives one sample of every item, in their order; call "
+                "it again for their next samples."
+            )
+        if count:
+            with self.lock:
+                self.check_open()
+                self.sink.extend(self.admit(fields, arrays, leading_axes=1), count)
+                self.index += count
+
+    def note_missed(self, fields: Mapping[str, Any], error: Exception) -> None:
+        """Were this rank to go on, its next blocks would join the others' of the missed sample."""
+        splits = self._size > 1 and any(isinstance(value, Block) for value in fields.values())
+        if splits and not self.refusal:
+            self.refuse(
+                f"Rank {self._rank} failed to put its blocks of sample {self.index}, so it is out "
+                f"of step with the other ranks and can put no more. {error}"
+            )
+
+    def take_batch(self, width: int) -> None:
+        """From now on, each `put_many` must have a row for each of that many members."""
+        self.width = width
+        if isinstance(self.sink, Collector):
+            self.sink.take_batch(width or 1)
+
+    @contextmanager
+    def lend(self) -> Iterator[Turn]:
+        """Let a program write the next samples. Tell the turn how it went before leaving."""
+        with self.lock:
+            self.check_open()
+            # A batch takes no program's samples, and the relay stops them short of the reader.
+            direct = None if self.width else self.sink.step_aside()
+            self.refuse("A program is writing to this stream; wait until it has ended.")
+            self._layout = None
+            self.turn += 2
+        routes, seed = direct or ([], 0)
+        turn = Turn(routes, self.turn - 1, self.index, seed, self._finite, self.host.waiting)
+        try:
+            with ExitStack() as stack:
+                if direct is None:
+                    relay = relaying(self._bind, self.schema, self._take_relayed)
+                    turn.routes = [stack.enter_context(relay)]
+                try:
+                    yield turn
+                except BaseException as error:
+                    if turn.next_index is None:
+                        turn.spoil(turn.failure or f"A program was cut off by {error!r}.")
+                    # The relay's own failure must not be lost behind this one.
+                    stack.close()
+                    raise
+        except StreamError as error:
+            turn.spoil(str(error))
+            raise
+        finally:
+            with self.lock:
+                self.refusal = turn.failure
+                if direct is not None:
+                    self.index = self.index if turn.next_index is None else turn.next_index
+                    self.sink.step_in(turn, self.index)
+
+    def _take_relayed(self, batch: Batch) -> None:
+        if self.width:
+            raise StreamError(
+                "A program cannot write to the stream of a task with batch=. Read its output in "
+                "the task and use put_many, or leave out batch=."
+            )
+        with self.lock:
+            count = len(batch.index)
+            self.sink.extend(self.admit(batch, dict(batch), leading_axes=1), count)
+            self.index += count
+            self.usual = {}
+
+    def activity(self) -> int:
+        """A number that changes with each put. Any thread may ask."""
+        return self.index
+
+    def refuse(self, reason: str) -> None:
+        self.refusal, self.usual = reason, {}
+
+    def check_open(self) -> None:
+        if self.refusal:
+            raise StreamError(self.refusal)
+
+    def own_arrays(self, fields: Mapping[str, Any]) -> dict[str, Array]:
+        """The values that this rank sends."""
+        arrays = {
+            name: as_array(name, value.value if isinstance(value, Block) else value)
+            for name, value in fields.items()
+            if self._rank == 0 or isinstance(value, Block)
+        }
+        if self._rank and not arrays:
+            raise StreamError(
+                f"Only rank 0 of a member puts whole samples, and this is rank {self._rank}. Put "
+                "from rank 0 alone, or on every rank with Block(part, offset=..., shape=...)."
+            )
+        return arrays
+
+    def admit(
+        self, fields: Mapping[str, Any], arrays: dict[str, Array], leading_axes: int
+    ) -> dict[str, Array]:
+        layout = _layout_of(fields, arrays, leading_axes)
+        schema, last = layout.schema, self._layout
+        if self._size == 1 and layout.boxes:
+            check_together({0: layout})
+            layout = BlockLayout(schema)
+        if self.schema and (odd := self.schema.difference(schema, "this writer's first sample")):
+            raise StreamError(odd)
+        if last and (changed := last.boxes.keys() ^ layout.boxes.keys()):
+            raise StreamError(
+                f"Field {min(changed)!r} is a Block in some samples and whole in others; keep to "
+                "the form that it had in the first."
+            )
+        checked = fields_to_check(self._finite, arrays, whole=self._rank == 0)
+        if bad := first_bad_value(arrays, checked):
+            box = layout.boxes.get(bad.field)
+            raise refusal_of(bad, box, self.index, leading_axes, self.width)
+        if last is None or last.boxes != layout.boxes:
+            self.sink.begin(layout)
+            self._layout, self.schema = layout, self.schema or schema
+        if not (self.usual or layout.boxes):
+            self.usual = {
+                name: (field.dtype, field.shape, quick_test(field) if name in checked else None)
+                for name, field in schema.fields.items()
+            }
+        return arrays
+
+
+def _layout_of(
+    fields: Mapping[str, Any], arrays: Mapping[str, Array], leading_axes: int
+) -> BlockLayout:
+    described, boxes = [], {}
+    for name, array in arrays.items():
+        shape = array.shape[leading_axes:]
+        if isinstance(block := fields[name], Block):
+            boxes[name], shape = Box(block.offset, shape), block.shape
+        described.append(Field(name, array.dtype, shape))
+    return BlockLayout(Schema(described), boxes)
