@@ -33,8 +33,7 @@ from ..task import Task, _Unwrapped
 from ..workflow_state.environment import EnvironmentChanges
 from ..workflow_state.library_settings import NO_SETTINGS, LibrarySettings
 from ..workflow_state.modules.module_globals import GlobalsUsed, pack_globals
-from ..workflow_state.script_globals import script_functions, written_globals
-from ..workflow_state.task_state import TaskState
+from ..workflow_state.task_state import TaskState, script_code, written_in_script
 
 MOST_CACHED = 512
 Cached = TypeVar("Cached")
@@ -176,12 +175,11 @@ class Definitions:
         function = _Unwrapped(task.function)
         called = BatchFunction(task.name, function) if task._batch else function
         what = f"The task {task.name}, or a global that it uses,"
-        of_script = script_functions(own)
-        written = written_globals(of_script)
+        of_script = script_code(own)
         shipped = shipping.TaskCode(
             name=task.name,
-            function=dump((called, of_script[0] if written else None), what),
-            script_globals=dump(written, what) if written else b"",
+            function=dump((called, of_script), what),
+            written_names=written_in_script(),
             sources=self._sources_blob.id,
             search_path=[os.fsencode(os.path.abspath(folder)) for folder in sys.path],
             script_lines=_script_lines(of_script),
@@ -229,9 +227,9 @@ def _torch_dtype() -> str:
     return "" if name == "float32" else name
 
 
-def _script_lines(functions: list[FunctionType]) -> bytes:
+def _script_lines(code: list[Any]) -> bytes:
     """For tracebacks: a notebook's cells, and Slurm's copy of a script, are on no worker's disk."""
-    files = {function.__code__.co_filename for function in functions}
+    files = {one.__code__.co_filename for one in code if isinstance(one, FunctionType)}
     return pickle.dumps({file: linecache.getlines(file) for file in files})
 
 

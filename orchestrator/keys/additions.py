@@ -19,12 +19,16 @@ class KeyAddition(NamedTuple):
 KeyAdditions = dict[str, KeyAddition]
 """By a name that a person would know, such as "mpmath's precision"."""
 
+SET_FIELDS = "which fields of a pydantic model were set"
+READS_SET_FIELDS = "whether its code asks which fields were set"
+"""Equal models may differ in `SET_FIELDS`, so that counts only together with this."""
+
 
 def digest_additions(additions: KeyAdditions) -> bytes:
     """Empty if there are none, which leaves a key as format 1 made it."""
-    if not additions:
-        return b""
-    return xxh3_128_digest(encode(sorted(addition.digest for addition in additions.values())))
+    ignored = READS_SET_FIELDS if READS_SET_FIELDS in additions else SET_FIELDS
+    digests = sorted(addition.digest for label, addition in additions.items() if label != ignored)
+    return xxh3_128_digest(encode(digests)) if digests else b""
 
 
 def merge_additions(*sources: KeyAdditions) -> KeyAdditions:

@@ -13,6 +13,8 @@ class Analysis(NamedTuple):
     digest: bytes
     lookups: tuple[tuple[str, ...], ...]  # a global's name, and the attributes taken from it
     imports: tuple[tuple[str, tuple[str, ...], int], ...]  # module, names and level
+    names: frozenset[str]  # of the globals and attributes that it or its inner functions use
+    keywords: frozenset[str]  # of the arguments that it passes by name
 
 
 @lru_cache(maxsize=4096)
@@ -31,7 +33,10 @@ def analyse(code: CodeType) -> Analysis:
                 level, names = (earlier.argval for earlier in steps[position - 2 : position])
                 imports.append((step.argval, names or (), level))
     digest = Walker().digest(tuple(_essence(part) for part in nested(code)))
-    return Analysis(digest, tuple(lookups), tuple(imports))
+    names = frozenset(name for part in nested(code) for name in part.co_names)
+    tuples = (one for part in nested(code) for one in part.co_consts if type(one) is tuple)
+    keywords = frozenset(word for words in tuples for word in words if type(word) is str)
+    return Analysis(digest, tuple(lookups), tuple(imports), names, keywords)
 
 
 def _essence(code: CodeType) -> tuple[Any, ...]:

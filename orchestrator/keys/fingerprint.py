@@ -1,7 +1,7 @@
 """A digest of a function or class, and of all the user's code and globals that it refers to."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from pathlib import Path
 from types import CellType, FunctionType, ModuleType
@@ -13,7 +13,7 @@ from ranktide.common.stored.names import stored_code, stored_name
 
 from ..randomness.random_use import RandomUse
 from .adapters import generated
-from .additions import KeyAddition, KeyAdditions, merge_additions
+from .additions import READS_SET_FIELDS, KeyAddition, KeyAdditions, merge_additions
 from .bytecode import analyse
 from .module_settings import settings_in
 from .user_modules import file_digest, imported_names, imports_in, is_users, module_file
@@ -21,6 +21,7 @@ from .value_digest import Walker, qualname_of
 
 _UNSET = object()
 _IMPORTERS = {"import_module", "__import__", "spec_from_file_location", "run_path", "run_module"}
+_READERS_OF_SET_FIELDS = ("exclude_unset", "model_fields_set", "__pydantic_fields_set__")
 _CLASS_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__slotnames__", "__firstlineno__"),
     *("__static_attributes__", "__annotations__", "__annotate_func__", "__annotations_cache__"),
@@ -48,7 +49,7 @@ class Fingerprint:
         self.rng_use = RandomUse()
         self._own_package = own_package
         self._as_format_1 = as_format_1
-        self._code: list[Any] = []
+        self.code: list[Any] = []
         self._followed = 0
         # What keys of format 1 left out. It is walked last, since code is numbered as it is met.
         self._later: list[tuple[str, Callable[[], None]]] = []
@@ -87,8 +88,8 @@ class Fingerprint:
 
     def _follow_code(self) -> bytes:
         """Look into the code that is yet to be, and digest all that was added since last time."""
-        while self._followed < len(self._code):
-            code = self._code[self._followed]
+        while self._followed < len(self.code):
+            code = self.code[self._followed]
             self._followed += 1
             if isinstance(code, FunctionType):
                 self._add_function(code)
@@ -130,8 +131,8 @@ class Fingerprint:
     def _meet(self, found: list[Any]) -> None:
         for code in found:
             if id(code) not in self._positions:
-                self._positions[id(code)] = len(self._code)
-                self._code.append(code)
+                self._positions[id(code)] = len(self.code)
+                self.code.append(code)
             self._digests.append(self._positions[id(code)].to_bytes(4))
 
     def _add_binding(self, label: str, look_up: Callable[[], Any]) -> bool:
@@ -172,6 +173,7 @@ class Fingerprint:
         self._bindings.append((partial(getattr, function, "__code__"), code))
         analysis = analyse(code)
         self._add(label, analysis.digest)
+        self._note_words(analysis.names | analysis.keywords)
         for chain in analysis.lookups:
             self._add_global(function.__globals__, chain)
             if chain[0] in ("globals", "eval", "exec") and module:
@@ -182,6 +184,10 @@ class Fingerprint:
         for statement in analysis.imports:
             for name in imported_names(*statement, package):
                 self._add_module(name)
+
+    def _note_words(self, words: Container[str]) -> None:
+        if any(word in words for word in _READERS_OF_SET_FIELDS):
+            self.additions = self.additions | {READS_SET_FIELDS: KeyAddition(b"", False)}
 
     def _add_written_code(self, label: str, function: FunctionType) -> None:
         analysis = analyse(function.__code__)
@@ -257,9 +263,10 @@ class Fingerprint:
             self.whole_modules[name] = path
             self._add(f"the module {name}", file_digest(path))
             self._bindings.append((partial(_spec_if_reloaded, name, _spec(name)), None))
-            if name in sys.modules and path.endswith(".py"):
-                for setting in settings_in(Path(path).read_bytes()):
-                    self._add_global(vars(sys.modules[name]), (setting.partition(".")[0],))
+            source = Path(path).read_bytes() if path.endswith(".py") else b""
+            self._note_words(source.decode(errors="replace"))
+            for setting in settings_in(source) if name in sys.modules else ():
+                self._add_global(vars(sys.modules[name]), (setting.partition(".")[0],))
             for imported in imports_in(name, path):
                 self._add_module(imported)
 

@@ -17,7 +17,7 @@ def libraries_named(fingerprint: Fingerprint) -> frozenset[str]:
 
 
 def modules_named(fingerprint: Fingerprint) -> Iterator[str]:
-    for code in fingerprint._code:
+    for code in fingerprint.code:
         yield code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
     for function in fingerprint.functions:
         analysis = analyse(function.__code__)

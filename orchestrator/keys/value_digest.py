@@ -11,6 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from ranktide.common.loaded_types import is_a
 from ranktide.common.stored.names import Name, stored_name
 from ranktide.workers.calls.randomness import library_of_global
 
@@ -19,7 +20,7 @@ from .adapters.arrays import describe_tensor, digest_elements, is_array
 from .adapters.generated import has_fixed_hash
 from .adapters.options import options_of, wrapped_by_library
 from .adapters.pickle_recipes import description_of, lasting_parts, recipe_of
-from .additions import KeyAddition, KeyAdditions, digest_additions, merge_additions
+from .additions import SET_FIELDS, KeyAddition, KeyAdditions, digest_additions, merge_additions
 from .user_modules import file_digest, is_users
 
 _SCALARS = frozenset({type(None), bool, int, float, complex})
@@ -212,6 +213,9 @@ class Walker:
         if isinstance(recipe, str):
             self._add_options(value)
             return ("named", kind, recipe)
+        if not self._as_format_1 and is_a(value, "pydantic.main", "BaseModel"):
+            fields = " ".join(sorted(getattr(value, "model_fields_set", ())))
+            self._add(SET_FIELDS, xxh3_128_digest(fields.encode(errors="surrogatepass")))
         return lasting_parts(value, recipe, self._as_format_1, _describe_whole)
 
     def _add_options(self, value: Any) -> None:
@@ -226,8 +230,10 @@ class Walker:
             self._walk(options)
             return
         name = getattr(value, "__name__", None) or f"a {type(value).__name__}"
-        addition = KeyAddition(self._options.digest(options), alters_results=False)
-        self.additions = merge_additions(self.additions, {f"the options of {name}": addition})
+        self._add(f"the options of {name}", self._options.digest(options))
+
+    def _add(self, label: str, digest: bytes) -> None:
+        self.additions = merge_additions(self.additions, {label: KeyAddition(digest, False)})
 
     def _in_order(self, items: Set[Any]) -> Iterable[Any]:
         """Code, futures and cycles are numbered as they are met, and a set's order varies."""

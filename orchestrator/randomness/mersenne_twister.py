@@ -99,6 +99,10 @@ class Origin:
         self._last = block >> 32, self._search(block)  # a first word cannot be recovered
         return self._last[1]
 
+    def note(self, block: int, is_seeded: bool) -> None:
+        """The generator has just got this state, from a seed or else from the system's entropy."""
+        self._last = block >> 32, block >> 32 if is_seeded else None
+
     def _search(self, block: int) -> int | None:
         known, known_origin = self._last
         start, undrawn = block >> 32, block & _MASK == 0x80000000

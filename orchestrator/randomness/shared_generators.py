@@ -1,11 +1,12 @@
 """Refuses a generator of which several calls would each get a copy, and so the same numbers."""
 
-import pickle
 import re
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+from ranktide.common.stored import pickles
 
 from ..keys.fingerprint import Fingerprint
 from ..keys.value_digest import Walker
@@ -77,7 +78,7 @@ def _examine(producer: str, data: bytes) -> _Result:
     rng_use = RandomUse()
     if any(text in data for text in _IN_PICKLES):  # most results need not be loaded
         try:
-            walker, value = Walker(lenient=True), pickle.loads(data)
+            walker, value = Walker(lenient=True), pickles.loads(data)
         except Exception:  # only workers may have its classes; if not, the call will say so
             return _Result(False, [], set())
         walker.digest(value)

@@ -1,5 +1,7 @@
 """The seeds that the workflow has given the global generators, whatever it has drawn since."""
 
+import random
+import sys
 from typing import Any
 
 from xxhash import xxh3_64_digest
@@ -14,13 +16,35 @@ _LARGEST_SEED = 2**40
 """Where only a seed's value is known, a larger one is taken to be the system's entropy."""
 
 _origins = {"random": Origin(knows_entropy=False), "numpy.random": Origin(knows_entropy=True)}
-_first_seen: dict[str, int] = {}
+_first_seen: dict[str, int | None] = {}
+"""torch's seed when it was loaded, or None if the workflow had set that already."""
 
 
 def note_torchs_own_seed() -> None:
     """Call it as soon as torch is loaded. Any later seed is the workflow's, however large."""
-    if (generator := global_generator("torch")) is not None:
-        _first_seen.setdefault("torch", generator.initial_seed())
+    if (generator := global_generator("torch")) is None or "torch" in _first_seen:
+        return
+    # torch.manual_seed also seeds CUDA: at once if that has started, and else through this queue.
+    cuda, seed = sys.modules["torch"].cuda, generator.initial_seed()
+    queued = getattr(getattr(cuda, "_lazy_seed_tracker", None), "manual_seed_all_cb", None)
+    was_seeded = cuda.initial_seed() == seed if cuda.is_initialized() else bool(queued)
+    _first_seen["torch"] = None if was_seeded else seed
+
+
+def watch_random_seed() -> None:
+    """Hear of each `random.seed`, whose trace in the generator's state a search can miss."""
+    _seed_of("random")  # before the workflow draws, which spares a search for a seed never given
+    random.Random.gauss_next = _SeedListener()  # type: ignore[attr-defined]
+
+
+class _SeedListener:
+    """Stands for an attribute that `Random.seed` sets, whatever alias it has been called by."""
+
+    def __set__(self, generator: random.Random, value: float | None) -> None:
+        vars(generator)["gauss_next"] = value
+        if value is None and (caller := sys._getframe(1)).f_code is random.Random.seed.__code__:
+            if generator is global_generator("random") and (block := twister_block(generator)):
+                _origins["random"].note(block, is_seeded=caller.f_locals["a"] is not None)
 
 
 def workflow_seed() -> bytes:
@@ -71,7 +95,3 @@ def _if_given(seed: Any) -> bytes:
     if isinstance(seed, int) and min(seed, abs(2**64 - seed)) > _LARGEST_SEED:
         return b""
     return str(seed).encode()
-
-
-# Seeing it before the workflow draws spares a search for a seed that was never given.
-_seed_of("random")

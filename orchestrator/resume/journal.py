@@ -1,7 +1,9 @@
 """Appends this controller's segment of the journal."""
 
 import os
+import time
 from collections import deque
+from contextlib import suppress
 
 from msgspec.msgpack import encode
 from xxhash import xxh3_64_intdigest
@@ -60,7 +62,9 @@ class Journal:
             raise self._unwritable(error) from error
 
     def sync(self) -> None:
-        """Another thread may call it."""
+        """Another thread calls it every second. The segment's time shows how long a start lived."""
+        with suppress(OSError):
+            os.utime(self._path)
         if (written := self._written) != self._synced:
             try:
                 os.fdatasync(self._file.fileno())
@@ -69,6 +73,10 @@ class Journal:
             self._synced = written
 
     def close(self) -> None:
+        if not self._pending:  # or else this start has failed, or has been replaced by another
+            self.add(r.Kind.END, r.NO_KEY, time.time_ns())
+            with suppress(OSError):
+                self._file.write(self._pending)
         self._file.close()
 
     def _append(self, record: bytes) -> None:

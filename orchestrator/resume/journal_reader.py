@@ -14,6 +14,8 @@ from ..errors import RunError
 from . import records as r
 
 _OFFSET_BITS = 44
+_OUTLIVES_JOURNAL_NS = 2 * 10**9
+"""The calls of a start that was killed may have run for so long after its last `Journal.sync`."""
 Body = TypeVar("Body")
 
 
@@ -37,6 +39,8 @@ class JournalReader:
         self.confirmed: set[bytes] = set()
         """The uses and inputs that the last submission has made, or found unchanged."""
         self.submission_accepted = False
+        self._lifetimes: list[tuple[int, int]] = []  # of each segment's start, in nanoseconds
+        self._last_seen: dict[bytes, int] = {}  # for each use, the last segment that confirms it
         self._uses: dict[bytes, int] = {}
         self._groups: dict[bytes, int] = {}
         self._root = root
@@ -91,6 +95,15 @@ class JournalReader:
     def group(self, group_id: bytes) -> r.UseGroup | None:
         return self._decode(self._groups.get(group_id), r.UseGroup)
 
+    def was_running_at(self, use_id: bytes, time_ns: int) -> bool:
+        """Whether `time_ns` lies within the last start that made this use or found it unchanged."""
+        began, ended = self._lifetimes[self._last_seen[use_id]]
+        return began < time_ns < ended
+
+    def _confirm(self, ids: list[bytes]) -> None:
+        self.confirmed.update(ids)
+        self._last_seen |= dict.fromkeys(ids, len(self._segments) - 1)
+
     def _decode(self, position: int | None, kind: type[Body]) -> Body | None:
         return None if position is None else decode(self._record_at(position)[3], type=kind)
 
@@ -116,11 +129,9 @@ class JournalReader:
         self.has_format_1 |= version == 1
         base = len(self._segments) << _OFFSET_BITS
         self._segments.append((path, data))
-        positions, unpack, header = (
-            self._positions,
-            r.RECORD_HEADER.unpack_from,
-            r.RECORD_HEADER.size,
-        )
+        self._lifetimes.append((0, path.stat().st_mtime_ns + _OUTLIVES_JOURNAL_NS))
+        positions = self._positions
+        unpack, header = r.RECORD_HEADER.unpack_from, r.RECORD_HEADER.size
         offset, size, last_keyed = r.SEGMENT_HEADER.size, len(data), int(r.Kind.FAILURE)
         skipped = 0
         while offset + header <= size:
@@ -148,7 +159,7 @@ class JournalReader:
                 self.calls[key] = position
             case r.Kind.USE:
                 self._uses[key] = position
-                self.confirmed.add(key)
+                self._confirm([key])
             case r.Kind.USE_GROUP:
                 self._groups[key] = position
             case r.Kind.CLAIM:
@@ -163,13 +174,16 @@ class JournalReader:
                 self.reruns[decode(body, type=r.Rerun).task] += 1
             case r.Kind.START:
                 start = decode(body, type=r.Start)
+                self._lifetimes[-1] = start.time_ns, self._lifetimes[-1][1]
                 if not start.requeued:
                     self.confirmed, self.submission_accepted = set(), False
                 self.submission_accepted |= start.accepts_changes
+            case r.Kind.END:
+                self._lifetimes[-1] = self._lifetimes[-1][0], decode(body)
             case r.Kind.ACCEPTED:
                 self.accepted.setdefault(key, set()).add(decode(body))
             case r.Kind.CONFIRMED:
-                self.confirmed.update(decode(body))
+                self._confirm(decode(body))
             case r.Kind.FILE_DIGEST:
                 file = decode(body, type=r.FileDigest)
                 self.file_digests[file.stamp] = file.digest

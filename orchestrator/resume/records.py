@@ -1,11 +1,12 @@
 """The journal's format. orchestrator/FORMAT.md specifies it, and released fields never change."""
 
 import struct
+import time
 from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from xxhash import xxh3_64_intdigest
 
 from ranktide.workers.uses.files import Stamp
@@ -40,6 +41,7 @@ class Kind(IntEnum):
     CLAIM = 15  # the key is one of format 1, and the body that of the call which goes on with it
     OUTPUT = 16  # the key stands for the name of a file that a call has written
     OVERWRITTEN = 17  # the key is a use's id, and the body that of its OUTPUT, or nil to undo it
+    END = 18  # the body is the time at which the start ended, in nanoseconds
 
 
 class ResultFile(Struct):
@@ -96,6 +98,7 @@ class Rerun(Struct):
 class Start(Struct):
     requeued: bool
     accepts_changes: bool
+    time_ns: int = field(default_factory=time.time_ns)
 
 
 class CallRecord(Struct):

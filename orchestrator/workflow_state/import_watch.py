@@ -8,7 +8,7 @@ from ranktide.workers.workflow_state.import_hook import ImportHook
 from ranktide.workers.workflow_state.numeric import TABLES
 
 from ..keys.user_modules import is_users
-from ..randomness.workflow_seed import note_torchs_own_seed
+from ..randomness.workflow_seed import note_torchs_own_seed, watch_random_seed
 from .library_settings import assigned_modules, note_defaults
 from .modules.baselines import note_import, watch_modules
 from .script import script
@@ -36,4 +36,5 @@ def watch_imports() -> None:
     watch_modules(hook)
     note_defaults(script().line_reached())
     note_torchs_own_seed()
+    watch_random_seed()
     hook.install()

@@ -3,8 +3,10 @@
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from typing import Any
 
-from ranktide.workers.protocol.use_messages import open_in, scope_of
+from ranktide.workers.protocol.use_messages import SCRIPT, open_in, scope_of
 from ranktide.workers.workflow_state.libraries import LibraryState
 
 from ..keys.additions import merge_additions
@@ -15,6 +17,8 @@ from ..keys.user_modules import is_users
 from .code_usage import own_modules, settings_made
 from .library_settings import Snapshot, Use
 from .modules.module_globals import GlobalsUsed, pack_globals
+from .modules.static_analysis import written_by_functions
+from .script import script
 
 _HARMLESS = {"__main__", "builtins", "math", "cmath", "time", "os", "posix", "itertools"}
 
@@ -52,6 +56,20 @@ class TaskState:
             None if by_name else named | packages | modules,
         )
         self.library_state = pickle.dumps(state, 5)
+
+
+def script_code(fingerprint: Fingerprint) -> list[Any]:
+    """The script's functions and classes, whose variables workers reset after each call."""
+    classes = (one for one in fingerprint.code if isinstance(one, type))
+    functions = [one for one in fingerprint.functions if one.__globals__.get("__name__") == SCRIPT]
+    return [*functions, *(one for one in classes if one.__module__ == SCRIPT)]
+
+
+def written_in_script() -> frozenset[str]:
+    return frozenset[str]().union(*map(_written_in, script().trees))
+
+
+_written_in = cache(partial(written_by_functions, module=SCRIPT))
 
 
 def _scopes(fingerprint: Fingerprint) -> Iterator[str]:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from ranktide.common.stored.names import ENTRIES, current_name
+from ranktide.common.package import PACKAGES
+from ranktide.common.stored.names import current_name
 
 from support import ROOT
 
-PACKAGES = {entry.current.module.split(".")[1] for entry in ENTRIES}
 MOVED = [
     ("ranktide.orchestrator.axes", "Range"),
     ("ranktide.orchestrator.points", "Grid"),
@@ -101,17 +101,19 @@ def moved_source(tmp_path_factory):
 
 
 def _with_imports_moved(text, package, modules):
+    def absolute(dots, name):
+        above = package[: len(package) + 1 - len(dots)] if dots else ()
+        return ".".join(filter(None, [*above, name]))
+
     def move(match):
-        dots, name = match.groups()
-        whole = ".".join([*package[: len(package) + 1 - len(dots)], name]) if dots else name
-        return match[0] + "_moved" * (whole in modules)
+        return match[0] + "_moved" * (absolute(*match.groups()) in modules)
 
-    def move_siblings(match):
-        names = match[1].split(", ")
-        moved = {name for name in names if ".".join([*package, name]) in modules}
-        return ", ".join(f"{name}_moved as {name}" if name in moved else name for name in names)
+    def move_members(match):
+        parent, names = absolute(match[2], match[3]), match[4].split(", ")
+        new = (f"{n}_moved as {n}" if f"{parent}.{n}" in modules else n for n in names)
+        return match[1] + ", ".join(new)
 
-    text = re.sub(r"(?<=from \. import )(.+)", move_siblings, text)
+    text = re.sub(r"(from (\.*)([\w.]*) import )(.+)", move_members, text)
     return re.sub(r'(?:from |")(\.*)([\w.]+)(?= import|")', move, text)
 
 

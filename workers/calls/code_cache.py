@@ -18,6 +18,7 @@ from ..protocol.messages import CallRequest
 from ..workflow_state.environment import EnvironmentOverrides
 from ..workflow_state.libraries import Libraries, LibraryState
 from ..workflow_state.module_globals import ModuleGlobals
+from ..workflow_state.script_variables import ScriptVariables
 from .definition import TaskCode
 
 _NAMES_CODE = pickle.STACK_GLOBAL[0]
@@ -64,7 +65,7 @@ class Loaded:
         self.classes = ClassStates()
         self.library_state: LibraryState = pickle.loads(definition.library_state)
         self.function: Callable[..., Any] | None = None
-        self.script_globals: dict[str, Any] | None = None
+        self.script_variables: ScriptVariables | None = None
 
 
 class CodeCache:
@@ -97,6 +98,7 @@ class CodeCache:
 
     def function(self, loaded: Loaded, call: CallRequest | None = None) -> Callable[..., Any]:
         """Before each call. It also takes back what the last call did to the workflow's state."""
+        is_first = loaded.function is None
         if loaded is not self._active:
             self._active = None  # if this fails halfway, nobody's settings are in force
             self._activate(loaded)
@@ -104,8 +106,8 @@ class CodeCache:
         if self._environment.wanted:
             self._environment.enforce()
         self._globals.enforce()
-        if loaded.script_globals is not None:
-            loaded.script_globals.update(pickle.loads(loaded.definition.script_globals))
+        if loaded.script_variables and not is_first:
+            loaded.script_variables.reset()
         if self._disturbed:
             self._libraries.enforce()
         # Reading the settings takes microseconds, so it is skipped after a call that was inert.
@@ -133,8 +135,11 @@ class CodeCache:
             if loaded.function is None:
                 for path, lines in pickle.loads(definition.script_lines).items():
                     _quote_from(path, lines)
-                loaded.function, of_script = pickle.loads(definition.function)
-                loaded.script_globals = of_script and of_script.__globals__
+                function, of_script = pickle.loads(definition.function)
+                if of_script:
+                    name, written = definition.name, definition.written_names
+                    loaded.script_variables = ScriptVariables(name, of_script, written)
+                loaded.function = function
             self._globals.choose(definition.module_globals)
         finally:
             loaded.classes.recording = False

@@ -7,8 +7,10 @@ class TaskCode(Record):
     """It travels as a blob."""
 
     name: str
-    function: bytes  # pickled together with one that has the script's globals, if those are needed
-    script_globals: bytes  # those that each call gets anew, pickled by name, or empty
+    function: (
+        bytes  # pickled together with a list of the script's functions and classes that it uses
+    )
+    written_names: frozenset[str]  # the variables that the script's functions visibly write to
     sources: int  # the blob that holds the user's modules
     search_path: list[bytes]
     script_lines: bytes  # pickled, by file

@@ -17,6 +17,7 @@ from multiprocessing import reduction, spawn
 from typing import Any, NamedTuple, NoReturn
 
 from ..calls.code_cache import CodeCache
+from ..pickling import tensors
 from ..pickling.values import dump_for_workers
 from ..protocol.messages import CallRequest
 from ..uses import hooks, recorder
@@ -75,7 +76,9 @@ class ChildSupport:
         if code := self._code():
             self._add_child(code.tokens)
             uses = recorder.current.for_spawned_child() if recorder.current else None
-            data["ranktide"] = _Start(code, self._common, dict(os.environb), uses)
+            data["ranktide"] = _Start(
+                code, self._common, dict(os.environb), uses, tensors.rank_device
+            )
         return data
 
     def _reduce(self, value: Any) -> Any:
@@ -109,7 +112,9 @@ def _start(
     common: frozenset[bytes],
     environment: dict[bytes, bytes],
     uses: recorder.Inheritance | None,
+    device: str | None,
 ) -> None:
+    tensors.rank_device = device
     ChildSupport(lambda: code, common)
     library = CodeCache(print)
     library.blobs.update(code.blobs)

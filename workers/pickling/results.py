@@ -13,7 +13,7 @@ from ranktide.common.stored.pickles import reduce_ours
 from ..errors import Permanent
 from ..protocol.messages import Failure
 from . import classes
-from .tensors import reduce_tensor
+from .tensors import reduce_result
 from .values import Pickler, check_size, dump_for_workers, rebuild_exception, workflow_attribute
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
@@ -28,7 +28,7 @@ class _HomewardPickler(Pickler):
             and "<" not in value.__qualname__
         ):
             return workflow_attribute, (value.__qualname__,)
-        for reduce in (reduce_tensor, reduce_ours):
+        for reduce in (reduce_result, reduce_ours):
             if (recipe := reduce(value)) is not NotImplemented:
                 return recipe
         return super().reducer_override(value)

@@ -1,14 +1,42 @@
 """Pickles the tensors in a result so that they load on the CPU, and hold only their own data."""
 
+import io
 import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from ranktide.common.loaded_types import is_a, is_tensor
 
-def reduce_tensor(value: Any) -> Any:
+rank_device: str | None = None
+"""Where this process puts the tensors that the workflow had on a GPU. A rank sets it."""
+
+
+def reduce_argument(value: Any) -> Any:
+    """A recipe that keeps a tensor's gradient and drops its GPU's number, or else None."""
+    if is_tensor(value) and value.is_leaf and value.grad is not None:
+        return _with_gradient, (*value.__reduce_ex__(5), value.grad)
+    if is_a(value, "torch", "TypedStorage") or is_a(value, "torch", "UntypedStorage"):
+        storage = getattr(value, "_untyped_storage", value)
+        if sys.modules["torch"].serialization.location_tag(storage) not in ("cpu", "meta"):
+            return _load_on_own_device, value.__reduce__()[1]
+    return None
+
+
+def _with_gradient(rebuild: Any, arguments: tuple[Any, ...], gradient: Any) -> Any:
+    tensor = rebuild(*arguments)
+    tensor.grad = gradient
+    return tensor
+
+
+def _load_on_own_device(saved: bytes) -> Any:
+    import torch
+
+    return torch.load(io.BytesIO(saved), rank_device, weights_only=False)
+
+
+def reduce_result(value: Any) -> Any:
     """A recipe for pickle, or NotImplemented for a value whose own recipe will do."""
-    # Either library may be half imported by another thread.
-    if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_tensor(value):
         return _reduce_torch(value)
     if type(value).__name__ == "ArrayImpl" and type(value).__module__.startswith("jaxlib"):
         return rebuild_jax_array, (*value.__reduce__(), value.dtype.itemsize > 4)

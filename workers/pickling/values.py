@@ -15,6 +15,7 @@ from ..children.tokens import reduce_cached, with_token
 from ..workflow_state.references import reduce_by_name
 from . import classes
 from .by_value import reduce_part, with_own_globals
+from .tensors import reduce_argument
 
 LARGEST_VALUE = 2**31 - 2**20
 
@@ -45,17 +46,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.guard(value, reduced) if isinstance(value, type) else reduced
 
 
-class _OutwardPickler(Pickler):
+class OutwardPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is threading.local:  # the task's thread takes the place of the workflow's
             return threading.local, (), vars(value)
-        return with_token(value, reduce_cached(value) or super().reducer_override(value))
+        recipe = reduce_argument(value) or reduce_cached(value) or super().reducer_override(value)
+        return with_token(value, recipe)
 
 
 def dump_for_workers(value: Any) -> bytes:
     """Functions and classes of the workflow's script go by value."""
     file = io.BytesIO()
-    _OutwardPickler(file, 5).dump(value)
+    OutwardPickler(file, 5).dump(value)
     return file.getvalue()
 
 

@@ -22,6 +22,7 @@ from ..calls.code_cache import CodeCache, Loaded
 from ..calls.randomness import Seeder
 from ..children.inheritance import ChildSupport, code_of
 from ..ipc.tickets import TicketReader
+from ..pickling import tensors
 from ..pickling.results import describe_failure, dump_result
 from ..protocol import messages as p
 from ..protocol.use_messages import merged
@@ -50,6 +51,7 @@ class Rank:
         self._fitness, self._leftovers = WorkerHealth(seat.device), ProcessReset()
         ChildSupport(lambda: code_of(seat.call, self._library))
         self._seeder = Seeder(seat.rank, seat.device)
+        tensors.rank_device = seat.device
         self._cwd = seat.site.cwd
         self._recorder = Recorder(self._cwd, seat.folder.root, seat.directory, seat.channel.send)
         hooks.install()

@@ -67,6 +67,7 @@ class Recorder:
         self._unreported: dict[str, Read] = {}
         self._outputs: dict[str, bytes] = {}
         self._written: set[bytes] = set()
+        self._may_be_created: set[str] = set()  # programs' arguments that named no file yet
         self._saved = False
         self._has_cached = False  # then the controller adds those uses to each later report
         self.has_news = False
@@ -130,7 +131,7 @@ class Recorder:
                 if key not in self._outputs:
                     for scope in {s for code in read.origin.code for s in caching.get(code, ())}:
                         report.cached.setdefault(scope, []).append(read.use)
-        self._reads, self._outputs, self._written = {}, {}, set()
+        self._reads, self._outputs, self._written, self._may_be_created = {}, {}, set(), set()
         self._has_cached = self._has_cached or bool(report.cached)
         self._saved, self.has_news = False, self._has_cached or self._has_children
         return report if report.uses or report.outputs or self._has_cached else None
@@ -147,9 +148,7 @@ class Recorder:
         if not self.callers.opens_for_user(frame := sys._getframe(2)):
             return
         if writing:
-            if not self._is_own(path):
-                self._written.add(stored_name := self._name(name, folder))
-                self._add_output(path, stored_name)
+            self._note_written(path, self._name(name, folder))
         else:
             self._note_file("file", name, folder, self.callers.watch(frame), must_exist=must_exist)
 
@@ -178,6 +177,9 @@ class Recorder:
 
     def ran(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], setup: str = "") -> None:
         self._note_named(Command(cwd, env).files(argv, setup), env)
+        paths = (os.path.normpath(os.path.join(cwd, word.rpartition("=")[2])) for word in argv[1:])
+        self._may_be_created.update(path for path in paths if not os.path.lexists(path))
+        self.has_news |= bool(self._may_be_created)
 
     def loaded_library(self, name: str) -> None:
         # What a library finds on the search path, such as a GPU's driver, is a part of the system.
@@ -239,6 +241,11 @@ class Recorder:
             use = Use(kind, stored_name, digest, settled, found_as, staged)
             self._add(path, Read(use, whole, stamp, origin))
 
+    def _note_written(self, path: str, name: bytes) -> None:
+        if not self._is_own(path):
+            self._written.add(name)
+            self._add_output(path, name)
+
     def _is_own(self, path: str) -> bool:
         return path.startswith(os.path.join(self._own_folder(), ""))
 
@@ -266,6 +273,9 @@ class Recorder:
     def _report(self, reads: dict[str, Read]) -> Used:
         """Look again at the files of `reads`."""
         self._hear_children()
+        for path in filter(stamp_of, list(self._may_be_created)):
+            if not self._exclusions.leaves_out_file(path):
+                self._note_written(path, os.fsencode(path))
         for path, read in list(reads.items()):
             if read.was_written():
                 self._outputs[path] = read.use.name

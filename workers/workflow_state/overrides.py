@@ -2,9 +2,16 @@
 
 import pickle
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any, NamedTuple
 
-from .variable_paths import VariablePath, read, write
+from .variable_paths import Absent, VariablePath, read, write
+
+ATOMS = (NoneType, Absent, bool, int, float, complex, str, bytes)
+
+
+def is_constant(value: Any) -> bool:
+    return all(map(is_constant, value)) if type(value) is tuple else isinstance(value, ATOMS)
 
 
 class Values(NamedTuple):

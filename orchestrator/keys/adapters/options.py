@@ -5,7 +5,14 @@ import gc
 import re
 import sys
 from collections.abc import Callable, Iterable
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from ..user_modules import is_users
@@ -135,8 +142,18 @@ def _ufunc(ufunc: Any) -> Options:
 
 
 def _tensor(tensor: Any) -> Options:
-    """The elements of a quantised one say nothing without their scale."""
-    return _public(tensor) | ({"_values": tensor.dequantize()} if tensor.is_quantized else {})
+    options = _public(tensor)
+    if tensor.is_quantized:  # its elements say nothing without their scale
+        options["_values"] = tensor.dequantize()
+    if tensor.is_leaf and tensor.grad is not None:
+        options["_grad"] = tensor.grad
+    return options
+
+
+def _generator(generator: Any) -> Options:
+    """Its function and variables, which only the garbage collector is told, and its progress."""
+    held = [one for one in gc.get_referents(generator) if type(one) not in (CodeType, FrameType)]
+    return {"held": held, "position": generator.gi_frame and generator.gi_frame.f_lasti}
 
 
 def _script_function(function: Any) -> Options:
@@ -159,6 +176,7 @@ _reader_for: Callable[[type], Callable[[Any], Options] | None] = by_class(
     {
         "_thread._local": lambda local: dict(sorted(vars(local).items())),
         "_struct.Struct": lambda layout: {"format": layout.format},
+        "builtins.generator": _generator,
         "functools.KeyWrapper": lambda key: {"held": gc.get_referents(key)},
         "functools._lru_cache_wrapper": lambda cache: _given(
             typed=cache.cache_parameters()["typed"]
@@ -172,5 +190,6 @@ _reader_for: Callable[[type], Callable[[Any], Options] | None] = by_class(
         "torch.ScriptFunction": _script_function,
         "torch.ScriptModule": _script_module,
         "torch.Tensor": _tensor,
+        "weakref.ReferenceType": lambda reference: {"target": reference()},
     }
 )

@@ -20,8 +20,9 @@ class ChangeKind(IntEnum):
 
     CHANGED = 0
     CHANGED_AT_REQUEUE = 1
-    VANISHED = 2
-    OTHER_VERSION = 3
+    REWRITTEN_DURING_RUN = 2
+    VANISHED = 3
+    OTHER_VERSION = 4
 
 
 class Change(NamedTuple):
@@ -39,6 +40,11 @@ class Change(NamedTuple):
             return f"{self.subject} had version {then}, and now has {now}"
         if self.kind is ChangeKind.VANISHED:
             return f"{self.subject} has vanished"
+        if self.kind is ChangeKind.REWRITTEN_DURING_RUN:
+            return (
+                f"{self.subject} was rewritten while the run went on. If a later call did that, "
+                "the earlier content is lost, so give the file a new name in each round"
+            )
         if self.use.kind == "variable" and ABSENT in (self.now, self.use.digest):
             return f"{self.subject} is {'now' if self.now else 'no longer'} set"
         return f"{self.subject} has {'changed' if self.use.digest else 'appeared'}"
@@ -117,7 +123,7 @@ class ChangeDetector:
             self._journal.add_later(Kind.ACCEPTED, use_id, now)
             self.accepted[change.subject] = None
         self._overwrites.note_use(use_id, use.name)
-        if self._answers.may_be_requeued and use_id not in self._confirmed:
+        if use_id not in self._confirmed:
             self._confirmed.add(use_id)
             self._unrecorded.append(use_id)
         return None
@@ -127,6 +133,10 @@ class ChangeDetector:
             return ChangeKind.OTHER_VERSION
         if now == ABSENT and use.kind != "variable":
             return ChangeKind.VANISHED
+        # Nothing tells a program's output from an edit, and only an edit calls for a rerun.
+        if use.kind == "file" and (modified := self._current_digests.modified_ns(use)):
+            if self._history.was_running_at(use_id, modified):
+                return ChangeKind.REWRITTEN_DURING_RUN
         doubted = self._answers.doubts(use_id in self._history.confirmed)
         return ChangeKind.CHANGED_AT_REQUEUE if doubted else ChangeKind.CHANGED
 

@@ -64,6 +64,10 @@ class CurrentDigests:
             return ABSENT
         return next((digest for digest in digests if digest != use.digest), use.digest)
 
+    def modified_ns(self, use: UseRecord) -> int | None:
+        stamp = stamp_of(os.path.join(self._cwd, os.fsdecode(use.name)))
+        return stamp.modified_ns if stamp else None
+
     def _of_file(self, use: UseRecord, path: str, stamp: Stamp) -> bytes:
         if stamp == use.stamp:
             return use.digest

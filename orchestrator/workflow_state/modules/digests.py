@@ -3,13 +3,15 @@
 import copyreg
 import pickle
 import sys
+import weakref
 from functools import lru_cache
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from xxhash import xxh3_128
 
 from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.orchestrator.keys.adapters.options import options_of
 from ranktide.orchestrator.keys.bytecode import analyse
 from ranktide.orchestrator.keys.user_modules import is_users
 from ranktide.orchestrator.keys.value_digest import Walker, digest_of
@@ -98,7 +100,9 @@ class _LenientPickler(_Pickler):
             reducer = copyreg.dispatch_table.get(kind)
             return reducer(value) if reducer else value.__reduce_ex__(5)
         except Exception:
-            return _token, (id(value),), getattr(value, "__dict__", None)
+            has_options = kind in (GeneratorType, weakref.ref)
+            state = options_of(value) if has_options else getattr(value, "__dict__", None)
+            return _token, (id(value),), state
 
 
 @lru_cache(maxsize=1024)

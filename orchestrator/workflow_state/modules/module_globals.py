@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import FunctionType, ModuleType, NoneType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ranktide.orchestrator.keys.additions import KeyAddition, KeyAdditions, merge_additions
@@ -12,15 +12,14 @@ from ranktide.orchestrator.keys.module_settings import settings_in
 from ranktide.orchestrator.randomness.random_use import RandomUse
 from ranktide.workers.pickling.values import check_size, dump_for_workers
 from ranktide.workers.workflow_state.module_globals import Globals
-from ranktide.workers.workflow_state.overrides import Values
-from ranktide.workers.workflow_state.variable_paths import Absent, VariablePath
+from ranktide.workers.workflow_state.overrides import ATOMS, Values, is_constant
+from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 from ..script import place_of
 from .baselines import Original
 from .digests import portable_digest
 from .reachable import Variable, variables_reached
 
-_ATOMS = (NoneType, Absent, bool, int, float, complex, str, bytes)
 _CODE = (FunctionType, type, ModuleType)
 
 
@@ -81,7 +80,7 @@ class GlobalsUsed:
         original = owner.originals.get(name)
         if owner.differs(name, value):
             self.changed[place] = value
-        elif original and original.identity != id(value) and not isinstance(value, _ATOMS):
+        elif original and original.identity != id(value) and not isinstance(value, ATOMS):
             self.changed[place] = value  # to an equal one, which calls must not spoil either
             return
         elif _is_doubtful(variable, value) or (is_setting and not baseline.watched):
@@ -157,7 +156,7 @@ def _sharing(
     sent: dict[VariablePath, Any], others: dict[VariablePath, Any]
 ) -> dict[VariablePath, Any]:
     """The others that are one of the sent objects, or hold one as a default argument."""
-    objects = {id(value) for value in sent.values() if not isinstance(value, _ATOMS + _CODE)}
+    objects = {id(value) for value in sent.values() if not isinstance(value, ATOMS + _CODE)}
     return {
         place: value
         for place, value in others.items()
@@ -183,11 +182,7 @@ def pack_values(
 
 def _packed(values: dict[VariablePath, Any]) -> Values:
     data = check_size(dump_for_workers(list(values.values())), "What the workflow gave its modules")
-    return Values(list(values), data, not all(map(_is_constant, values.values())))
-
-
-def _is_constant(value: Any) -> bool:
-    return all(map(_is_constant, value)) if type(value) is tuple else isinstance(value, _ATOMS)
+    return Values(list(values), data, not all(map(is_constant, values.values())))
 
 
 def _refusal(task: str, place: VariablePath, reason: str) -> str:

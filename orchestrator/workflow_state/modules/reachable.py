@@ -36,7 +36,7 @@ def variables_reached(fingerprint: Fingerprint) -> list[Variable]:
     for function in fingerprint.functions:
         for chain in analyse(function.__code__).lookups:
             found.update((one.place, one) for one in _along(function.__globals__, chain))
-    for code in fingerprint._code:
+    for code in fingerprint.code:
         if is_users(getattr(code, "__module__", None)):
             baseline_of(code.__module__)
         cells = code.__closure__ or () if isinstance(code, FunctionType) else ()
@@ -81,7 +81,7 @@ def _in_whole_modules(fingerprint: Fingerprint) -> Iterator[Variable]:
     for function in fingerprint.functions:
         words.update(word for code in nested(function.__code__) for word in code.co_names)
     for baseline in baselines:
-        passed_around = any(code is baseline.module for code in fingerprint._code)
+        passed_around = any(code is baseline.module for code in fingerprint.code)
         everything = passed_around or not words.isdisjoint(_BY_COMPUTED_NAME)
         for owner in baseline.owners.values():
             for variable in _all_of(baseline, owner, keyed=False):

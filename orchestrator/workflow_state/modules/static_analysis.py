@@ -36,7 +36,7 @@ def possibly_changed(
     names: dict[str, set[str]] = {module: set() for module in trees}
     if _note(mentions, trees, names):  # any function of theirs may have run
         for module, tree in trees.items():
-            names[module].update(_written_by_functions(tree, module))
+            names[module].update(written_by_functions(tree, module))
             _note(_writes_to_others(tree, module), trees, names)
     return names
 
@@ -162,14 +162,15 @@ def _target_of(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def _written_by_functions(tree: ast.Module, module: str) -> Iterator[str]:
+def written_by_functions(tree: ast.Module, module: str) -> frozenset[str]:
+    """The variables that the functions in `tree` visibly rebind, or may change in place."""
+    names: set[str] = set()
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
         if "globals" in _names(function, ast.Load):
-            yield from _any_of(module, tree)
-        for node in ast.walk(function):
-            if isinstance(node, ast.Global):
-                yield from node.names
-        yield from _changed_in_place(function)
+            names |= _any_of(module, tree)
+        names.update(*(node.names for node in ast.walk(function) if isinstance(node, ast.Global)))
+        names.update(_changed_in_place(function))
+    return frozenset(names)
 
 
 def _changed_in_place(tree: ast.AST) -> Iterator[str]:

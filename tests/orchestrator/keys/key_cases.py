@@ -162,6 +162,26 @@ def tensor_with_attribute(other):
 
 
 @made_by()
+def tensor_with_gradient(other):
+    tensor = torch.ones(2, requires_grad=True)
+    tensor.grad = torch.ones(2) + other
+    return tensor
+
+
+@made_by()
+def advanced_generator(other):
+    generator = (double(x) for x in range(9))
+    for _ in range(1 + other):
+        next(generator)
+    return generator
+
+
+case("generator", lambda other: (triple(x) for x in "a") if other else (double(x) for x in "a"))
+case("weak reference", lambda other: weakref.ref(triple if other else double))
+case("weak values", lambda other: weakref.WeakValueDictionary(flux=triple if other else double))
+
+
+@made_by()
 def jitclass(other):
     @numba.experimental.jitclass([("x", numba.float32 if other else numba.float64)])
     class Particle:
@@ -205,6 +225,14 @@ def model_with(scale=1, default=8, least=0):
 
 
 case("pydantic model", lambda other: model_with()(rate=1 + other, wall={}), use_model)
+
+
+@made_by()
+def pydantic_fields_that_were_set(other):
+    model = model_with()(rate=1, **{"cells": 8} if other else {})
+    return lambda: model.model_dump(exclude_unset=True)
+
+
 case("pydantic validator", lambda other: model_with(scale=1 + other), lambda kind: kind(rate=1))
 case("pydantic default", lambda other: model_with(default=8 + other))
 case("pydantic bound", lambda other: model_with(least=int(other)))

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import tblib.pickling_support
 
+from ranktide.orchestrator.keys.additions import KeyAddition
+from ranktide.orchestrator.keys.call_key import KeyBasis
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
 from ranktide.orchestrator.keys.value_digest import Walker
 
@@ -172,3 +174,22 @@ def test_a_set_whose_order_never_varied_keeps_that_order_in_format_1(size):
     walker = Walker(as_format_1=True)
     walker.digest(shapes)
     assert [code for code in walker.code if code in (Hole, Slot)] == list(map(type, shapes))
+
+
+def test_which_fields_of_a_model_were_set_counts_only_for_code_that_asks():
+    import pydantic
+
+    class Case(pydantic.BaseModel):
+        cells: int = 8
+
+    def key(function, case):
+        found = Fingerprint(function).additions, Fingerprint(case).additions
+        basis = KeyBasis(b"", [], found[0] | {"a setting": KeyAddition(b"", False)}, False)
+        return basis.keys(digest(case), found[1])[0]
+
+    for function, asks in [
+        (lambda case: case.model_dump(), False),
+        (lambda case: case.model_dump(exclude_unset=True), True),
+        (lambda case: case.model_fields_set, True),
+    ]:
+        assert (key(function, Case()) != key(function, Case(cells=8))) is asks

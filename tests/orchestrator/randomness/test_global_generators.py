@@ -19,7 +19,12 @@ from ranktide.orchestrator import task
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
 from ranktide.orchestrator.keys.value_digest import digest_of
 from ranktide.orchestrator.randomness import mersenne_twister
-from ranktide.orchestrator.randomness.workflow_seed import UNSEEDED, _first_seen, workflow_seed
+from ranktide.orchestrator.randomness.workflow_seed import (
+    UNSEEDED,
+    _first_seen,
+    note_torchs_own_seed,
+    workflow_seed,
+)
 from ranktide.workers import context
 from ranktide.workers.calls.randomness import Seeder
 
@@ -53,7 +58,7 @@ def test_the_twister_runs_backwards():
 @pytest.mark.parametrize(
     ("library", "seeds"),
     [
-        (random, [0, 1, 2**70, 0.5, "replicate a", b"b", "a" * 1001, "a" * 1000 + "b"]),
+        (random, [0, 1, 2**70, 0.5, "replicate a", b"b", "a" * 1001, "a" * 1000 + "b", "a" * 9000]),
         (np.random, [0, 1, [1, 2], [1, 2, 3], range(299), range(300)]),
     ],
 )
@@ -90,12 +95,16 @@ def test_numpys_seed_counts_even_where_the_search_does_not_find_it(monkeypatch, 
     assert workflow_seed() == UNSEEDED
 
 
-def test_a_seed_of_random_that_was_seen_outlasts_any_number_of_draws(monkeypatch):
+def test_a_seed_of_random_outlasts_any_number_of_draws(monkeypatch):
     monkeypatch.setattr(mersenne_twister, "MOST_BLOCKS", 4)
-    random.seed(1)
-    seen = workflow_seed()
-    random.randbytes(100_000)
-    assert workflow_seed() == seen != UNSEEDED
+
+    def after(draws, seed):
+        random.seed(seed)
+        random.Random(7).gauss(), random.gauss(), random.randbytes(draws)
+        return workflow_seed()
+
+    assert after(100_000, 1) == after(0, 1) != after(200_000, 2) != UNSEEDED
+    assert after(100_000, None) == UNSEEDED
 
 
 def test_draws_without_a_seed_are_no_seed():
@@ -287,7 +296,7 @@ def test_replicates_differ_and_each_is_repeatable(tmp_path):
 
 
 @pytest.mark.slow
-def test_torch_is_seeded_when_a_call_imports_it_and_when_it_is_loaded(tmp_path):
+def test_torch_is_seeded_when_a_call_imports_it_and_when_it_is_loaded(tmp_path, monkeypatch):
     torch = pytest.importorskip("torch")
     study = Study(
         tmp_path,
@@ -312,3 +321,7 @@ def test_torch_is_seeded_when_a_call_imports_it_and_when_it_is_loaded(tmp_path):
         torch.rand(seed % 5)
         seeds.add(workflow_seed())
     assert len(seeds - {UNSEEDED}) == 5
+    monkeypatch.delitem(_first_seen, "torch")  # as if Ranktide were imported only now
+    note_torchs_own_seed()
+    assert workflow_seed() in seeds - {UNSEEDED}
+    monkeypatch.undo()

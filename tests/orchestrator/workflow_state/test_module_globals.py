@@ -314,37 +314,11 @@ def test_changes_before_ranktide_is_imported_and_in_the_module_that_imports_it(t
     assert study.run().stdout == "(3, 0.25) (3, 0.25) (True, 1) (True, 2)\n"
 
 
-@pytest.mark.slow
-def test_a_call_spoils_no_global_of_the_script_and_its_caches_last(tmp_path):
-    study = Study(
-        tmp_path,
-        """
-        import numpy as np
-        PARAMS, STEPS, FIELD, STAGES = {"dt": 1.0}, 8, np.zeros(2), ["spin-up"]
-        CACHE, CALLS, HELD = {}, 0, {"model": None}
-
-        class Solver:
-            def refine(self):
-                global STEPS
-                STEPS *= 2
-                PARAMS["dt"] /= 2
-
-        def member(i):
-            global CALLS
-            Solver().refine()
-            FIELD[0] += 1
-            STAGES.append("main")
-            CALLS += 1
-            CACHE[i], HELD["model"] = i, HELD["model"] or f"model {i}"
-            return PARAMS["dt"], STEPS, int(FIELD[0]), len(STAGES), CALLS, len(CACHE), HELD["model"]
-
-        @workflow
-        def study(run):
-            PARAMS["dt"] = 0.5
-            print(*list(run.map(member, range(3)))[-1])
-        """,
-    )
-    assert study.run("--cpus", "1").stdout == "0.25 16 1 2 3 3 model 0\n"
+def test_an_advanced_generator_is_refused_by_name(run, module):
+    config = module("CASES = (2 * n for n in range(9))\ndef first(): return next(CASES)")
+    assert run.submit(config.first).result() == next(config.CASES) == 0
+    with pytest.raises(TypeError, match=r"CASES, which the workflow has changed"):
+        run.submit(config.first)
 
 
 def test_changes_to_the_environment_reach_later_calls(run, monkeypatch):

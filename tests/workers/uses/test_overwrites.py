@@ -1,12 +1,18 @@
 """A file that the run's own calls write in each round, over several starts."""
 
-from contextlib import contextmanager
+import subprocess
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
+from studies import mark, marks
 
 from ranktide.common.run_folder import RunFolder
+from ranktide.orchestrator import Run, RunError
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
+from ranktide.orchestrator.resume.records import NO_KEY, Kind, Start
 from ranktide.orchestrator.resume.uses.overwrites import Overwrites
 
 FIRST, SECOND = b"1" * 16, b"2" * 16
@@ -57,3 +63,58 @@ def test_an_input_that_is_edited_while_calls_run_excuses_none(start):
         files.note_outputs([b"mesh"], [])
     with start() as files:
         assert not files.excuses(FIRST)
+
+
+def train_named(round):
+    subprocess.run(["sh", "-c", f'echo {round} > "$0"', "model"], check=True)
+
+
+def train_unnamed(round):
+    subprocess.run(f"echo {round} > mo''del", shell=True, check=True)
+
+
+def evaluate(round):
+    mark("marks", round)
+    return int(Path("model").read_text())
+
+
+def campaign(train, **options):
+    with Run("run", cpus=1, quiet=True, **options) as run:
+        for round in range(3):
+            run.submit(train, round).result(timeout=60)
+            assert run.submit(evaluate, round).result(timeout=60) == round
+
+
+def test_a_file_that_a_program_made_from_its_argument_is_an_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    campaign(train_named), campaign(train_named)
+    assert marks("marks") == ["0", "1", "2"]
+
+
+def test_a_file_that_is_rewritten_unseen_during_a_run_is_a_question(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    campaign(train_unnamed)
+    with pytest.raises(RunError, match=r"model was rewritten while.*new name in each.*--accept"):
+        campaign(train_unnamed)
+    campaign(train_unnamed, accept_changes=True)
+    assert marks("marks") == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_only_a_start_that_saw_the_old_content_casts_doubt_on_the_new(tmp_path, killed):
+    (tmp_path / "journal").mkdir()
+    times = []
+    for number, confirmed in enumerate([[FIRST, SECOND], [SECOND]], 1):
+        journal = Journal(RunFolder(tmp_path, number))
+        journal.add(Kind.START, NO_KEY, Start(False, False))
+        journal.add(Kind.CONFIRMED, NO_KEY, confirmed)
+        journal.flush()
+        times.append(time.time_ns())
+        if not (killed and number == 2):
+            journal.close()
+    times += time.time_ns(), time.time_ns() + 60 * 10**9
+    with closing(JournalReader(tmp_path)) as history:
+        assert [history.was_running_at(FIRST, t) for t in times] == [True, False, False, False]
+        assert [history.was_running_at(SECOND, t) for t in times] == [False, True, killed, False]
+    if killed:
+        journal.close()
