@@ -14,9 +14,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ranktide.common.launch.environment import step_environment
 from ranktide.orchestrator import Run, command
 from ranktide.slurm.allocation import discover
-from ranktide.slurm.launch.steps import step_environment
 from ranktide.workers import context
 
 TARGET = 3

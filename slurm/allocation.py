@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from ranktide.common.launch.layout import Node
+
 from .commands import NotInstalled, UnknownJob, ask, ask_once
 from .errors import QueryFailed, SlurmError
 from .records import JobRecord, earliest_end, show_job
@@ -14,17 +16,6 @@ from .text import expand_counts, expand_hostlist, parse_memory_mb
 # A successor's script is piped to sbatch, so its environment remembers the file that it came from.
 PIPED_SCRIPT = "/dev/stdin"
 ORIGINAL_SCRIPT = "RANKTIDE_BATCH_SCRIPT"
-
-
-@dataclass(frozen=True)
-class Node:
-    """The job's share of one node. `group` is its heterogeneous component, or 0."""
-
-    name: str
-    cpus: int
-    memory_mb: int | None  # None where Slurm does not count memory
-    gpus: int
-    group: int
 
 
 @dataclass(frozen=True)
@@ -50,9 +41,7 @@ def discover(env: Mapping[str, str]) -> Allocation | None:
         return _from_environment(job_id, env)
     except UnknownJob:
         raise _not_running(job_id, "unknown to Slurm") from None
-    nodes = tuple(
-        node for group, record in enumerate(records) for node in _nodes(record, group, env)
-    )
+    nodes = tuple(node for pool, record in enumerate(records) for node in _nodes(record, pool, env))
     state = records[0].word("JobState")
     if not nodes or state not in ("RUNNING", "CONFIGURING", "RESIZING", "SIGNALING"):
         raise _not_running(job_id, f"{state} on {len(nodes)} nodes")
@@ -83,27 +72,27 @@ def _not_running(job_id: str, state: str) -> SlurmError:
     )
 
 
-def _nodes(record: JobRecord, group: int, env: Mapping[str, str]) -> list[Node]:
+def _nodes(record: JobRecord, pool: int, env: Mapping[str, str]) -> list[Node]:
     # The record knows which nodes are still alive. The environment knows how many CPUs steps may
     # use, which is fewer than the record's when the job leaves hardware threads idle.
-    usable = _cpus_by_node(env, group)
+    usable = _cpus_by_node(env, pool)
     return [
-        Node(name, usable.get(name, share.cpus), share.memory_mb or None, share.gpus, group)
+        Node(name, usable.get(name, share.cpus), share.memory_mb or None, share.gpus, pool)
         for name, share in record.shares().items()
     ]
 
 
-def _suffix(env: Mapping[str, str], group: int) -> str:
-    return f"_HET_GROUP_{group}" if "SLURM_HET_SIZE" in env else ""
+def _suffix(env: Mapping[str, str], pool: int) -> str:
+    return f"_HET_GROUP_{pool}" if "SLURM_HET_SIZE" in env else ""
 
 
-def job_hosts(env: Mapping[str, str], group: int) -> list[str]:
+def job_hosts(env: Mapping[str, str], pool: int) -> list[str]:
     """A component's nodes as the job began, in Slurm's order."""
-    return expand_hostlist(env.get(f"SLURM_JOB_NODELIST{_suffix(env, group)}", ""))
+    return expand_hostlist(env.get(f"SLURM_JOB_NODELIST{_suffix(env, pool)}", ""))
 
 
-def _cpus_by_node(env: Mapping[str, str], group: int) -> dict[str, int]:
-    suffix = _suffix(env, group)
+def _cpus_by_node(env: Mapping[str, str], pool: int) -> dict[str, int]:
+    suffix = _suffix(env, pool)
     hostlist = env.get(f"SLURM_JOB_NODELIST{suffix}")
     counts = env.get(f"SLURM_JOB_CPUS_PER_NODE{suffix}")
     if not hostlist or not counts:

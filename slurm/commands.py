@@ -5,8 +5,9 @@ import subprocess
 import time
 from collections.abc import Mapping, Sequence
 
+from ranktide.common.launch.environment import step_environment
+
 from .errors import QueryFailed, SlurmError
-from .launch.environment import client_environment
 
 TIMEOUT_S = 60.0
 RETRY_DELAYS_S = (1.0, 3.0)
@@ -60,3 +61,12 @@ def ask_once(argv: Sequence[str], env: Mapping[str, str] = os.environ) -> str:
     if "Invalid job id specified" in complaint:
         raise UnknownJob(complaint)
     raise QueryFailed(f"{complaint}\nIf Slurm is busy or restarting, try again in a minute.")
+
+
+def client_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """Copy `env` for squeue, scontrol and scancel, without the defaults that alter them."""
+    defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SACCT_")
+    kept = {
+        name: text for name, text in step_environment(env).items() if not name.startswith(defaults)
+    }
+    return kept | {"SLURM_TIME_FORMAT": "%s"}

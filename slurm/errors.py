@@ -1,8 +1,10 @@
-"""What can go wrong in talking to Slurm or in starting MPI."""
+"""What can go wrong in talking to Slurm."""
+
+from ranktide.common.launch.errors import PlatformError
 
 
-class SlurmError(RuntimeError):
-    """Slurm, a launcher or a setting for them cannot do what was asked."""
+class SlurmError(PlatformError):
+    """Slurm, or a setting for it, cannot do what was asked."""
 
 
 class QueryFailed(SlurmError):
@@ -11,7 +13,3 @@ class QueryFailed(SlurmError):
 
 class UnsupportedLayout(SlurmError):
     """This launcher cannot place ranks on nodes in the way that was asked."""
-
-
-class MpiNotFound(SlurmError):
-    """There is no MPI library, or no launcher for it."""

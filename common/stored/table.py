@@ -104,7 +104,7 @@ ROWS = (
     Row("orchestrator.workflow:workflow"),
     Row("slurm.commands:NotInstalled"),
     Row("slurm.commands:UnknownJob"),
-    Row("slurm.errors:MpiNotFound"),
+    Row("slurm.errors:MpiNotFound", at="common.launch.errors:MpiNotFound"),
     Row("slurm.errors:QueryFailed"),
     Row("slurm.errors:SlurmError"),
     Row("slurm.errors:UnsupportedLayout"),

@@ -59,7 +59,7 @@ def dask_client(
         cluster = stack.enter_context(_scheduler(hosts, security))
         listeners = (listener.contact_address for listener in cluster.scheduler.listeners)
         addresses = dict(zip(hosts, listeners, strict=True))
-        terms = Terms(addresses, security, config, spill_folder, controller.cpus, LONGEST_PAUSE_S)
+        terms = Terms(addresses, security, config, spill_folder, LONGEST_PAUSE_S)
         loan = DaskWorkers(posts, terms)
         stack.callback(_give_back, controller, loan)
         controller.post(loan.begin)

@@ -4,13 +4,13 @@ import asyncio
 import ctypes
 import logging
 import os
-import pickle
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from ranktide.common.launch.launcher import GangLauncher
 from ranktide.workers.agent.controller_link import find_route
 from ranktide.workers.calls.stream_host import current_seat
 from ranktide.workers.protocol import messages as p
@@ -39,7 +39,6 @@ class Terms:
     security: Any
     config: dict[str, Any]
     spill_folder: str
-    local_slots: int
     longest_pause_s: float
 
 
@@ -57,7 +56,7 @@ async def _work(terms: Terms, seat: RankRuntime) -> None:
     logging.getLogger("distributed").setLevel(logging.WARNING)
     orders = msgspec.json.decode(seat.folder.agent_orders.read_bytes(), type=p.AgentSettings)
     host, _ = find_route(orders.hosts, orders.port, _CONNECT_S)
-    limit = _memory_of_a_slot_mb(seat, terms.local_slots) << 20
+    limit = _memory_of_a_slot_mb(seat) << 20
     worker: Any = distributed.Worker(
         terms.addresses[host],
         host=seat.address,  # or Dask would choose one by probing a public address
@@ -93,11 +92,11 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _memory_of_a_slot_mb(seat: RankRuntime, local_slots: int) -> int:
-    if not seat.site.allocation:
-        return memory_mb() // local_slots
-    name = seat.plan.berths[0].node
-    node = next(node for node in pickle.loads(seat.site.allocation).nodes if node.name == name)
+def _memory_of_a_slot_mb(seat: RankRuntime) -> int:
+    name, nodes = seat.plan.berths[0].node, GangLauncher.unpickle(seat.site.launcher).nodes
+    node = next(node for node in nodes if node.name == name)
     if node.memory_mb:
-        return int(node.memory_mb // node.cpus)
-    return memory_mb() // max(int(node.cpus), os.cpu_count() or 1)
+        return node.memory_mb // node.cpus
+    # A job may have only some of the node's cores, and takes no more than their share of memory.
+    cores = (os.cpu_count() or 1) if seat.site.has_own_cores else 1
+    return memory_mb() // max(node.cpus, cores)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ranktide.common.launch.errors import PlatformError
 from ranktide.common.run_folder import folder_name
 from ranktide.slurm.batch.script import JobRequest, render
-from ranktide.slurm.errors import SlurmError
 from ranktide.slurm.profiles import load_profile
 
 from ..errors import RunError
@@ -366,7 +366,7 @@ def main() -> None:
     except Refusal as error:
         remark(str(error))
         sys.exit(error.exit_status)
-    except (SlurmError, RunError) as error:
+    except (PlatformError, RunError) as error:
         remark(str(error).replace("\n", " "))
         sys.exit(1)
     except OSError as error:

@@ -7,8 +7,8 @@ import sys
 import msgspec
 
 from ranktide.collectives.tuning import measure, selection
-from ranktide.slurm.launch.environment import step_environment
-from ranktide.slurm.launch.mpi import local_launch, rank_environment
+from ranktide.common.launch.environment import rank_environment, step_environment
+from ranktide.common.launch.launcher import local_launch
 from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 
 from .terminal import MISUSED, Refusal, remark, say

@@ -1,15 +1,13 @@
 """`ranktide clean`: frees what controllers that crashed could not."""
 
+import json
 import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from ranktide.checkpoints.memory.housekeeping import free_memory
 from ranktide.common.run_folder import RunFolder
-from ranktide.workers.protocol.messages import AgentSettings
 from ranktide.workers.system.processes import kill_marked
 
 from ..resume import lease
@@ -41,8 +39,9 @@ def clean_run(root: Path) -> None:
 
 
 def _free(folder: RunFolder) -> int:
-    with suppress(OSError, msgspec.DecodeError):
-        marker = msgspec.json.decode(folder.agent_orders.read_bytes(), type=AgentSettings).marker
+    # Read loosely, since another release may have written the file.
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        marker = json.loads(folder.agent_orders.read_bytes())["marker"]
         if re.fullmatch("[0-9a-f]{16,}", marker):  # a short one could match other runs' processes
             kill_marked(marker)
     # They hold the last words of agents and ranks, which may explain the crash.

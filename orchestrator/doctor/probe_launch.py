@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 
-from ranktide.slurm.allocation import Node
-from ranktide.slurm.launch.environment import step_environment
-from ranktide.slurm.launch.steps import Launch, agent_step
+from ranktide.common.launch.environment import step_environment
+from ranktide.common.launch.layout import Node
 from ranktide.workers.ipc.memfd import memory_file
 from ranktide.workers.system.machine import THREAD_VARIABLES
 from ranktide.workers.system.processes import MARKER_VARIABLE, describe_exit, tail
@@ -42,7 +41,7 @@ class Step:
         self._began, self._heard = time.time(), time.monotonic()
         self._reader, self._offset = ReportReader(), 0
         self._output, self._errors = memory_file("reports"), memory_file("errors")
-        launch = Launch([]) if orders.local_node else agent_step(nodes, orders.heterogeneous)
+        launch = orders.launcher.agent_launch(nodes)
         env = step_environment(os.environ) | launch.env | dict.fromkeys(THREAD_VARIABLES, "1")
         env |= {VARIABLE: encode(orders), MARKER_VARIABLE: f"{orders.marker}-scout"}
         self._process: subprocess.Popen[bytes] | None = None

@@ -16,7 +16,8 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from ranktide.slurm.allocation import Node
+from ranktide.common.launch.launcher import GangLauncher
+from ranktide.common.launch.layout import Node
 from ranktide.slurm.text import compress_hostlist, expand_hostlist
 
 from .findings import Finding
@@ -33,7 +34,7 @@ class Alike(Struct):
     hostlist: str
     cpus: int
     gpus: int
-    group: int
+    pool: int
 
 
 class Orders(Struct):
@@ -42,10 +43,10 @@ class Orders(Struct):
     secret: str
     timeout_s: float
     alike: list[Alike]  # the nodes, in a form that fits a variable however many they are
-    local_node: str | None  # set outside Slurm
-    heterogeneous: bool
+    is_remote: bool
+    gang_launcher: bytes  # pickled, and without its nodes
     cwd: str
-    launcher: str | None
+    mpi_launcher: str | None
     interface: str | None
     trial_folder: str | None = None
     hosts: list[str] = []  # the doctor's own addresses
@@ -54,14 +55,18 @@ class Orders(Struct):
     @property
     def nodes(self) -> list[Node]:
         return [
-            Node(name, alike.cpus, None, alike.gpus, alike.group)
+            Node(name, alike.cpus, None, alike.gpus, alike.pool)
             for alike in self.alike
             for name in expand_hostlist(alike.hostlist)
         ]
 
     @property
+    def launcher(self) -> GangLauncher:
+        return GangLauncher.unpickle(self.gang_launcher)
+
+    @property
     def own_name(self) -> str:
-        return self.local_node or os.environ["SLURMD_NODENAME"]
+        return self.launcher.this_node()
 
     @property
     def own_node(self) -> Node:
@@ -82,7 +87,7 @@ class Report(Struct):
 
 
 def pack(nodes: Sequence[Node]) -> list[Alike]:
-    runs = itertools.groupby(nodes, lambda node: (node.cpus, node.gpus, node.group))
+    runs = itertools.groupby(nodes, lambda node: (node.cpus, node.gpus, node.pool))
     return [Alike(compress_hostlist(node.name for node in run), *kind) for kind, run in runs]
 
 

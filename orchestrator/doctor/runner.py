@@ -1,6 +1,8 @@
 """The order of the checks. Each later one leaves out the nodes that an earlier one found unfit."""
 
+import dataclasses
 import os
+import pickle
 import secrets
 import shlex
 import shutil
@@ -11,7 +13,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ranktide.slurm.allocation import Node, job_id_of
+from ranktide.common.launch.layout import Node
+from ranktide.slurm.allocation import job_id_of
 from ranktide.slurm.profiles import Profile
 from ranktide.slurm.text import compress_hostlist, expand_hostlist
 from ranktide.workers.system.processes import kill_marked
@@ -45,10 +48,10 @@ def _try_nodes(platform: Platform, directory: Path, timeout_s: float) -> list[Fi
         secret=secrets.token_hex(32),
         timeout_s=timeout_s,
         alike=pack(platform.group.nodes),
-        local_node=None if platform.group.allocation else platform.own_node,
-        heterogeneous=bool(platform.group.allocation and platform.group.allocation.heterogeneous),
+        is_remote=platform.has_remote_nodes,
+        gang_launcher=pickle.dumps(dataclasses.replace(platform.group.launcher, nodes=())),
         cwd=os.getcwd(),
-        launcher=platform.mpi_launcher,
+        mpi_launcher=platform.mpi_launcher,
         interface=platform.interface,
     )
     try:
@@ -68,13 +71,13 @@ def _find_platform(profile: Profile, timeout_s: float) -> tuple[Platform | None,
         if _forget_the_job() and isinstance(platform := _ask_for_platform(timeout_s), Platform):
             return platform, [replace(fault, text=f"{fault.text}. Only this machine was tried")]
         return None, [fault]
-    if platform.group.allocation is None:
+    if platform.group.job is None:
         return platform, [_outside_a_job(profile)]
     # As in the script of `ranktide submit`.
     platform.mpi_launcher = profile.launcher or platform.mpi_launcher
     platform.interface = profile.interface or platform.interface
     names = compress_hostlist(node.name for node in platform.group.nodes)
-    finding = passed(Check.SLURM, f"job {platform.group.allocation.job_id} has {names}")
+    finding = passed(Check.SLURM, f"job {platform.group.job.id} has {names}")
     return platform, [finding]
 
 
@@ -137,7 +140,7 @@ def _inspect(
             findings.append(clocks.judge(name, account))
         if not account.complete:
             findings.append(_unheard(orders, name, account))
-    if not orders.local_node:
+    if orders.is_remote:
         [own] = bounded(
             Check.PYTHON, software.describe_python, orders.timeout_s, software.SAME_PYTHON
         )
@@ -147,9 +150,9 @@ def _inspect(
 
 def _unheard(orders: Orders, node: str, account: Account) -> Finding:
     words = account.last_words
-    if orders.local_node and account.timed_out:
+    if not orders.is_remote and account.timed_out:
         return failed(Check.PYTHON, f"Ranktide did not start: {words}", IF_SLOW, node)
-    if orders.local_node or any(sign in words for sign in _SIGNS_OF_NO_PYTHON):
+    if not orders.is_remote or any(sign in words for sign in _SIGNS_OF_NO_PYTHON):
         return failed(Check.PYTHON, f"Ranktide does not run:\n{words}", software.SAME_PYTHON, node)
     remedy = (
         "The node may be down or cut off: see `sinfo -R`, tell the site, and submit with "

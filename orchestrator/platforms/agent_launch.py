@@ -1,4 +1,4 @@
-"""Starts the agents: one child process locally, or one Slurm step over all nodes."""
+"""Starts the agents, and finds the addresses at which they can reach the controller."""
 
 import socket
 import subprocess
@@ -7,14 +7,14 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from ranktide.common.launch.environment import step_environment
+from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.allocation import Node
-from ranktide.slurm.launch.steps import Launch, agent_step, step_environment
 from ranktide.workers.system.machine import ipv4_addresses
 from ranktide.workers.system.processes import describe_exit, tail
 
 from ..errors import RunError
-from .base import Platform
+from .base import NodeGroup, Platform
 
 EXIT_LIMIT_S = 8
 AGENT = "ranktide.workers.agent.main"
@@ -43,16 +43,17 @@ def controller_addresses(platform: Platform) -> tuple[str, list[str]]:
 
 
 class AgentProcess:
+    """The controller's child that runs the agents of some nodes: a launcher, or a local agent."""
+
     def __init__(
         self,
         folder: RunFolder,
-        platform: Platform,
+        group: NodeGroup,
         environment: Mapping[str, str],
         nodes: Sequence[Node],
     ) -> None:
         self.nodes = nodes
-        allocation = platform.group.allocation
-        launch = agent_step(nodes, allocation.heterogeneous) if allocation else Launch([])
+        launch = group.launcher.agent_launch(nodes)
         program = [sys.executable, "-P", "-m", AGENT, str(folder.root), str(folder.start)]
         self._log = folder.agent_log.open("a+b")
         try:

@@ -2,15 +2,15 @@
 
 import os
 import signal
-import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Self
 
+from ranktide.common.launch.launcher import GangLauncher
+from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.allocation import Allocation, Node
 
 from ..errors import RunError
 
@@ -42,8 +42,8 @@ class RunningJob:
 class NodeGroup:
     """Nodes that were allocated together, and whose time ends together."""
 
-    nodes: list[Node]
-    allocation: Allocation | None = None
+    nodes: list[Node]  # those that the run uses, which may be less than was allocated
+    launcher: GangLauncher
     job: RunningJob | None = None
     deadline: float | None = None  # Unix time
     max_steps: int | None = None  # how many launches the job allows in all
@@ -63,9 +63,9 @@ class Platform(ABC):
     sends_warnings: ClassVar[bool] = False
     """Whether `warning_signal` announces the end of the job."""
 
-    def __init__(self, group: NodeGroup, own_node: str) -> None:
+    def __init__(self, group: NodeGroup) -> None:
         self.group = group
-        self.own_node = own_node
+        self.own_node = group.launcher.this_node()
         """The controller's node, which need not be one of the group's."""
         self.mpi_launcher = os.environ.get("RANKTIDE_LAUNCHER") or None
         self.interface = os.environ.get("RANKTIDE_INTERFACE") or None
@@ -110,10 +110,6 @@ class Platform(ABC):
         `new_job` says that a requeue of the same job would not help.
         """
         return RESUME_BY_HAND
-
-
-def short_hostname() -> str:
-    return socket.gethostname().partition(".")[0]
 
 
 def _warning_signal() -> signal.Signals:

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from functools import cache
 
-from ranktide.slurm.launch.environment import step_environment
+from ranktide.common.launch.environment import step_environment
 from ranktide.workers.system.processes import MARKER_VARIABLE
 
 from ..errors import RunError

@@ -3,10 +3,11 @@
 import os
 from typing import Self
 
-from ranktide.slurm.allocation import Node
+from ranktide.common.launch.launcher import GangLauncher
+from ranktide.common.launch.layout import Node, short_hostname
 from ranktide.workers.system.machine import visible_gpus
 
-from .base import NodeGroup, Platform, WorkflowCopies, short_hostname
+from .base import NodeGroup, Platform, WorkflowCopies
 
 FEWEST_DEFAULT_CPUS = 4
 
@@ -23,6 +24,6 @@ class Local(Platform):
     def discover(cls, cpus: int | None, copies: WorkflowCopies | None) -> Self:
         slots = cpus or max(FEWEST_DEFAULT_CPUS, len(os.sched_getaffinity(0)))
         node = Node(short_hostname(), slots, None, len(visible_gpus()), 0)
-        platform = cls(NodeGroup([node]), node.name)
+        platform = cls(NodeGroup([node], GangLauncher((node,))))
         platform.interface = None  # the profile's is that of the cluster's compute nodes
         return platform

@@ -10,16 +10,18 @@ from contextlib import suppress
 from typing import Self
 
 from ranktide.common.files import write_file
+from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.allocation import Allocation, Node, discover, job_id_of
+from ranktide.slurm.allocation import Allocation, discover, job_id_of
 from ranktide.slurm.batch import queue
 from ranktide.slurm.batch.sbatch import SUCCESSOR
 from ranktide.slurm.batch.successor import JobDescription
 from ranktide.slurm.errors import SlurmError
+from ranktide.slurm.launch.launcher import SlurmLauncher
 from ranktide.slurm.text import expand_counts, expand_hostlist
 
 from ..errors import RunError
-from .base import RESUME_BY_HAND, NodeGroup, Platform, RunningJob, WorkflowCopies, short_hostname
+from .base import RESUME_BY_HAND, NodeGroup, Platform, RunningJob, WorkflowCopies
 
 FIRST_JOB_VARIABLE = "RANKTIDE_FIRST_JOB"
 
@@ -32,13 +34,13 @@ class Slurm(Platform):
     def __init__(self, allocation: Allocation, nodes: list[Node]) -> None:
         group = NodeGroup(
             nodes,
-            allocation,
+            SlurmLauncher(allocation.nodes, allocation.heterogeneous),
             _running_job(allocation),
             allocation.end_time,
             allocation.max_steps,
             _pool_names(allocation),
         )
-        super().__init__(group, os.environ.get("SLURMD_NODENAME") or short_hostname())
+        super().__init__(group)
         self._allocation = allocation
         self._description: JobDescription | None = None
 
@@ -154,7 +156,7 @@ def _limit(
     nodes: list[Node], by_node: dict[str, int | None] | None, cpus: int | None
 ) -> list[Node]:
     # A bare srun in a heterogeneous job starts on the first component only, but means the job.
-    if by_node and len({node.group for node in nodes}) == 1:
+    if by_node and len({node.pool for node in nodes}) == 1:
         nodes = [
             dataclasses.replace(node, cpus=min(node.cpus, by_node[node.name] or node.cpus))
             for node in nodes
@@ -171,7 +173,7 @@ def _limit(
 
 
 def _pool_names(allocation: Allocation) -> dict[int, str]:
-    pools = sorted({node.group for node in allocation.nodes})
+    pools = sorted({node.pool for node in allocation.nodes})
     names = [
         name.strip() for name in os.environ.get("RANKTIDE_POOLS", "").split(",") if name.strip()
     ]

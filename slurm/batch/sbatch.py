@@ -4,10 +4,11 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 
+from ranktide.common.launch.environment import step_environment
+
 from .. import commands
 from ..allocation import ORIGINAL_SCRIPT, job_id_of
 from ..errors import QueryFailed, SlurmError
-from ..launch.environment import step_environment
 from .arguments import GIVEN_ARGUMENTS
 from .directives import directives_of
 

@@ -1,1 +1,1 @@
-"""The commands that start agents and MPI ranks."""
+"""The commands that start agents and MPI ranks in a Slurm job."""

@@ -10,18 +10,17 @@ import pwd
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ..allocation import Node
-from ..errors import SlurmError
-from .launchers import UNBOUND_HYDRA, UNBOUND_OPEN_MPI, Flavour, Mpiexec, identify
-from .steps import (
-    Launch,
-    Layout,
-    check_layout,
-    describe,
-    in_slurm_order,
-    one_task_each,
-    shared_resources,
+from ranktide.common.launch.layout import Launch, Layout, Node, check_layout, describe
+from ranktide.common.launch.mpiexec import (
+    UNBOUND_HYDRA,
+    UNBOUND_OPEN_MPI,
+    Flavour,
+    Mpiexec,
+    identify,
 )
+
+from ..errors import SlurmError
+from .steps import in_slurm_order, one_task_each, shared_resources
 
 # Launchers split their remote shell's arguments at spaces and mangle quotes, so the script travels
 # in variables. It gets the host as $0, and the words of the command to run there as the rest.
@@ -120,7 +119,7 @@ def _remote_shell(nodes: Sequence[Node], heterogeneous: bool, shell: str) -> dic
 
 
 def _alike(nodes: Sequence[Node]) -> bool:
-    return len({(node.group, node.gpus) for node in nodes}) == 1
+    return len({(node.pool, node.gpus) for node in nodes}) == 1
 
 
 def _size(layout: Layout) -> str:

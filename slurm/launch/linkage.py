@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ranktide.common.launch.library import MpiLibrary
+
 from ..commands import run
-from .library import MpiLibrary
 
 _LIBRARY_PATH = re.compile(r"/[^\n]*/libmpi[\w-]*\.so[.\d]*")
 # Text from each library's MPI_Get_library_version. The derivatives of MPICH come before it.

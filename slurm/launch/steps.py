@@ -3,28 +3,12 @@
 import itertools
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from ..allocation import Node, job_hosts
+from ranktide.common.launch.layout import Launch, Layout, Node, check_layout, describe
+
+from ..allocation import job_hosts
 from ..errors import UnsupportedLayout
 from ..text import compress_hostlist
-from .environment import step_environment
-
-__all__ = ["Launch", "Layout", "UnsupportedLayout", "agent_step", "gang_step", "step_environment"]
-
-Layout = Sequence[tuple[Node, int]]
-
-
-@dataclass(frozen=True)
-class Launch:
-    """A command prefix. Append the program, and run it in `step_environment(...) | env`.
-
-    Every launcher takes an argument that is a lone `:` for its own, so the program must get none.
-    """
-
-    argv: list[str]
-    env: dict[str, str] = field(default_factory=dict)
-    steps: int = 0  # how many of the job's MaxStepCount it uses up
 
 
 def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> Launch:
@@ -35,7 +19,7 @@ def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> Launch:
     # --gres is the same on all nodes of a component, so nodes with more GPUs get one of their own.
     # A heterogeneous job's components cannot be divided.
     def kind(node: Node) -> int:
-        return node.group if heterogeneous else node.gpus
+        return node.pool if heterogeneous else node.gpus
 
     survive = ["--mpi=none", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
     components = [
@@ -47,23 +31,15 @@ def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> Launch:
     return Launch(["srun", *_join_components(components)], {"SLURM_OOM_KILL_STEP": "0"}, steps=1)
 
 
-def gang_step(layout: Layout, *, cpus_per_rank: int, mpi: str, heterogeneous: bool) -> Launch:
+def gang_step(
+    layout: Layout, cpus_per_rank: int, mpi: str, heterogeneous: bool, arbitrary: bool = False
+) -> Launch:
     """Start one MPI world with consecutive ranks on each node of `layout`, in its order.
 
-    srun can do that if the nodes are in the allocation's order and, in each heterogeneous
-    component, have as many GPUs and as many ranks as each other. The last may have fewer ranks.
+    srun can do that if the nodes are in the allocation's order and, in each pool, have as many GPUs
+    and as many ranks as each other. The last may have fewer ranks. `arbitrary` allows any counts,
+    but under pmi2 a node's ranks then share no memory in MPI.
     """
-    return _gang(layout, cpus_per_rank, mpi, heterogeneous, arbitrary=False)
-
-
-def arbitrary_step(layout: Layout, *, cpus_per_rank: int, mpi: str, heterogeneous: bool) -> Launch:
-    """Like `gang_step`, for any counts. Under pmi2, a node's ranks then share no memory in MPI."""
-    return _gang(layout, cpus_per_rank, mpi, heterogeneous, arbitrary=True)
-
-
-def _gang(
-    layout: Layout, cpus_per_rank: int, mpi: str, heterogeneous: bool, arbitrary: bool
-) -> Launch:
     check_layout(layout)
     for node, ranks in layout:
         if ranks * cpus_per_rank > node.cpus:
@@ -71,9 +47,7 @@ def _gang(
                 f"srun cannot put {ranks} ranks of {cpus_per_rank} CPUs on {node.name}, "
                 f"where the job has {node.cpus} CPUs."
             )
-    if len({(node.group, node.gpus) for node, _ in layout}) > len(
-        {node.group for node, _ in layout}
-    ):
+    if len({(node.pool, node.gpus) for node, _ in layout}) > len({node.pool for node, _ in layout}):
         raise UnsupportedLayout(
             f"One srun cannot show the ranks of {describe(layout)} all GPUs, as the nodes have "
             "different numbers. Ask for GPUs per node, or launch with the library's mpiexec."
@@ -85,13 +59,9 @@ def _gang(
             *(_arbitrary_placement(part) if arbitrary else _regular_placement(part)),
             *shared_resources([node for node, _ in part], heterogeneous),
         ]
-        for part in _split_by_group(layout)
+        for part in _split_by_pool(layout)
     ]
-    env = {}
-    if mpi.startswith("pmix") and "PMIX_MCA_psec" not in os.environ:
-        # Slurm offers munge first, which a library that brings its own PMIx may lack.
-        env["PMIX_MCA_psec"] = "native"
-    return Launch(["srun", *_join_components(components)], env, steps=1)
+    return Launch(["srun", *_join_components(components)], steps=1)
 
 
 def _regular_placement(layout: Layout) -> list[str]:
@@ -135,11 +105,11 @@ def shared_resources(nodes: Sequence[Node], heterogeneous: bool) -> list[str]:
         options.append(f"--gres=gpu:{gpus}")
         # 22.05 refuses the step if any node that is not excluded has fewer, even an unwanted one.
         wanted = {node.name for node in nodes}
-        hosts = job_hosts(os.environ, nodes[0].group)
+        hosts = job_hosts(os.environ, nodes[0].pool)
         if others := [name for name in hosts if name not in wanted]:
             options.append(f"--exclude={compress_hostlist(others)}")
     if heterogeneous:
-        options.append(f"--het-group={nodes[0].group}")
+        options.append(f"--het-group={nodes[0].pool}")
     return options
 
 
@@ -148,30 +118,20 @@ def _join_components(components: Sequence[list[str]]) -> list[str]:
     return [word for options in components for word in (":", *options)][1:]
 
 
-def _split_by_group(layout: Layout) -> list[Layout]:
-    groups = [node.group for node, _ in layout]
-    if groups != sorted(groups):
+def _split_by_pool(layout: Layout) -> list[Layout]:
+    pools = [node.pool for node, _ in layout]
+    if pools != sorted(pools):
         raise UnsupportedLayout(
             f"srun numbers ranks by component, so it cannot place {describe(layout)}. "
             "List the nodes in the allocation's order."
         )
-    return [list(part) for _, part in itertools.groupby(layout, lambda entry: entry[0].group)]
+    return [list(part) for _, part in itertools.groupby(layout, lambda entry: entry[0].pool)]
 
 
 def in_slurm_order(nodes: Sequence[Node]) -> bool:
     """Tell whether srun would take these nodes of one component in this order."""
     names = [node.name for node in nodes]
-    position = {name: index for index, name in enumerate(job_hosts(os.environ, nodes[0].group))}
+    position = {name: index for index, name in enumerate(job_hosts(os.environ, nodes[0].pool))}
     if position.keys() >= set(names):
         return names == sorted(names, key=position.__getitem__)
     return names == sorted(names, key=lambda name: (name.rstrip("0123456789"), len(name), name))
-
-
-def check_layout(layout: Layout) -> None:
-    distinct = {node.name for node, ranks in layout if ranks > 0}
-    if not layout or len(distinct) != len(layout):
-        raise ValueError(f"A layout names each node once, with ranks; got {describe(layout)!r}.")
-
-
-def describe(layout: Layout) -> str:
-    return ",".join(f"{node.name}:{ranks}" for node, ranks in layout)

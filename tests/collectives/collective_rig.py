@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ranktide.slurm.launch.mpi import find_library, local_launch, rank_environment
+from ranktide.common.launch.environment import rank_environment
+from ranktide.common.launch.launcher import local_launch
+from ranktide.common.launch.library import find_library
 
 HERE = Path(__file__).parent
 SETTINGS = {"OMP_NUM_THREADS": "1", "RANKTIDE_SELECTION": str(HERE / "no-such-table.json")}

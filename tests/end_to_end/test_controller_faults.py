@@ -144,7 +144,7 @@ def test_a_client_without_the_secret_gets_nothing_and_the_run_goes_on(live):
         silent.append(socket.socket(family))
         silent[-1].connect(address)
 
-    hello = msgspec.msgpack.encode([messages.Hello(orders["local_node"], [0], [], 1, 0)])
+    hello = msgspec.msgpack.encode([messages.Hello(orders["controller_node"], [0], [], 1, 0)])
     with zmq.Context() as context:
         for curve in (False, True):
             with context.socket(zmq.DEALER) as client:

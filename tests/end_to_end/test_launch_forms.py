@@ -11,7 +11,7 @@ import psutil
 import pytest
 from studies import Study, marks
 
-from ranktide.slurm.launch.mpi import find_library
+from ranktide.common.launch.library import find_library
 
 from support import BIN, ROOT, wait_until
 

@@ -14,10 +14,12 @@ import sys
 import time
 from pathlib import Path
 
-from ranktide.slurm.allocation import Node, discover
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch import mpi
-from ranktide.slurm.launch.steps import agent_step, step_environment
+from ranktide.common.launch.environment import rank_environment, step_environment
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.layout import Node
+from ranktide.slurm.allocation import discover
+from ranktide.slurm.launch.launcher import SlurmLauncher
+from ranktide.slurm.launch.steps import agent_step
 
 
 def publish(path, value):
@@ -40,7 +42,7 @@ def surroundings():
 def start(launch, *args, **options):
     return subprocess.run(
         [*launch.argv, sys.executable, __file__, *args],
-        env=step_environment(os.environ) | launch.env | mpi.rank_environment(True),
+        env=step_environment(os.environ) | launch.env | rank_environment(True),
         stdin=subprocess.DEVNULL,
         **options,
     )
@@ -56,6 +58,7 @@ def controller(folder):
 def agent(folder):
     allocation = json.loads(Path(folder, "allocation.json").read_text())
     nodes = {node["name"]: Node(**node) for node in allocation["nodes"]}
+    launcher = SlurmLauncher(tuple(nodes.values()), allocation["heterogeneous"])
     host = socket.gethostname()
     publish(Path(folder, f"{host}.agent"), surroundings())
     os.environ["PROBE_MARK"] = "from the agent"
@@ -66,16 +69,15 @@ def agent(folder):
         request = json.loads(path.read_text())
         layout = [(nodes[name], ranks) for name, ranks in request["layout"]]
         try:
-            launch = mpi.gang_launch(
+            launch = launcher.gang_launch(
                 layout,
                 cpus_per_rank=request["cpus_per_rank"],
-                heterogeneous=allocation["heterogeneous"],
                 mpi=request["mpi"],
             )
             done = start(launch, request["role"], capture_output=True, text=True, timeout=45)
             reply = {"launch": dataclasses.asdict(launch), "status": done.returncode}
             reply |= {"stdout": done.stdout, "stderr": done.stderr}
-        except (SlurmError, subprocess.TimeoutExpired) as error:
+        except (PlatformError, subprocess.TimeoutExpired) as error:
             reply = {"error": repr(error), "stderr": str(getattr(error, "stderr", ""))}
         publish(path.with_suffix(".reply"), reply)
 

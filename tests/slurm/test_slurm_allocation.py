@@ -5,7 +5,8 @@ import time
 import pytest
 import stand_ins
 
-from ranktide.slurm.allocation import Node, discover
+from ranktide.common.launch.layout import Node
+from ranktide.slurm.allocation import discover
 from ranktide.slurm.errors import QueryFailed, SlurmError
 
 REPORT = """#!/usr/bin/env python

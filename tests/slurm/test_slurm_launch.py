@@ -5,7 +5,7 @@ import os
 import pytest
 from probed_job import ProbedJob
 
-from ranktide.slurm.launch.mpi import find_library
+from ranktide.common.launch.library import find_library
 
 pytestmark = pytest.mark.every_mpi
 

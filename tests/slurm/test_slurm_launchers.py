@@ -8,10 +8,15 @@ import pytest
 import stand_ins
 from probed_job import PROBE
 
-from ranktide.slurm.allocation import Node
-from ranktide.slurm.errors import MpiNotFound, SlurmError
-from ranktide.slurm.launch import library, mpi
-from ranktide.slurm.launch.steps import UnsupportedLayout, gang_step, step_environment
+from ranktide.common.launch.environment import rank_environment, step_environment
+from ranktide.common.launch.errors import MpiNotFound, PlatformError
+from ranktide.common.launch.launcher import GangLauncher, local_launch
+from ranktide.common.launch.layout import Node
+from ranktide.common.launch.library import MpiLibrary, find_library
+from ranktide.slurm.errors import SlurmError, UnsupportedLayout
+from ranktide.slurm.launch.hosts import hosts_launch
+from ranktide.slurm.launch.launcher import slurm_type, slurm_types
+from ranktide.slurm.launch.steps import gang_step
 
 
 def layout_of(text, gpus=0):
@@ -22,7 +27,7 @@ def layout_of(text, gpus=0):
 def start(launch, *args):
     return subprocess.run(
         [*launch.argv, sys.executable, *args],
-        env=step_environment(os.environ) | launch.env | mpi.rank_environment(True),
+        env=step_environment(os.environ) | launch.env | rank_environment(True),
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -37,7 +42,7 @@ def ranks_of(done):
 
 @pytest.mark.every_mpi
 def test_local_ranks_are_one_unbound_world():
-    ranks = ranks_of(start(mpi.local_launch(3), PROBE, "rank"))
+    ranks = ranks_of(start(local_launch(3), PROBE, "rank"))
     assert [rank["affinity"] for rank in ranks] == [sorted(os.sched_getaffinity(0))] * 3
 
 
@@ -45,14 +50,14 @@ def test_local_ranks_are_one_unbound_world():
 def test_a_rank_of_mpirun_can_start_a_world_and_a_lone_process():
     code = f"""
 import os, subprocess, sys
-from ranktide.slurm.launch.mpi import local_launch
-from ranktide.slurm.launch.steps import step_environment
+from ranktide.common.launch.launcher import local_launch
+from ranktide.common.launch.environment import step_environment
 launch = local_launch(2)
 for prefix in (launch.argv, []):
     env = step_environment(os.environ) | launch.env
     subprocess.run([*prefix, sys.executable, {str(PROBE)!r}, "rank"], env=env, check=True)
 """
-    done = start(mpi.local_launch(1, mpi.find_library().mpiexec), "-c", code)
+    done = start(local_launch(1, find_library().mpiexec), "-c", code)
     assert done.returncode == 0, done.stderr
     worlds = [json.loads(part.splitlines()[0]) for part in done.stdout.split("RANKS")[1:]]
     assert list(map(len, worlds)) == [2, 1]
@@ -60,16 +65,14 @@ for prefix in (launch.argv, []):
 
 @pytest.mark.every_mpi
 def test_a_killed_rank_shows_in_the_status_when_that_is_needed():
-    launch = mpi.gang_launch(
-        layout_of("here:2"), cpus_per_rank=1, heterogeneous=False, needs_status=True
-    )
+    launch = GangLauncher(()).gang_launch(layout_of("here:2"), cpus_per_rank=1, needs_status=True)
     done = start(launch, PROBE, "dying_rank")
     assert "DYING" in done.stdout
     assert done.returncode != 0
 
 
 def test_the_embedded_mpi_opens_no_port():
-    launch = mpi.local_launch(2)
+    launch = local_launch(2)
     code = "from mpi4py import MPI; import time; MPI.COMM_WORLD.barrier(); print(flush=True)"
     code += "; MPI.COMM_WORLD.rank or input(); MPI.COMM_WORLD.barrier()"
     with psutil.Popen(
@@ -119,28 +122,28 @@ def test_what_later_releases_pass_to_mpiexec_is_kept(monkeypatch, tmp_path):
     for name in ("HYDRA_LAUNCHER_EXTRA_ARGS", "PRTE_MCA_plm_slurm_args"):
         monkeypatch.setenv(name, "--external-launcher")
     layout = layout_of("n1:1,n2:3")
-    hydra = mpi.hosts_launch(layout, "hydra", False).env["HYDRA_LAUNCHER_EXTRA_ARGS"]
-    for options in (hydra, mpi.hosts_launch(layout, "open", False).argv[-1]):
+    hydra = hosts_launch(layout, "hydra", False).env["HYDRA_LAUNCHER_EXTRA_ARGS"]
+    for options in (hydra, hosts_launch(layout, "open", False).argv[-1]):
         assert {"--external-launcher", "--overlap"} <= set(options.split())
 
 
 def test_launches_that_cannot_work_say_why(monkeypatch, tmp_path):
     stand_ins.install(monkeypatch, tmp_path, strange="echo a launcher")
-    options = {"cpus_per_rank": 1, "heterogeneous": False}
-    with pytest.raises(SlurmError, match="need a Slurm job"):
-        mpi.gang_launch(layout_of("n1:1,n2:1"), **options)
-    with pytest.raises(SlurmError, match="name the program's mpiexec"):
-        mpi.gang_launch(layout_of("n1:2"), mpi="pmix", **options)
+    options = {"cpus_per_rank": 1}
+    with pytest.raises(PlatformError, match="need a Slurm job"):
+        GangLauncher(()).gang_launch(layout_of("n1:1,n2:1"), **options)
+    with pytest.raises(PlatformError, match="name the program's mpiexec"):
+        GangLauncher(()).gang_launch(layout_of("n1:2"), mpi="pmix", **options)
     with pytest.raises(MpiNotFound, match="'pmi3'"):
-        mpi.gang_launch(layout_of("n1:2"), mpi="pmi3", **options)
+        GangLauncher(()).gang_launch(layout_of("n1:2"), mpi="pmi3", **options)
     with pytest.raises(SlurmError, match="chosen nodes"):
-        mpi.hosts_launch(layout_of("n1:1,n2:1"), "strange", False)
+        hosts_launch(layout_of("n1:1,n2:1"), "strange", False)
 
 
 def test_a_missing_library_names_the_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("MPI4PY_LIBMPI", str(tmp_path / "libmpi.so"))
     with pytest.raises(MpiNotFound, match="unset MPI4PY_LIBMPI"):
-        mpi.find_library()
+        find_library()
 
 
 @pytest.mark.parametrize(
@@ -157,14 +160,14 @@ def test_the_slurm_type_suits_the_library(
     monkeypatch, tmp_path, request, name, build, listing, choice
 ):
     stand_ins.install(monkeypatch, tmp_path, srun=f"echo '{listing}'")
-    library.slurm_types.cache_clear()
-    request.addfinalizer(library.slurm_types.cache_clear)
-    found = mpi.MpiLibrary(name, "5.0", "/lib/libmpi.so", build)
+    slurm_types.cache_clear()
+    request.addfinalizer(slurm_types.cache_clear)
+    found = MpiLibrary(name, "5.0", "/lib/libmpi.so", build)
     if choice:
-        assert found.slurm_type() == choice
+        assert slurm_type(found) == choice
     else:
         with pytest.raises(SlurmError, match=rf"{name} 5.0 needs .* offers .*pmi2"):
-            found.slurm_type()
+            slurm_type(found)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +175,6 @@ def test_the_slurm_type_suits_the_library(
 )
 def test_intels_launcher_gets_its_counts_by_repeated_hosts(monkeypatch, tmp_path, layout, hosts):
     stand_ins.install(monkeypatch, tmp_path, mpiexec="echo 'Intel(R) MPI Library for Linux* OS'")
-    launch = mpi.hosts_launch(layout_of(layout), "mpiexec", heterogeneous=False)
+    launch = hosts_launch(layout_of(layout), "mpiexec", heterogeneous=False)
     assert f"-hosts {hosts} -n" in " ".join(launch.argv)
     assert launch.env["I_MPI_JOB_RESPECT_PROCESS_PLACEMENT"] == "0"

@@ -96,7 +96,8 @@ def test_repeating_an_unanswered_submission_makes_no_second_job(login, monkeypat
 def test_the_record_follows_a_chain_of_successors(login, tmp_path):
     code = """
 import os
-from ranktide.slurm import allocation, queue
+from ranktide.slurm import allocation
+from ranktide.slurm.batch import queue
 with open("jobs", "a+") as jobs:
     print(os.environ["SLURM_JOB_ID"], os.environ.get("RANKTIDE_SUCCESSOR"), file=jobs)
     jobs.seek(0)

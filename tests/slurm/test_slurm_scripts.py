@@ -180,7 +180,7 @@ def test_pools_are_components_and_the_warning_reaches_the_command(testbed, tmp_p
 import json, os, signal
 from ranktide.slurm.allocation import discover
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
-nodes = [(node.group, node.cpus, node.memory_mb, node.gpus) for node in discover(os.environ).nodes]
+nodes = [(node.pool, node.cpus, node.memory_mb, node.gpus) for node in discover(os.environ).nodes]
 names = "POOLS", "LAUNCHER", "INTERFACE", "WARNING_SIGNAL", "SET_UP"
 print(json.dumps([nodes, [os.environ[f"RANKTIDE_{name}"] for name in names]]), flush=True)
 signal.sigwait([signal.SIGUSR2])

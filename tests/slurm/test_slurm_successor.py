@@ -13,9 +13,10 @@ STUDY = """#!/usr/bin/env python
 #SBATCH --nodelist=node1 --time=1 --signal=B:USR1@0
 import dataclasses, json, os, subprocess, sys, time
 from pathlib import Path
-from ranktide.slurm import queue
+from ranktide.slurm.batch import queue
 from ranktide.slurm.allocation import discover
-from ranktide.slurm.launch.steps import agent_step, step_environment
+from ranktide.slurm.launch.steps import agent_step
+from ranktide.common.launch.environment import step_environment
 
 def publish(name, value):
     Path(f"{name}.new").write_text(json.dumps(value, default=str))

@@ -136,9 +136,10 @@ import sys
 before = set(sys.modules)
 from ranktide.slurm import allocation, profiles
 from ranktide.slurm.batch import queue, script
-from ranktide.slurm.launch import mpi, steps
-mpi.find_library()
-new = {name for name in set(sys.modules) - before if not name.startswith("ranktide.slurm")}
+from ranktide.slurm.launch import launcher
+launcher.find_library()
+ours = "ranktide.slurm", "ranktide.common"
+new = {name for name in set(sys.modules) - before if not name.startswith(ours)}
 print(*sorted(name for name in new if name.split(".")[0] not in sys.stdlib_module_names))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

@@ -1,14 +1,13 @@
-"""What an agent does under Slurm while it has no controller: wait, leave, or queue a successor."""
+"""What a remote agent does while it has no controller: wait, leave, or queue a successor."""
 
-import json
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.launcher import GangLauncher
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.batch import queue
-from ranktide.slurm.errors import SlurmError
 
 from ..protocol.messages import AgentSettings
 
@@ -16,13 +15,13 @@ MOST_TRIES = 8
 
 
 class LeaseWatch:
-    def __init__(self, folder: RunFolder, node: str, orders: AgentSettings) -> None:
+    def __init__(self, folder: RunFolder, launcher: GangLauncher, orders: AgentSettings) -> None:
         self._folder = folder
-        self._node = node
+        self._launcher, self._node = launcher, launcher.this_node()
         self._patience_s = orders.node_timeout_s
         self._controller_node = orders.controller_node
         self._controller = Path(f"/proc/{orders.controller_pid}")
-        self._sees_controller = node == orders.controller_node and self._controller.exists()
+        self._sees_controller = self._node == orders.controller_node and self._controller.exists()
         self.reset()
 
     def reset(self) -> None:
@@ -65,7 +64,7 @@ class LeaseWatch:
         folder = self._folder
         if not folder.job_description.exists():
             return True  # no batch script could be run again
-        description = json.loads(folder.job_description.read_bytes())
+        description = folder.job_description.read_bytes()
         controller_node = self._controller_node
         if self._node == controller_node and periods == 1:
             return False  # if the controller is cut off, so are we
@@ -75,9 +74,8 @@ class LeaseWatch:
         except FileExistsError:
             return False
         try:
-            queue.submit_successor(description, exclude=[controller_node])
-            queue.cancel(description["job_id"])
-        except SlurmError as error:
+            self._launcher.replace_job(description, controller_node)
+        except PlatformError as error:
             print(f"{self._node} could not hand the run to a successor job: {error}", flush=True)
             return periods >= MOST_TRIES
         return True

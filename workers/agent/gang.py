@@ -11,7 +11,7 @@ from typing import Any, cast
 
 from msgspec import Raw
 
-from ranktide.slurm.errors import SlurmError
+from ranktide.common.launch.errors import PlatformError
 
 from ..ipc.framing import frame
 from ..ipc.gang_page import GangPage
@@ -150,7 +150,7 @@ class LocalGang:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        except SlurmError as error:
+        except PlatformError as error:
             harbour.tell(p.Reports(self.id, [p.Unfit(str(error))]))
         except OSError as error:
             self._break(f"The launcher could not start: {error}")

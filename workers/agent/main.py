@@ -17,6 +17,7 @@ import msgspec
 import zmq
 
 from ranktide.checkpoints.memory.housekeeping import OWNER_VARIABLE, free_memory
+from ranktide.common.launch.launcher import GangLauncher
 from ranktide.common.run_folder import RunFolder
 
 from ..checkpoint_memory.cleanup import free_what_others_left
@@ -27,7 +28,7 @@ from ..protocol import messages as p
 from ..protocol import stream_messages as sm
 from ..protocol import watchdog_messages as wm
 from ..standby.pool import StandbyPool
-from ..system.machine import describe_node, interface_address, raise_open_files_limit
+from ..system.machine import interface_address, memory_mb, raise_open_files_limit, visible_gpus
 from ..system.mpich_shm import SegmentSweeper, free_abandoned_segments
 from ..system.processes import gang_marker, kill_marked
 from .controller_link import ControllerLink, find_route
@@ -46,15 +47,16 @@ class Agent:
     def __init__(self, folder: RunFolder, orders: p.AgentSettings) -> None:
         self._folder, self._orders = folder, orders
         self._secret = folder.secret.read_bytes()
-        self._node = orders.local_node or os.environ["SLURMD_NODENAME"]
-        self._lease = LeaseWatch(folder, self._node, orders)
+        self._launcher = GangLauncher.unpickle(orders.launcher)
+        self._node = self._launcher.this_node()
+        self._lease = LeaseWatch(folder, self._launcher, orders)
         host, own_address = self._find_controller()
         self._url = f"tcp://{host}:{orders.port}"
         self._address = interface_address(orders.interface) or own_address
         self._chunks = (
-            None
-            if orders.local_node
-            else MemoryServer(self._address, self._secret, folder.checkpoints)
+            MemoryServer(self._address, self._secret, folder.checkpoints)
+            if orders.is_remote
+            else None
         )
         self._selector = selectors.EpollSelector()
         self._listener = RankListener(orders.marker, self._secret, self._selector, self._on_rank)
@@ -102,15 +104,16 @@ class Agent:
         try:
             return find_route(orders.hosts, orders.port, 2 * orders.node_timeout_s)
         except ConnectionError:
-            if not orders.local_node:
+            if orders.is_remote:
                 # If its node was lost while we started, no other agent may be left to act.
                 self._lease.outwait(orders.heartbeat_s)
             raise
 
     def _connect(self) -> None:
-        patience_s = 0 if self._orders.local_node else self._orders.node_timeout_s
+        patience_s = self._orders.node_timeout_s if self._orders.is_remote else 0
         self._uplink = ControllerLink(self._context, self._secret, self._url, patience_s)
-        hello = describe_node(self._node)
+        cores, step = sorted(os.sched_getaffinity(0)), self._launcher.this_step()
+        hello = p.Hello(self._node, cores, visible_gpus(), memory_mb(), step)
         hello.chunk_address = self._chunks.address if self._chunks else None
         self._uplink.tell(hello)
         self._poller = zmq.Poller()
@@ -228,12 +231,12 @@ class Agent:
             self._running = False
 
     def _is_orphan(self) -> bool:
-        return bool(self._orders.local_node) and os.getppid() != self._orders.controller_pid
+        return not self._orders.is_remote and os.getppid() != self._orders.controller_pid
 
     def _beat(self) -> None:
         if self._harbour is not None:
             self._uplink.tell(p.Heartbeat())
-        elif not self._orders.local_node and self._lease.run_is_over():
+        elif self._orders.is_remote and self._lease.run_is_over():
             self._running = False
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -266,9 +269,9 @@ def main() -> None:
     # Whatever is meant for a job's programs reaches every step.
     for warning in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(warning, lambda *_: None)
-    if orders.local_node:
+    if not orders.is_remote:
         os.environ[OWNER_VARIABLE] = str(orders.controller_pid)
-    free_what_others_left(folder, in_job=not orders.local_node)
+    free_what_others_left(folder, in_job=orders.is_remote)
     try:
         agent = Agent(folder, orders)
     except ConnectionError as error:

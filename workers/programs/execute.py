@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ranktide.common.launch.environment import step_environment
+from ranktide.common.launch.errors import PlatformError
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch.environment import step_environment
 
 from .. import task_context
 from ..errors import CommandFailed
@@ -103,7 +103,7 @@ def execute(
         execution = _Execution(host, directory, words, stdout, stderr, cleanup)
         try:
             code = execution.run(added, lines, os.fspath(mpi) if mpi else None)
-        except SlurmError as error:
+        except PlatformError as error:
             raise CommandFailed(f"{words[0]} could not be launched. {error}") from None
         if execution.streams:
             execution.streams.check(crashed=check and code != 0)

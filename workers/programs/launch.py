@@ -10,15 +10,16 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from ranktide.common.launch.environment import rank_environment
+from ranktide.common.launch.errors import MpiNotFound
+from ranktide.common.launch.launcher import GangLauncher
+from ranktide.common.launch.layout import Launch
+from ranktide.common.launch.library import PMI_TYPE, MpiLibrary, find_library
+from ranktide.common.launch.mpiexec import Flavour, identify
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.errors import MpiNotFound
-from ranktide.slurm.launch.launchers import Flavour, identify
-from ranktide.slurm.launch.library import SLURM_TYPE, MpiLibrary, find_library
 from ranktide.slurm.launch.linkage import linked_library, loaded_libraries
-from ranktide.slurm.launch.mpi import gang_launch, rank_environment
-from ranktide.slurm.launch.steps import Launch
 
-from ..agent.launch_command import slurm_layout
+from ..agent.launch_command import gang_layout
 from ..errors import CommandFailed
 from ..protocol.messages import GangPlan, LaunchSettings
 from ..rank.torchrun_env import Rendezvous
@@ -75,23 +76,22 @@ class ProgramRanks:
             )
         library = linked_library(self._argv[0], env)
         self.in_doubt = library is None and plan.ranks > 1
-        if mpi and site.allocation is None and SLURM_TYPE.fullmatch(mpi):
+        gang_launcher = GangLauncher.unpickle(site.launcher)
+        if mpi and not gang_launcher.takes_pmi_types and PMI_TYPE.fullmatch(mpi):
             mpi = None  # the same workflow runs on a laptop
         if mpi:
             self._check_stated(mpi, library)
         else:
             library = library or self._library_of_wrapped_program()
             mpi = self._site_launcher(library)
-        if library and not mpi and site.allocation is None and library.mpiexec is None:
+        if library and not mpi and not gang_launcher.takes_pmi_types and library.mpiexec is None:
             raise MpiNotFound(
                 f"{self._name} uses {_describe(library)}, whose mpiexec is neither beside it nor "
                 "on PATH. Load its module in `setup`, or give its path as `mpi`."
             )
-        layout, heterogeneous = slurm_layout(site, plan)
-        launch = gang_launch(
-            layout,
+        launch = gang_launcher.gang_launch(
+            gang_layout(gang_launcher, plan),
             cpus_per_rank=plan.cpus_per_rank,
-            heterogeneous=heterogeneous,
             mpi=mpi,
             needs_status=True,
             library=library,
@@ -127,14 +127,14 @@ class ProgramRanks:
             raise CommandFailed(f"{mpi} reports success when a rank is killed. Use mpiexec.hydra.")
 
     def _flavour(self, mpi: str) -> Flavour | None:
-        return None if SLURM_TYPE.fullmatch(mpi) else identify(mpi, self._env).flavour
+        return None if PMI_TYPE.fullmatch(mpi) else identify(mpi, self._env).flavour
 
     def _site_launcher(self, library: MpiLibrary | None) -> str | None:
         """The profile's launcher was chosen for the library that mpi4py loads."""
-        launcher = self._site.launcher
+        launcher = self._site.mpi_launcher
         if not launcher or (library and not os.path.samefile(library.path, find_library().path)):
             return None
-        if not SLURM_TYPE.fullmatch(launcher):
+        if not PMI_TYPE.fullmatch(launcher):
             launcher = identify(launcher).path  # on our own PATH, not on the program's
         return None if self._flavour(launcher) is Flavour.GFORKER else launcher
 
@@ -154,7 +154,7 @@ class ProgramRanks:
         return None
 
     def _mismatch(self, mpi: str, library: MpiLibrary) -> CommandFailed:
-        launcher = f"srun --mpi={mpi}" if SLURM_TYPE.fullmatch(mpi) else mpi
+        launcher = f"srun --mpi={mpi}" if PMI_TYPE.fullmatch(mpi) else mpi
         remedy = repr(library.mpiexec) if library.mpiexec else "a Slurm type that suits it"
         return CommandFailed(
             f"{self._name} uses {_describe(library)}, which {launcher} does not suit: each of "

@@ -4,8 +4,6 @@ The controller and its agents always come from one installation, so there is no 
 A ticket numbers one call within one gang. A blob is bytes that travel to each node once.
 """
 
-import signal
-
 from msgspec import Raw, Struct
 
 from .base import Message, Record
@@ -46,9 +44,11 @@ class LaunchSettings(Record):
     directory: bytes
     start: int  # the controller's journal segment
     cwd: bytes
-    allocation: bytes | None  # a pickled Allocation, under Slurm
-    launcher: str | None
-    warning_signal: int = signal.SIGUSR1
+    launcher: bytes  # the pickled GangLauncher of the node's group
+    mpi_launcher: str | None  # the profile's choice: a PMI type, or an mpiexec
+    warning_signal: int
+    sends_warnings: bool  # whether the platform signals all processes as the job ends
+    has_own_cores: bool  # whether the cores are the run's alone
 
 
 class AgentSettings(Struct):
@@ -60,7 +60,8 @@ class AgentSettings(Struct):
     heartbeat_s: float
     node_timeout_s: float
     interface: str | None
-    local_node: str | None  # set outside Slurm, where the agent is the controller's child
+    launcher: bytes  # as in LaunchSettings
+    is_remote: bool  # if not, the agent is the controller's child
     controller_pid: int
     controller_node: str
     warning_signal: int

@@ -44,11 +44,11 @@ class RankRuntime(Runtime):
         self.call: p.CallRequest | None = None
         self.task_name = ""
         self.saw_stopping = False
-        self.signals = SlurmSignals() if self.site.allocation else None
+        self.signals = SlurmSignals() if self.site.sends_warnings else None
 
         position = [berth.node for berth in self.plan.berths].index(setup.node)
         berth = self.plan.berths[position]
-        self.shares_cores = berth.oversubscribed or self.site.allocation is None
+        self.shares_cores = berth.oversubscribed or not self.site.has_own_cores
         # NCCL finds the fast paths between GPUs only if each rank sees its neighbours' too.
         visible = list(dict.fromkeys(gpu for gpus in berth.gpus for gpu in gpus))
         # Libraries read these once, as they load, and MPI may load some.
@@ -165,7 +165,7 @@ class RankRuntime(Runtime):
     def _blame_launcher(self, symptom: str) -> str:
         library = self.mpi_library()
         return (
-            f"The launcher ({self.site.launcher or 'chosen automatically'}) started "
+            f"The launcher ({self.site.mpi_launcher or 'chosen automatically'}) started "
             f"{self.plan.ranks} ranks, but {symptom}, so it does not suit the MPI library "
             f"({library}). Name the library's own mpiexec, or the right Slurm --mpi type, as "
             "`launcher` in the profile or in RANKTIDE_LAUNCHER."

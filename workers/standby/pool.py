@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from ranktide.slurm.launch.steps import step_environment
+from ranktide.common.launch.environment import step_environment
 
 from ..ipc.memfd import memory_file
 from ..ipc.rank_socket import RankListener

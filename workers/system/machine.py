@@ -8,8 +8,6 @@ import subprocess
 from collections.abc import Iterable
 from itertools import takewhile
 
-from ..protocol.messages import Hello
-
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -24,11 +22,6 @@ def share_environment(threads: int, gpus: Iterable[str]) -> dict[str, str]:
     """The variables that hold libraries to a process's share of the node."""
     visible = ",".join(dict.fromkeys(gpus))
     return dict.fromkeys(THREAD_VARIABLES, str(threads)) | {"CUDA_VISIBLE_DEVICES": visible}
-
-
-def describe_node(name: str) -> Hello:
-    step = int(os.environ.get("SLURM_STEP_ID", 0))
-    return Hello(name, sorted(os.sched_getaffinity(0)), visible_gpus(), memory_mb(), step)
 
 
 def memory_mb() -> int:

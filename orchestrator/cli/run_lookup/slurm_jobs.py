@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 from ranktide.slurm.batch.queue import Job, JobState
 from ranktide.slurm.batch.sbatch import cluster_option
+from ranktide.slurm.commands import client_environment
 from ranktide.slurm.errors import QueryFailed
-from ranktide.slurm.launch.environment import client_environment
 from ranktide.slurm.text import expand_hostlist
 
 from .run_files import RunFiles

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from ranktide.common.launch.layout import Node
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import AgentProcess
-from ranktide.slurm.allocation import Node
 
 MOST_TRIES = 8
 MOST_LONE_STEPS = 16

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
+from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import (
@@ -22,7 +23,6 @@ from ranktide.orchestrator.platforms.agent_launch import (
 from ranktide.orchestrator.platforms.base import Platform
 from ranktide.orchestrator.scheduling.events import NodeUp
 from ranktide.orchestrator.scheduling.resources import Placement, Shape
-from ranktide.slurm.allocation import Node
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol import zmq_link
 from ranktide.workers.protocol.base import Message
@@ -66,7 +66,7 @@ class NodeRegistry:
     ) -> None:
         group = platform.group
         self.nodes = {
-            node.name: NodeLink(node, order, group.pool_names.get(node.group))
+            node.name: NodeLink(node, order, group.pool_names.get(node.pool))
             for order, node in enumerate(group.nodes)
         }
         self.ready = False
@@ -78,17 +78,19 @@ class NodeRegistry:
         self._unsent: dict[NodeLink, None] = {}
         self._restarts = 0
         # Later changes to the environment go with the calls that are submitted after them.
-        self._start_agents = partial(AgentProcess, folder, platform, dict(os.environ))
+        self._start_agents = partial(AgentProcess, folder, group, dict(os.environ))
         self._respawner = AgentRespawner(self._start_agents, node_timeout_s)
         self._first_step_ended = False
-        allocation = pickle.dumps(group.allocation) if group.allocation else None
+        launcher = pickle.dumps(group.launcher)
         self._site = p.LaunchSettings(
             os.fsencode(folder.root),
             folder.start,
             cwd,
-            allocation,
+            launcher,
             platform.mpi_launcher,
             int(platform.warning_signal),
+            platform.sends_warnings,
+            has_own_cores=group.job is not None,
         )
         secret = secrets.token_bytes(32)
         with open(
@@ -106,7 +108,8 @@ class NodeRegistry:
             heartbeat_s=min(1.0, node_timeout_s / 5),
             node_timeout_s=node_timeout_s,
             interface=platform.interface,
-            local_node=None if platform.has_remote_nodes else platform.own_node,
+            launcher=launcher,
+            is_remote=self._remote,
             controller_pid=os.getpid(),
             controller_node=platform.own_node,
             warning_signal=int(platform.warning_signal),

@@ -21,13 +21,13 @@ _AMD_DRIVER = "/dev/kfd"
 def probe(orders: Orders) -> Iterator[Finding]:
     granted, visible = orders.own_node.gpus, visible_gpus()
     if not granted:
-        if orders.local_node:
+        if not orders.is_remote:
             yield _why_none()
         else:
             remedy = "To try some, ask for them, as with --gres=gpu:1."
             yield skipped(Check.GPUS, "Slurm granted none, so none was tried", remedy)
         return
-    expected = f"{granted} listed" if orders.local_node else f"Slurm granted {granted}"
+    expected = f"Slurm granted {granted}" if orders.is_remote else f"{granted} listed"
     if len(visible) < granted:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         remedy = "Do not set CUDA_VISIBLE_DEVICES yourself, and ask the site to check gres.conf."

@@ -39,7 +39,7 @@ def probe_limits(orders: Orders) -> Iterator[Finding]:
 
 def probe_cpus(orders: Orders) -> Iterator[Finding]:
     cores, slots = len(os.sched_getaffinity(0)), orders.own_node.cpus
-    if orders.local_node:
+    if not orders.is_remote:
         yield passed(Check.CPUS, f"{slots} slots on {cores} usable")
     elif cores < slots:
         yield warning(Check.CPUS, f"Slurm grants {slots}, but a step may use {cores}", FREE_CPUS)

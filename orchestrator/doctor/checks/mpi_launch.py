@@ -7,12 +7,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ranktide.slurm.allocation import Node
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch.environment import step_environment
-from ranktide.slurm.launch.library import find_library, slurm_types
-from ranktide.slurm.launch.mpi import gang_launch, rank_environment
-from ranktide.slurm.launch.steps import Launch, Layout, describe
+from ranktide.common.launch.environment import rank_environment, step_environment
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.layout import Launch, Layout, Node, describe
+from ranktide.common.launch.library import find_library
+from ranktide.slurm.launch.launcher import slurm_types
 from ranktide.workers.ipc.memfd import memory_file
 from ranktide.workers.system.processes import MARKER_VARIABLE, describe_exit, kill_marked, tail
 
@@ -36,11 +35,11 @@ def rank_marker(orders: Orders) -> str:
 def try_launchers(orders: Orders) -> None:
     """If the chosen one fails, the remedy is one that was seen to work."""
     try:
-        started = _try_layouts(orders, orders.launcher)
+        started = _try_layouts(orders, orders.mpi_launcher)
     except _Fault as fault:
         report(orders, [_failure(orders, fault)])
     else:
-        report(orders, [passed(Check.MPI_LAUNCHER, started, launcher=orders.launcher or "")])
+        report(orders, [passed(Check.MPI_LAUNCHER, started, launcher=orders.mpi_launcher or "")])
 
 
 def _failure(orders: Orders, fault: _Fault) -> Finding:
@@ -69,11 +68,11 @@ def _failure(orders: Orders, fault: _Fault) -> Finding:
 def _alternatives(orders: Orders) -> list[str | None]:
     library = find_library()
     launchers: list[str | None] = [None, *filter(None, [library.mpiexec])]
-    if not orders.local_node:
-        with suppress(SlurmError):
+    if orders.launcher.takes_pmi_types:
+        with suppress(PlatformError):
             kinds = [kind for kind in slurm_types() if kind != "none" and "_v" not in kind]
             launchers += [kind for kind in kinds if not library.rejects(kind)]
-    return [launcher for launcher in launchers if launcher != orders.launcher]
+    return [launcher for launcher in launchers if launcher != orders.mpi_launcher]
 
 
 def _layouts(nodes: list[Node]) -> Iterator[Layout]:
@@ -90,10 +89,8 @@ def _try_layouts(orders: Orders, launcher: str | None) -> str:
     started = []
     for layout in _layouts(orders.nodes):
         try:
-            launch = gang_launch(
-                layout, cpus_per_rank=1, heterogeneous=orders.heterogeneous, mpi=launcher
-            )
-        except SlurmError as error:
+            launch = orders.launcher.gang_launch(layout, cpus_per_rank=1, mpi=launcher)
+        except PlatformError as error:
             raise _Fault(str(error).partition(". ")[0]) from None
         ranks = sum(count for _, count in layout)
         where = describe(layout) if len(layout) < 3 else f"{len(layout)} nodes"

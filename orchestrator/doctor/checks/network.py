@@ -12,11 +12,11 @@ import msgspec
 import zmq
 
 from ranktide.common.handshake import HandshakeError, secret_for
+from ranktide.common.launch.layout import Node
 from ranktide.common.sockets import Listener, authenticate, bind_tcp, receive
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import controller_addresses
 from ranktide.orchestrator.platforms.base import Platform
-from ranktide.slurm.allocation import Node
 from ranktide.slurm.text import compress_hostlist
 from ranktide.workers.agent.controller_link import find_route
 from ranktide.workers.protocol import zmq_link

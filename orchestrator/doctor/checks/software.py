@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import xxhash
 
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.library import find_library
 from ranktide.common.package import PACKAGES, ROOT
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch.library import find_library
 
 from ..findings import Check, Finding, Verdict, failed, from_error, passed, warning
 from ..probe_messages import Orders
@@ -81,7 +81,7 @@ def _compared(finding: Finding, model: Finding, where: str, remedy: str) -> Find
 def probe_mpi_library(_: Orders) -> Iterator[Finding]:
     try:
         library = find_library()
-    except SlurmError as error:
+    except PlatformError as error:
         yield from_error(Check.MPI_LIBRARY, error, LOAD_MPI)
     else:
         name = f"{library.name} {library.version}"

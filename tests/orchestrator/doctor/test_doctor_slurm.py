@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from doctor_rig import DOCTOR, Diagnosis, script
 
+from ranktide.common.launch.library import find_library
 from ranktide.slurm import errors
-from ranktide.slurm.launch.mpi import find_library
 from ranktide.slurm.profiles import load_profile
 
 from slurm_testbed import Cluster

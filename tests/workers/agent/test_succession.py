@@ -9,6 +9,7 @@ import pytest
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.slurm.errors import QueryFailed
+from ranktide.slurm.launch import launcher
 from ranktide.workers.agent import failover
 
 
@@ -29,9 +30,10 @@ def job(tmp_path, monkeypatch):
             os.utime(folder.lease, (job.now, job.now))
 
     monkeypatch.setattr(failover, "time", Fake(monotonic=lambda: job.now, sleep=sleep))
-    monkeypatch.setattr(failover, "queue", job.queue)
+    monkeypatch.setattr(launcher, "queue", job.queue)
+    monkeypatch.setenv("SLURMD_NODENAME", "node2")
     orders = Fake(node_timeout_s=10, controller_node="node1", controller_pid=0)
-    job.watch = failover.LeaseWatch(folder, "node2", orders)
+    job.watch = failover.LeaseWatch(folder, launcher.SlurmLauncher((), False), orders)
     return job
 
 

@@ -4,14 +4,15 @@ import enum
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import subprocess
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..commands import run
-from ..errors import MpiNotFound
 from .environment import step_environment
-from .steps import Launch
+from .errors import MpiNotFound, PlatformError
+from .layout import Launch
 
+TIMEOUT_S = 60
 # gforker watches three descriptors for each rank with select(), which takes 1024.
 _GFORKER_MAX_RANKS = 256
 UNBOUND_HYDRA = {"HYDRA_BINDING": "none", "I_MPI_PIN": "0"}
@@ -41,6 +42,18 @@ class Mpiexec:
 _identified: dict[str, Mpiexec] = {}
 
 
+def run_query(argv: Sequence[str], env: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    """Run a command that only prints something, in exactly `env`, whatever its exit status."""
+    try:
+        done = subprocess.run(argv, env=env, input=b"", capture_output=True, timeout=TIMEOUT_S)
+    except FileNotFoundError:
+        raise PlatformError(f"{argv[0]}, or the interpreter that it names, is missing.") from None
+    except subprocess.TimeoutExpired:
+        raise PlatformError(f"{argv[0]} gave no answer within {TIMEOUT_S:g} s.") from None
+    output, errors = os.fsdecode(done.stdout), os.fsdecode(done.stderr)
+    return subprocess.CompletedProcess(argv, done.returncode, output, errors)
+
+
 def identify(mpiexec: str, env: Mapping[str, str] = os.environ) -> Mpiexec:
     path = shutil.which(os.path.expanduser(mpiexec), path=env.get("PATH"))
     if path is None:
@@ -53,7 +66,7 @@ def identify(mpiexec: str, env: Mapping[str, str] = os.environ) -> Mpiexec:
     path = os.path.join(os.path.realpath(folder), name)
     if path in _identified:
         return _identified[path]
-    done = run([path, "--version"], step_environment(env))
+    done = run_query([path, "--version"], step_environment(env))
     matches = ((kind, re.search(kind.value, done.stdout + done.stderr)) for kind in Flavour)
     flavour, match = next((kind, match) for kind, match in matches if match)
     found = Mpiexec(path, flavour, int(match[1]) if flavour is Flavour.OPEN_MPI else None)

@@ -1,5 +1,6 @@
-"""Removing what a launcher left in the environment, so that the next one starts clean."""
+"""The environment of a launch: without what an outer launcher left, and with our settings."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -38,7 +39,7 @@ _LAUNCHER_STATE = re.compile(
 
 
 def step_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """Copy `env` without the traces of the step or MPI world that this process belongs to.
+    """Copy `env` without the variables of the step or MPI world that this process belongs to.
 
     A child that inherits them takes itself for its parent's rank, and a nested srun or mpiexec
     takes them for options. The job's own variables and the user's MPI settings stay.
@@ -50,10 +51,10 @@ def step_environment(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def client_environment(env: Mapping[str, str]) -> dict[str, str]:
-    """Copy `env` for squeue, scontrol and scancel, without the defaults that alter them."""
-    defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SACCT_")
-    kept = {
-        name: text for name, text in step_environment(env).items() if not name.startswith(defaults)
-    }
-    return kept | {"SLURM_TIME_FORMAT": "%s"}
+def rank_environment(oversubscribed: bool, env: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Give settings for ranks that pin themselves. Any that the user has set are left out."""
+    settings = {"MV2_ENABLE_AFFINITY": "0", "MVP_ENABLE_AFFINITY": "0", "I_MPI_PIN": "0"}
+    if oversubscribed:
+        # A rank that spins while it waits holds the core that its peer needs.
+        settings |= {"OMPI_MCA_mpi_yield_when_idle": "1", "I_MPI_WAIT_MODE": "1"}
+    return {name: value for name, value in settings.items() if name not in env}

@@ -9,10 +9,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..commands import run
-from ..errors import MpiNotFound, SlurmError
-from .environment import client_environment, step_environment
-from .launchers import Flavour, identify
+from .environment import step_environment
+from .errors import MpiNotFound
+from .mpiexec import Flavour, identify, run_query
 
 # Run in a child, since importing mpi4py.MPI uninitialised would change it for the whole process.
 _PROBE = """
@@ -24,7 +23,8 @@ ctypes.CDLL(None).dladdr(ctypes.CDLL(MPI.__file__).MPI_Get_version, found)
 import os
 print("\\n" + json.dumps([*MPI.get_vendor(), os.fsdecode(found[0]), MPI.Get_library_version()]))
 """
-SLURM_TYPE = re.compile(r"none|pmi2|pmix(_v\d+)?|cray_shasta")
+PMI_TYPE = re.compile(r"none|pmi2|pmix(_v\d+)?|cray_shasta")
+"""A launcher that is named so is the resource manager's own, as in `srun --mpi=pmix`."""
 # Debian gives each library's launcher a suffix, and points the plain name at either.
 _LAUNCHER_NAMES = ("mpiexec", "mpiexec.openmpi", "mpiexec.mpich", "mpiexec.hydra", "mpirun")
 
@@ -43,33 +43,21 @@ class MpiLibrary:
         """The launcher that belongs to this library. Some, such as Cray's, have only srun."""
         return next((path for path in self._launchers_nearby() if self._owns(path)), None)
 
-    def slurm_type(self) -> str:
-        """Give the value of `srun --mpi` that starts this library's programs as one world."""
-        offered = slurm_types()
-        suitable = self._suitable_types()
-        if choice := next((kind for kind in suitable if kind in offered), None):
-            return choice
-        needs = f"--mpi={' or '.join(suitable)}" if suitable else "I_MPI_PMI_LIBRARY to be set"
-        raise SlurmError(
-            f"To start under srun, {self.name} {self.version} needs {needs}, and this Slurm offers "
-            f"{', '.join(offered) or 'nothing'}. Load an MPI that was built for this cluster, or "
-            "set `launcher` in the site profile to the library's mpiexec."
-        )
-
     def rejects(self, mpi: str) -> bool:
-        """Tell whether a Slurm --mpi type or an mpiexec evidently cannot start one world of it."""
-        suitable = self._suitable_types()
+        """Tell whether a PMI type or an mpiexec evidently cannot start one world of it."""
+        suitable = self.pmi_types()
         if mpi == "pmi2" and self.name != "Intel MPI":
             # Before version 5, Open MPI either was built for it or refuses to start.
             return self.name == "Open MPI" and int(self.version.split(".")[0]) >= 5
-        if SLURM_TYPE.fullmatch(mpi):
+        if PMI_TYPE.fullmatch(mpi):
             return mpi.partition("_v")[0] not in suitable
         flavour = identify(mpi, self.env).flavour
         if self.name == "Open MPI":
             return flavour is not Flavour.OTHER and not self._owns(mpi)
         return flavour is Flavour.OPEN_MPI and "pmix" not in suitable
 
-    def _suitable_types(self) -> tuple[str, ...]:
+    def pmi_types(self) -> tuple[str, ...]:
+        """The process management interfaces that it speaks, the best first."""
         if self.name == "Open MPI":
             return ("pmix",)
         if "CRAY MPICH" in self.build:
@@ -105,7 +93,7 @@ def find_library() -> MpiLibrary:
 @functools.cache
 def _probe(_cache_key: tuple[str | None, ...]) -> MpiLibrary:
     env = step_environment(os.environ) | {"MPI4PY_RC_INITIALIZE": "0"}
-    done = run([sys.executable, "-P", "-c", _PROBE], env)
+    done = run_query([sys.executable, "-P", "-c", _PROBE], env)
     if done.returncode:
         chosen = os.environ.get("MPI4PY_LIBMPI")
         remedy = (
@@ -117,14 +105,3 @@ def _probe(_cache_key: tuple[str | None, ...]) -> MpiLibrary:
         raise MpiNotFound(f"mpi4py cannot load an MPI library ({cause}). {remedy}")
     name, version, path, build = json.loads(done.stdout.splitlines()[-1])
     return MpiLibrary(name, ".".join(map(str, version)), os.path.abspath(path), build)
-
-
-@functools.cache
-def slurm_types() -> tuple[str, ...]:
-    """Give the values that `srun --mpi` takes here."""
-    done = run(["srun", "--mpi=list"], client_environment(os.environ))
-    if done.returncode:
-        raise SlurmError(f"`srun --mpi=list` failed: {done.stderr.strip()}")
-    listing = done.stdout + done.stderr
-    plain = re.findall(r"^(?:srun:)?\s*(\w+)$", listing, re.MULTILINE)
-    return tuple(dict.fromkeys([*plain, *re.findall(r"\bpmix_v\d+", listing)]))

@@ -1,0 +1,1 @@
+"""Starting MPI programs on any platform. It needs only the standard library."""
