@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .disk.reader import load
     from .memory.housekeeping import free_memory
 else:
-    # Node agents import `housekeeping`, and should not pay for numpy.
+    # Agents import `memory.housekeeping`, and must not wait for numpy to load.
     __getattr__ = lazy_exports(
         __name__,
         Checkpointer=".checkpointer",

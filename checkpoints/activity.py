@@ -1,4 +1,4 @@
-"""Shows a thread that watches for hangs that this process is moving a checkpoint's bytes."""
+"""Tells the hang watchdog that this process is moving a checkpoint's bytes."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ _transfers = 0
 
 @contextmanager
 def on_the_disk(limit_s: float) -> Iterator[None]:
-    """A file system shows no progress during an fsync, so all of this time counts, to a limit."""
+    """Count disk work as progress for up to `limit_s`, since an fsync shows none by itself."""
     _deadlines[threading.get_ident()] = time.monotonic() + limit_s
     try:
         yield
@@ -25,6 +25,6 @@ def note_transfer() -> None:
 
 
 def sign() -> tuple[int, float]:
-    """It changes for as long as there is progress."""
+    """A value that keeps changing for as long as a checkpoint makes progress."""
     now = time.monotonic()
     return _transfers, now if now < max(_deadlines.copy().values(), default=0) else 0

@@ -17,11 +17,11 @@ from .checks.divergence import MetricWatch, Onset
 from .disk.writer import on_disk
 from .errors import Preempted
 from .host import Host, StandaloneHost
-from .memory.remote import Holder
-from .ranks.topology import Site
+from .memory.remote import RemoteMemory
+from .ranks.layout import RankLayout
 from .restore.restorer import Restorer
 from .saver import Saver
-from .settings import Cadence, Settings
+from .settings import SaveSchedule, SaveSettings
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -46,7 +46,7 @@ class Checkpointer:
     """
 
     _resizable = False
-    """Whether the next attempt may have another number of ranks, by no choice of the user's."""
+    """Whether the scheduler may give the next attempt another number of ranks."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Checkpointer:
         mtbf: Duration = "7d",
         timeout: Duration = "30m",
         host: Host | None = None,
-        holders: Sequence[Holder] = (),
+        holders: Sequence[RemoteMemory] = (),
     ) -> None:
         self.directory = Path(directory).absolute()
         self.step: int | None = None
@@ -74,11 +74,11 @@ class Checkpointer:
             "mtbf": mtbf,
             "timeout": timeout,
         }
-        self._settings = Settings.parse(**self._options)
+        self._settings = SaveSettings.parse(**self._options)
         self._host = StandaloneHost() if host is None else host
-        self._cadence = Cadence()
+        self._schedule = SaveSchedule()
         self._metrics = MetricWatch()
-        self._site: Site | None = None
+        self._layout: RankLayout | None = None
         self._saver: Saver | None = None
         self._has_saved = False
         self._stopping = False
@@ -90,10 +90,10 @@ class Checkpointer:
             raise TypeError(f"{min(unknown)!r} is not one of {', '.join(self._options)}.")
         if self._has_saved:
             raise RuntimeError("configure() comes too late: call it before the first save().")
-        self._settings = Settings.parse(**self._options | options)
+        self._settings = SaveSettings.parse(**self._options | options)
         self._options |= options
-        if self._site:
-            self._site.team.timeout_s = self._settings.timeout_s
+        if self._layout:
+            self._layout.group.timeout_s = self._settings.timeout_s
         if self._saver:
             self._saver.adopt(self._settings)
 
@@ -114,7 +114,7 @@ class Checkpointer:
             self._open_saver().save(step, state)
             self.wait()
         self.step = step
-        self._cadence.restart()
+        self._schedule.restart()
         return step
 
     def read(self) -> Any:
@@ -126,7 +126,7 @@ class Checkpointer:
         return found[1]
 
     def save(self, step: int, state: Any) -> None:
-        """Copy the state and return. It first waits for a free slot, if there is none.
+        """Copy the state and return. It first waits for a free buffer, if there is none.
 
         The first save also checks that `Replicated` values are the same on all ranks.
         If the allocation is ending, it also writes to disk, and raises `Preempted`.
@@ -135,17 +135,17 @@ class Checkpointer:
         saver = self._open_saver()
         saver.wait()
         stopping = self._stopping or saver.stopping
-        if self._open().team.size == 1:
+        if self._open().group.size == 1:
             stopping = stopping or self._host.stopping()
         saver.save(step, state, not self._has_saved, self._metrics.onset)
         self._metrics.onset = Onset.NONE
         self.step, self._has_saved = step, True
-        self._cadence.restart()
+        self._schedule.restart()
         if stopping:
             try:
                 saver.flush()
             except OSError as error:
-                if self._open().team.rank == 0:
+                if self._open().group.rank == 0:
                     self._host.notify(str(error))
                 raise Preempted(
                     f"The allocation is ending, and step {step} is not on disk."
@@ -154,13 +154,13 @@ class Checkpointer:
 
     def due(self) -> bool:
         """Whether it is time to save. Call it once a step; all ranks get the same answer."""
-        site = self._open()
-        ripe = self._cadence.tick(self._settings, site.node_count)
-        # A count of steps is kept exactly, even if that save must then wait for a slot.
+        layout = self._open()
+        due = self._schedule.tick(self._settings, layout.node_count)
+        # A count of steps is kept exactly, even if that save must then wait for a buffer.
         busy = bool(self._saver and self._saver.busy) and not isinstance(self._settings.every, int)
-        stopping, ripe, busy = site.team.any([self._host.stopping(), ripe, busy], "due()")
+        stopping, due, busy = layout.group.any([self._host.stopping(), due, busy], "due()")
         self._stopping |= stopping
-        return self._stopping or (ripe and not busy)
+        return self._stopping or (due and not busy)
 
     def wait(self) -> None:
         """Return once the last save is protected in memory, or raise why it is not."""
@@ -195,12 +195,12 @@ class Checkpointer:
         A save that all ranks have made is still committed, if that takes only a moment.
         """
         self._closed = True
-        site, saver, self._site, self._saver = self._site, self._saver, None, None
-        if site:
-            site.abandoned.set()
+        layout, saver, self._layout, self._saver = self._layout, self._saver, None, None
+        if layout:
+            layout.abandoned.set()
             if saver:
                 saver.abandon()
-            site.team.free()
+            layout.group.free()
             if isinstance(self._host, StandaloneHost):
                 self._host.end()
 
@@ -219,7 +219,7 @@ class Checkpointer:
             self.abandon()
 
     def _close_after_result(self) -> None:
-        """Close for a task that has returned. Its result is worth more than its last save."""
+        """Close after the task has returned. A failure of the disk must not cost it its result."""
         for action in self._flush_before_closing, partial(self.close, flush=False):
             try:
                 action()
@@ -234,7 +234,7 @@ class Checkpointer:
                     )
 
     def _abandon_after_failure(self) -> None:
-        """If a metric has diverged, the next save would have kept the last one, and none comes."""
+        """Abandon, but first keep the last save if a metric diverged, as the next save would."""
         try:
             if self._saver and self._metrics.onset:
                 with suppress(OSError):
@@ -249,27 +249,29 @@ class Checkpointer:
     def _any_on_disk(self) -> bool:
         return self._open().on_rank_0(lambda: bool(on_disk(self.directory)), "close()")
 
-    def _open(self) -> Site:
+    def _open(self) -> RankLayout:
         if self._closed:
             raise RuntimeError("This Checkpointer is closed. Make a new one on its directory.")
-        if self._site is None:
-            self._site = Site(self._comm, self.directory, self._settings.timeout_s, self._holders)
+        if self._layout is None:
+            self._layout = RankLayout(
+                self._comm, self.directory, self._settings.timeout_s, self._holders
+            )
             if isinstance(self._host, StandaloneHost):
                 self._host.start()
-        return self._site
+        return self._layout
 
     def _open_saver(self) -> Saver:
-        site = self._open()
+        layout = self._open()
         if self._saver is None:
-            if isinstance(self._host, StandaloneHost) and site.leads_node:
-                self._host.sweep(site.path)
+            if isinstance(self._host, StandaloneHost) and layout.leads_node:
+                self._host.sweep(layout.path)
             self._saver = Saver(
-                site, self._settings, self._host, self._cadence.costs_s.append, self._resizable
+                layout, self._settings, self._host, self._schedule.costs_s.append, self._resizable
             )
         return self._saver
 
     def _restorer(self) -> Restorer:
-        site = self._open()
+        layout = self._open()
         if self._saver:
             self._saver.settle()
-        return Restorer(site, self._host)
+        return Restorer(layout, self._host)

@@ -14,7 +14,7 @@ class Preempted(BaseException):
 
 
 class Unreadable(Exception):
-    """One generation is damaged or incomplete. An older one may serve."""
+    """One generation is damaged or incomplete. An older one may still be readable."""
 
 
 class OtherFormat(Unreadable):

@@ -15,19 +15,19 @@ END_MARGIN_S = 60.0
 
 
 class Host(Protocol):
-    """All but `stopping` may be called from background threads.
+    """Receives a Checkpointer's reports. A subclass needs only `stopping` and `notify`.
 
-    A subclass needs only `stopping` and `notify`.
+    All methods but `stopping` may be called from background threads.
     """
 
     def stopping(self) -> bool:
-        """Whether the allocation is ending. One rank's word is enough."""
+        """Whether the allocation is ending. All ranks stop if any says so."""
 
     def notify(self, text: str) -> None:
         """Tell the user. What concerns all ranks is told by rank 0 alone."""
 
     def holding(self, bytes_in_shared_memory: int) -> None:
-        """This rank's total has changed."""
+        """Report how many bytes of shared memory this rank now uses."""
         return
 
     def committed(self, step: int, parity: int) -> None:

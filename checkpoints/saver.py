@@ -1,4 +1,4 @@
-"""A save from the copy onward: protect it, commit it, and pass it to the disk."""
+"""The steps of a save: copy the state, add parity, commit it, and pass it to the disk."""
 
 import errno
 import gc
@@ -10,21 +10,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from .checks import first_save
+from .checks.agreement import SaveReport, check_replicas, check_reports, check_resizable
 from .checks.divergence import Onset
-from .checks.save_agreement import Offer, check_offers
 from .disk.directory_record import write_record
 from .disk.flusher import Flusher
 from .disk.writer import on_disk
 from .host import Host
 from .memory import erasure, housekeeping
+from .memory.buffers import BufferedSave, MemoryManifest, SaveBuffer
 from .memory.encoder import Encoder, parity_bytes
-from .memory.slots import Manifest, Saved, Slot
 from .memory.stripes import form_groups, lay_out, longest_chunk
 from .ranks.background import BackgroundWork
 from .ranks.group import GRACE_S, CheckpointGroup
-from .ranks.topology import Site
-from .settings import Settings
+from .ranks.layout import RankLayout
+from .settings import SaveSettings
 from .state.capture import Capture
 from .state.description import Generation
 from .state.gpu_staging import Staging
@@ -33,28 +32,30 @@ _WHAT = "save()"
 
 
 class Saver:
-    """Making one is collective, and starts a new attempt in the directory."""
+    """Makes the saves of one attempt. Constructing it is collective, and starts that attempt."""
 
     def __init__(
         self,
-        site: Site,
-        settings: Settings,
+        layout: RankLayout,
+        settings: SaveSettings,
         host: Host,
         measured: Callable[[float], None],
         resizable: bool,
     ) -> None:
         self._resizable = resizable
-        self._site, self._host, self._measured = site, host, measured
-        self._record = site.begin_attempt(host.notify)
-        self._folder = site.memory_folder(self._record)
-        self.team = CheckpointGroup(site.comm, settings.timeout_s, site.abandoned)
-        self._disk = Flusher(site, settings, host)
-        self._threaded = site.team.allows_threads
-        self._encoder = Encoder(self.team)
-        self._slots = [Slot(self._folder, self._record.attempt, self.team.rank, i) for i in (0, 1)]
+        self._layout, self._host, self._measured = layout, host, measured
+        self._record = layout.begin_attempt(host.notify)
+        self._folder = layout.memory_folder(self._record)
+        self.group = CheckpointGroup(layout.comm, settings.timeout_s, layout.abandoned)
+        self._disk = Flusher(layout, settings, host)
+        self._threaded = layout.group.allows_threads
+        self._encoder = Encoder(self.group)
+        self._buffers = [
+            SaveBuffer(self._folder, self._record.attempt, self.group.rank, i) for i in (0, 1)
+        ]
         self._stagings: dict[Any, Staging] = {}
         self._serial = 0
-        self._latest: Saved | None = None
+        self._latest: BufferedSave | None = None
         self._protecting: BackgroundWork | None = None
         self._warming: BackgroundWork | None = None
         self._held_bytes = 0
@@ -64,19 +65,19 @@ class Saver:
         """Whether some rank was stopping at the last save that was waited for."""
         self.adopt(settings)
 
-    def adopt(self, settings: Settings) -> None:
+    def adopt(self, settings: SaveSettings) -> None:
         """Use these settings from the next save on."""
-        site = self._site
+        layout = self._layout
         self._settings = self._disk.settings = settings
-        self.team.timeout_s = self._disk.team.timeout_s = settings.timeout_s
-        self._groups, self._parity = form_groups(site.nodes, settings.parity)
+        self.group.timeout_s = self._disk.group.timeout_s = settings.timeout_s
+        self._parity_groups, self._parity = form_groups(layout.nodes, settings.parity)
         if self._parity:
             erasure.require()
-        if self._parity < settings.parity and site.node_count > 1:
+        if self._parity < settings.parity and layout.node_count > 1:
             self._tell_once(
                 "parity",
                 f"Checkpoints in memory survive the loss of {self._parity} of these "
-                f"{site.node_count} nodes, not the {settings.parity} asked for. {self._fallback}",
+                f"{layout.node_count} nodes, not the {settings.parity} asked for. {self._fallback}",
             )
         elif self._parity < settings.parity:
             self._tell_once(
@@ -92,51 +93,51 @@ class Saver:
         return "The disk level covers a greater loss."
 
     @property
-    def _spare(self) -> Slot:
-        return self._slots[1 - self._latest.slot.index if self._latest else 0]
+    def _spare(self) -> SaveBuffer:
+        return self._buffers[1 - self._latest.buffer.index if self._latest else 0]
 
     @property
     def busy(self) -> bool:
-        """Whether a save would have to wait for a slot."""
-        jobs = self._protecting, self._warming, self._disk.jobs.get(self._spare.index)
-        return any(job and job.running for job in jobs)
+        """Whether a save would have to wait for a buffer."""
+        works = self._protecting, self._warming, self._disk.writes.get(self._spare.index)
+        return any(work and work.running for work in works)
 
     def save(self, step: int, state: Any, first: bool = False, onset: Onset = Onset.NONE) -> None:
         self.wait()
-        slot = self._spare
-        for job in self._warming, self._disk.jobs.get(slot.index):
-            if job:
-                job.join()
+        buffer = self._spare
+        for work in self._warming, self._disk.writes.get(buffer.index):
+            if work:
+                work.join()
         began = time.perf_counter()
         try:
             with _no_collection():
-                capture = Capture(state, self.team.rank, self.team.size)
-                offer = self._copy(step, capture, slot)
+                capture = Capture(state, self.group.rank, self.group.size)
+                report = self._copy(step, capture, buffer)
         except Exception as error:
-            if self.team.size > 1:  # the others must not wait for this rank
-                refusal = Offer(step, error=f"{type(error).__name__}: {error}")
+            if self.group.size > 1:  # the others must not wait for this rank
+                refusal = SaveReport(step, error=f"{type(error).__name__}: {error}")
                 self._protecting = BackgroundWork(
-                    lambda: self._protect(slot, refusal), self._threaded
+                    lambda: self._protect(buffer, refusal), self._threaded
                 )
             raise
-        offer = offer._replace(blocked_s=time.perf_counter() - began, first=first, onset=onset)
+        report = report._replace(blocked_s=time.perf_counter() - began, first=first, onset=onset)
         checked = capture if first and (capture.replicas or self._resizable) else None
         self._protecting = BackgroundWork(
-            lambda: self._protect(slot, offer, checked), self._threaded
+            lambda: self._protect(buffer, report, checked), self._threaded
         )
         if checked:
             self.wait()  # the checks read the state itself
 
     def wait(self) -> None:
-        job, self._protecting = self._protecting, None
-        if job:
+        work, self._protecting = self._protecting, None
+        if work:
             try:
-                job.join()
+                work.join()
             except BaseException:
-                self._protecting = job
+                self._protecting = work
                 raise
-            if job.error:
-                raise job.error
+            if work.error:
+                raise work.error
 
     def settle(self) -> None:
         """Wait for all background work."""
@@ -155,118 +156,124 @@ class Saver:
         self._disk.keep_at_failure(self._latest, onset)
 
     def free(self) -> None:
-        """Collective. Without a copy on disk, the directory is then as if nothing was saved."""
+        """Free the memory on all ranks. With no copy on disk, the directory then counts as new."""
         self.settle()
 
         def forget() -> None:
-            if not on_disk(self._site.directory):
-                write_record(self._site.directory, replace(self._record, saved=False))
+            if not on_disk(self._layout.directory):
+                write_record(self._layout.directory, replace(self._record, saved=False))
 
         if self._latest:
-            self._site.on_rank_0(forget, "close()")
-        for slot in self._slots:
-            slot.release()
-        if self._latest and self._site.leads_node and housekeeping.is_private(self._folder.parent):
+            self._layout.on_rank_0(forget, "close()")
+        for buffer in self._buffers:
+            buffer.release()
+        if (
+            self._latest
+            and self._layout.leads_node
+            and housekeeping.is_private(self._folder.parent)
+        ):
             shutil.rmtree(self._folder, ignore_errors=True)
-        self._site.team.barrier("close()")
+        self._layout.group.barrier("close()")
         self._report_memory()
-        self.team.free()
+        self.group.free()
         self._disk.free()
 
     def abandon(self) -> None:
-        """Call it once `site.abandoned` is set."""
+        """Wait briefly for background work, and unmap the memory. Set `layout.abandoned` first."""
         deadline = time.monotonic() + 10 * GRACE_S
         if self._protecting:
             self._protecting.join(deadline - time.monotonic())
-        jobs = list(filter(None, [self._protecting, self._warming, *self._disk.jobs.values()]))
-        for job in jobs:
-            job.join(max(0, deadline - time.monotonic()))
-        if not any(job.running for job in jobs):
-            for slot in self._slots:
-                slot.unmap()
-            self.team.free()
+        works = list(filter(None, [self._protecting, self._warming, *self._disk.writes.values()]))
+        for work in works:
+            work.join(max(0, deadline - time.monotonic()))
+        if not any(work.running for work in works):
+            for buffer in self._buffers:
+                buffer.unmap()
+            self.group.free()
             self._disk.free()
 
-    def _copy(self, step: int, capture: Capture, slot: Slot) -> Offer:
+    def _copy(self, step: int, capture: Capture, buffer: SaveBuffer) -> SaveReport:
         if not self._claimed or not self._folder.exists():
-            with suppress(OSError):  # the slot then falls back to private memory, and says why
-                housekeeping.claim(self._folder, self._site.path)
+            with suppress(OSError):  # the buffer then falls back to private memory, and says why
+                housekeeping.claim(self._folder, self._layout.path)
                 self._claimed = True
-        slot.unseal()
-        slot.data.reserve(capture.nbytes)
-        capture.copy_to(slot.data.bytes, self._stagings)
+        buffer.unseal()
+        buffer.data.reserve(capture.nbytes)
+        capture.copy_to(buffer.data.bytes, self._stagings)
         image = capture.nbytes, capture.description_span, capture.replicated_digest
-        return Offer(step, *image, stopping=self._host.stopping())
+        return SaveReport(step, *image, stopping=self._host.stopping())
 
-    def _protect(self, slot: Slot, offer: Offer, checked: Capture | None = None) -> None:
+    def _protect(
+        self, buffer: SaveBuffer, report: SaveReport, checked: Capture | None = None
+    ) -> None:
         safe = self._parity == self._settings.parity > 0
-        own = offer, self._disk.wants(self._serial + 1, safe), self._disk.accepts_more
-        answers = self.team.allgather(own, _WHAT)
-        offers = [offer for offer, _, _ in answers]
+        own = report, self._disk.wants(self._serial + 1, safe), self._disk.accepts_more
+        answers = self.group.allgather(own, _WHAT)
+        reports = [report for report, _, _ in answers]
         to_disk = answers[0][1] and all(accepts for _, _, accepts in answers)
-        if onset := max(offer.onset for offer in offers):
-            self._disk.keep_for_good(self._latest, onset)
-        check_offers(offers)
-        if all(offer.first for offer in offers):
-            first_save.check_replicas(self.team, offer.step, checked.replicas if checked else {})
+        if onset := max(report.onset for report in reports):
+            self._disk.keep_permanently(self._latest, onset)
+        check_reports(reports)
+        if all(report.first for report in reports):
+            check_replicas(self.group, report.step, checked.replicas if checked else {})
             if checked and self._resizable:
-                first_save.check_resizable(self.team, offer.step, checked.description)
+                check_resizable(self.group, report.step, checked.description)
         began = time.thread_time()
-        self.stopping = any(offer.stopping for offer in offers)
+        self.stopping = any(report.stopping for report in reports)
         self._serial += 1
-        generation = Generation(self._record.attempt, self._serial, offer.step)
-        saved = Saved(generation, slot, offer.description_span)
-        shortage = self._commit(saved, offers)
+        generation = Generation(self._record.attempt, self._serial, report.step)
+        saved = BufferedSave(generation, buffer, report.description_span)
+        shortage = self._commit(saved, reports)
         self._report_memory()
         if shortage:
             self._save_without_memory(saved, shortage)
-        elif self.team.rank == 0:
+        elif self.group.rank == 0:
             self._host.committed(generation.step, self._parity)
         first, self._latest = self._latest is None, saved
         if first:
-            self._site.drop_older_attempts(self._record, self.team)
-            if not shortage and not self._site.abandoned.is_set():
-                self._warming = BackgroundWork(lambda: self._warm(slot))
+            self._layout.drop_older_attempts(self._record, self.group)
+            if not shortage and not self._layout.abandoned.is_set():
+                self._warming = BackgroundWork(lambda: self._warm(buffer))
         self._mark_saved()
-        self._measured(max(offer.blocked_s for offer in offers) + time.thread_time() - began)
+        self._measured(max(report.blocked_s for report in reports) + time.thread_time() - began)
         if to_disk and not shortage:
             self._disk.write_behind(saved)
 
-    def _commit(self, saved: Saved, offers: list[Offer]) -> str | None:
-        """Returns what some rank's shared memory lacked, if the commit failed for that."""
-        slot, rank = saved.slot, self.team.rank
-        sizes = tuple(offer.nbytes for offer in offers)
-        group = next(g for g in self._groups if any(rank in node for node in g))
-        chunk_bytes = longest_chunk(self._groups, self._parity)
-        stripes = lay_out(group, sizes, self._parity, chunk_bytes)
-        slot.parity.reserve(parity_bytes(stripes, rank))
-        if shortage := self._first(slot.data.failure or slot.parity.failure):
+    def _commit(self, saved: BufferedSave, reports: list[SaveReport]) -> str | None:
+        """Add parity and seal the buffer. If some rank lacked shared memory, return the reason."""
+        buffer, rank = saved.buffer, self.group.rank
+        sizes = tuple(report.nbytes for report in reports)
+        nodes = next(g for g in self._parity_groups if any(rank in node for node in g))
+        chunk_bytes = longest_chunk(self._parity_groups, self._parity)
+        stripes = lay_out(nodes, sizes, self._parity, chunk_bytes)
+        buffer.parity.reserve(parity_bytes(stripes, rank))
+        if shortage := self._first(buffer.data.failure or buffer.parity.failure):
             return shortage
-        hashes = self.team.allgather(self._encoder.protect(slot, stripes), _WHAT)
-        manifest = Manifest(
+        hashes = self.group.allgather(self._encoder.protect(buffer, stripes), _WHAT)
+        manifest = MemoryManifest(
             self._record.run,
             saved.generation,
-            slot.index,
+            buffer.index,
             self._parity,
             chunk_bytes,
-            self._groups,
-            self._site.hosts,
+            self._parity_groups,
+            self._layout.hosts,
             sizes,
-            [offer.description_span for offer in offers],
+            [report.description_span for report in reports],
             hashes,
         )
         failure = None
         try:
-            slot.seal(manifest)
+            buffer.seal(manifest)
         except OSError as error:
             failure = f"a manifest in {self._folder}: {error.strerror}"
         return self._first(failure)
 
     def _first(self, failure: str | None) -> str | None:
-        failures = zip(self._site.hosts, self.team.allgather(failure, _WHAT), strict=True)
+        failures = zip(self._layout.hosts, self.group.allgather(failure, _WHAT), strict=True)
         return next((f"{host} cannot keep {text}" for host, text in failures if text), None)
 
-    def _save_without_memory(self, saved: Saved, shortage: str) -> None:
+    def _save_without_memory(self, saved: BufferedSave, shortage: str) -> None:
         remedy = f"Make room there, or set {housekeeping.ROOT_VARIABLE} to a larger tmpfs."
         if self._settings.disk is False:
             raise OSError(
@@ -279,40 +286,40 @@ class Saver:
         self._disk.write(saved)
 
     def _mark_saved(self) -> None:
-        """Only after a commit: a crash in the very first save must not look like a loss."""
+        """Record a committed save. Any sooner, a crash in the first would look like a loss."""
         if self._record.saved:
             return
         marked = True
-        if self.team.rank == 0:
+        if self.group.rank == 0:
             try:
-                write_record(self._site.directory, replace(self._record, saved=True))
+                write_record(self._layout.directory, replace(self._record, saved=True))
             except OSError as error:
-                self._tell_once("record", f"{self._site.directory} cannot be written: {error}.")
+                self._tell_once("record", f"{self._layout.directory} cannot be written: {error}.")
                 marked = False
-        self._record = replace(self._record, saved=not self.team.any([not marked], _WHAT)[0])
+        self._record = replace(self._record, saved=not self.group.any([not marked], _WHAT)[0])
 
-    def _warm(self, model: Slot) -> None:
-        """Fault in the other slot's pages now, so that the second save costs only its copy."""
-        other = self._slots[1 - model.index]
+    def _warm(self, model: SaveBuffer) -> None:
+        """Fault in the other buffer's pages now, so that the second save costs only its copy."""
+        other = self._buffers[1 - model.index]
         other.data.reserve(len(model.data.bytes))
         other.parity.reserve(len(model.parity.bytes))
         self._report_memory()
 
     def _report_memory(self) -> None:
-        held = sum(slot.shared_bytes for slot in self._slots)
+        held = sum(buffer.shared_bytes for buffer in self._buffers)
         if held != self._held_bytes:
             self._held_bytes = held
             self._host.holding(held)
 
     def _tell_once(self, topic: str, text: str) -> None:
-        if topic not in self._told and self.team.rank == 0:
+        if topic not in self._told and self.group.rank == 0:
             self._told.add(topic)
             self._host.notify(text)
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A walk makes enough small objects to set off a full collection, which can outlast it."""
+    """Pause the garbage collector, whose full pass could take longer than the walk of a state."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -36,8 +36,8 @@ def _count_or_seconds(name: str, value: Any) -> int | float:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """In `every` and `disk`, an int is a count and a float is seconds."""
+class SaveSettings:
+    """The checked options. In `every` and `disk`, an int is a count and a float is seconds."""
 
     parity: int
     every: int | float | None
@@ -49,7 +49,7 @@ class Settings:
     @classmethod
     def parse(
         cls, parity: Any, every: Any, disk: Any, keep: Any, mtbf: Any, timeout: Any
-    ) -> "Settings":
+    ) -> "SaveSettings":
         return cls(
             _count("parity", parity, 0, MOST_PARITY),
             None if every is None else _count_or_seconds("every", every),
@@ -68,8 +68,8 @@ def best_interval_s(cost_s: float, mtbf_s: float) -> float:
     return math.sqrt(2 * cost_s * mtbf_s) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - cost_s
 
 
-class Cadence:
-    """This rank's opinion of whether a save is due."""
+class SaveSchedule:
+    """Decides, for this rank alone, whether a save is due."""
 
     def __init__(self) -> None:
         self.costs_s: deque[float] = deque(maxlen=5)
@@ -79,14 +79,14 @@ class Cadence:
         self._calls = 0
         self._since = time.monotonic()
 
-    def interval_s(self, settings: Settings, nodes: int) -> float:
+    def interval_s(self, settings: SaveSettings, nodes: int) -> float:
         if isinstance(settings.every, float):
             return settings.every
         if not self.costs_s:
             return min(FIRST_INTERVAL_S, settings.mtbf_s / nodes / 10)
         return best_interval_s(statistics.median_low(self.costs_s), settings.mtbf_s / nodes)
 
-    def tick(self, settings: Settings, nodes: int) -> bool:
+    def tick(self, settings: SaveSettings, nodes: int) -> bool:
         self._calls += 1
         if isinstance(settings.every, int):
             return self._calls >= settings.every

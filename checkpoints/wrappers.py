@@ -30,9 +30,6 @@ class Shard:
         self.value = value
         self.offset = _indices(offset)
         self.shape = _indices(shape)
-        self._check()
-
-    def _check(self) -> None:
         extent = tuple(self.value.shape)
         if not len(extent) == len(self.offset) == len(self.shape) or not all(
             0 <= start <= total - length

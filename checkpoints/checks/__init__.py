@@ -1,1 +1,1 @@
-"""What is checked at a save, so that a restore is right or the save is refused."""
+"""The checks at a save, which refuse a state that would not restore correctly."""

@@ -1,4 +1,4 @@
-"""Tells from a rank's metrics when its last checkpoint must outlast the later ones."""
+"""Notices when a metric stops being finite, so that the checkpoint before that can be kept."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,11 @@ from enum import IntEnum
 
 
 class Onset(IntEnum):
-    """What the metrics have done since the last save. Of several ranks, the highest counts."""
+    """How a metric has diverged since the last save. Of several ranks, the highest counts."""
 
     NONE = 0
     FROM_THE_START = 1
-    """One was never finite, as after a restore of a state that had already diverged."""
+    """A metric was never finite, as after a restore of a state that had already diverged."""
     NEW = 2
 
 

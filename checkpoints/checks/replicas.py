@@ -22,7 +22,7 @@ def names_statistic(name: str) -> bool:
 
 
 def fingerprint(value: Any) -> str:
-    """Each object in it is described once, since they may refer to each other as a mesh's cells."""
+    """A hash of a value's content. Each object is described once, since they may form cycles."""
     pending: list[Any] = []
     top, seen, descriptions = _describe(value, pending), {}, []
     while pending:
@@ -33,7 +33,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _describe(value: Any, objects: list[Any], inside: tuple[int, ...] = ()) -> str:
-    """The objects that it holds are only named, and added to `objects`."""
+    """Describe a value as text. Objects within it are only named, and are added to `objects`."""
     if id(value) in inside:
         return ""
     if isinstance(value, np.ndarray) and value.dtype.hasobject:

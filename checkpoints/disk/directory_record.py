@@ -1,4 +1,4 @@
-"""The small file that makes a folder a checkpoint directory, and ties memory to it."""
+"""The file that marks a folder as a checkpoint directory, and names its folder in memory."""
 
 import os
 import secrets
@@ -14,7 +14,7 @@ from ..state.description import digest, seal, unseal
 FILE = "checkpoints.json"
 
 
-class Record(Struct, frozen=True):
+class DirectoryRecord(Struct, frozen=True):
     run: str
     """Random, so that a directory that is made anew matches no old memory."""
     attempt: int
@@ -23,17 +23,17 @@ class Record(Struct, frozen=True):
     """Whether a save was committed, so that finding none is a loss and not a fresh start."""
 
     @classmethod
-    def new(cls) -> "Record":
+    def new(cls) -> "DirectoryRecord":
         return cls(secrets.token_hex(16), 0, False)
 
     def memory_name(self, directory: str) -> str:
-        """The path is part of it, so that a copy of a directory is another run too."""
+        """The name hashes the directory's path, so that a copy does not share its memory."""
         return f"{self.run}-{digest(os.fsencode(directory)):016x}"
 
 
-def read_record(directory: Path) -> Record | None:
+def read_record(directory: Path) -> DirectoryRecord | None:
     try:
-        return unseal((directory / FILE).read_bytes(), Record)
+        return unseal((directory / FILE).read_bytes(), DirectoryRecord)
     except FileNotFoundError:
         return None
     except OtherFormat as error:
@@ -45,6 +45,6 @@ def read_record(directory: Path) -> Record | None:
         ) from error
 
 
-def write_record(directory: Path, record: Record) -> None:
+def write_record(directory: Path, record: DirectoryRecord) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     write_file(directory / FILE, seal(record), durable=True, draft=directory / f"{FILE}.partial")

@@ -7,11 +7,11 @@ from ranktide.common.files import sync_folder
 
 from ..checks.divergence import Onset
 from ..host import Host
-from ..memory.slots import Saved
+from ..memory.buffers import BufferedSave
 from ..ranks.background import BackgroundWork
 from ..ranks.group import CheckpointGroup
-from ..ranks.topology import Site
-from ..settings import DISK_INTERVAL_S, DISK_REST, Settings
+from ..ranks.layout import RankLayout
+from ..settings import DISK_INTERVAL_S, DISK_REST, SaveSettings
 from ..state.description import Generation
 from .writer import KEEP, folder_name, is_kept, on_disk, write_generation
 
@@ -20,22 +20,22 @@ FAILING_TOGETHER_S = 5
 
 
 class Flusher:
-    """Making one is collective, and so is every write. It has teams to itself."""
+    """Writes saves to disk, on groups of its own. Constructing it and writing are collective."""
 
-    def __init__(self, site: Site, settings: Settings, host: Host) -> None:
-        self.team = CheckpointGroup(site.comm, settings.timeout_s, site.abandoned)
-        self._failing = CheckpointGroup(site.comm, FAILING_TOGETHER_S, site.abandoned)
+    def __init__(self, layout: RankLayout, settings: SaveSettings, host: Host) -> None:
+        self.group = CheckpointGroup(layout.comm, settings.timeout_s, layout.abandoned)
+        self._failing = CheckpointGroup(layout.comm, FAILING_TOGETHER_S, layout.abandoned)
         self.settings = settings
-        self.jobs: dict[int, BackgroundWork] = {}
-        """By the slot that each is reading."""
+        self.writes: dict[int, BackgroundWork] = {}
+        """The writes in the background, by the index of the buffer that each is reading."""
         self.written: Generation | None = None
-        self._directory, self._host = site.directory, host
+        self._directory, self._host = layout.directory, host
         self._ended: float | None = None
         self._took_s = 0.0
         self._told_of_failure = False
 
     def wants(self, serial: int, memory_is_safe: bool) -> bool:
-        """This rank's opinion of whether that save should go to disk."""
+        """Whether this rank would send the save with this serial number to disk."""
         disk = self.settings.disk
         if self._counts_saves:
             return serial % disk == 0
@@ -49,28 +49,28 @@ class Flusher:
 
     @property
     def accepts_more(self) -> bool:
-        """A count of saves is kept exactly, so those queue. Others pass a busy writer by."""
-        return self._counts_saves or not any(job.running for job in self.jobs.values())
+        """Whether a write may start. Under `disk=n` writes queue; otherwise a busy disk skips."""
+        return self._counts_saves or not any(work.running for work in self.writes.values())
 
-    def write_behind(self, saved: Saved) -> None:
-        earlier = list(self.jobs.values())
-        job = BackgroundWork(lambda: self._write_after(earlier, saved), self.team.allows_threads)
-        self.jobs[saved.slot.index] = job
+    def write_behind(self, saved: BufferedSave) -> None:
+        earlier = list(self.writes.values())
+        work = BackgroundWork(lambda: self._write_after(earlier, saved), self.group.allows_threads)
+        self.writes[saved.buffer.index] = work
 
     def join(self) -> None:
-        for job in self.jobs.values():
-            job.join()
-            if job.error:
-                raise job.error
+        for work in self.writes.values():
+            work.join()
+            if work.error:
+                raise work.error
 
-    def write(self, saved: Saved) -> None:
+    def write(self, saved: BufferedSave) -> None:
         began = time.monotonic()
         try:
             write_generation(
-                self.team,
+                self.group,
                 self._directory,
                 saved.generation,
-                saved.slot.data.bytes,
+                saved.buffer.data.bytes,
                 saved.description_span,
                 self.settings.keep,
             )
@@ -78,18 +78,18 @@ class Flusher:
             self._ended = time.monotonic()
             self._took_s = self._ended - began
         self.written, self._told_of_failure = saved.generation, False
-        if self.team.rank == 0:
+        if self.group.rank == 0:
             self._host.written(saved.generation.step)
 
-    def keep_for_good(self, latest: Saved | None, onset: Onset) -> None:
-        """Take the last checkpoint out of the rotation. Without a save yet, it is the disk's."""
+    def keep_permanently(self, latest: BufferedSave | None, onset: Onset) -> None:
+        """Exempt the last checkpoint from rotation: `latest`, or else the newest on disk."""
         self.join()
-        directory, leads = self._directory, self.team.rank == 0
+        directory, leads = self._directory, self.group.rank == 0
         try:
             if onset is Onset.FROM_THE_START:
                 # Or each restart of a task that has diverged would keep one more.
                 found = leads and any(is_kept(directory, g) for g in on_disk(directory))
-                if self.team.any([found], "save()")[0]:
+                if self.group.any([found], "save()")[0]:
                     return
             if latest and latest.generation != self.written:
                 self.write(latest)
@@ -107,23 +107,23 @@ class Flusher:
             if leads:
                 self._host.notify(f"The last sound checkpoint cannot be kept. {error}")
 
-    def keep_at_failure(self, latest: Saved | None, onset: Onset) -> None:
-        """As `keep_for_good`, but raises TimeoutError soon unless all ranks are failing."""
+    def keep_at_failure(self, latest: BufferedSave | None, onset: Onset) -> None:
+        """As `keep_permanently`, but raises TimeoutError soon unless all ranks are failing."""
         onset = max(self._failing.allgather(onset, "a failure"))
-        self.keep_for_good(latest, onset)
-        self.team.barrier("a failure")  # the first rank to report it ends the others
+        self.keep_permanently(latest, onset)
+        self.group.barrier("a failure")  # the first rank to report it ends the others
 
     def free(self) -> None:
-        self.team.free()
+        self.group.free()
         self._failing.free()
 
     @property
     def _counts_saves(self) -> bool:
         return type(self.settings.disk) is int
 
-    def _write_after(self, earlier: list[BackgroundWork], saved: Saved) -> None:
-        for job in earlier:
-            job.join()
+    def _write_after(self, earlier: list[BackgroundWork], saved: BufferedSave) -> None:
+        for work in earlier:
+            work.join()
         try:
             self.write(saved)
         except OSError as error:
@@ -132,5 +132,5 @@ class Flusher:
                 raise
             if error.errno != errno.ECANCELED and not self._told_of_failure:
                 self._told_of_failure = True
-                if self.team.rank == 0:
+                if self.group.rank == 0:
                     self._host.notify(str(error.strerror))

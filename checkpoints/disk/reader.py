@@ -18,8 +18,8 @@ import numpy as np
 from ..activity import on_the_disk
 from ..errors import CheckpointLost, CheckpointMismatch, OtherFormat, Unreadable
 from ..ranks.group import CheckpointGroup
-from ..restore.rebuild import Builder
-from ..restore.resharding import Read, Source
+from ..restore.rebuild import StateBuilder
+from ..restore.resharding import PieceRead, SavedSource
 from ..state.arrays import numpy_dtype
 from ..state.description import Description, Generation, digest, unseal
 from .writer import BLOCK_BYTES, MANIFEST, DiskManifest, folder_name, on_disk, rank_file
@@ -30,16 +30,16 @@ _WHAT = "restore()"
 class DiskSource:
     place = "disk"
 
-    def __init__(self, team: CheckpointGroup, folder: Path, generation: Generation) -> None:
+    def __init__(self, group: CheckpointGroup, folder: Path, generation: Generation) -> None:
         self.generation = generation
         self.read_bytes = 0
-        self._team, self._folder = team, folder
+        self._group, self._folder = group, folder
 
     def descriptions(self) -> list[Description]:
         texts = {}
         with self._together():
             files = unseal((self._folder / MANIFEST).read_bytes(), DiskManifest).files
-            for rank in range(self._team.rank, len(files), self._team.size):
+            for rank in range(self._group.rank, len(files), self._group.size):
                 path, entry = rank_file(self._folder, rank), files[rank]
                 if (size := path.stat().st_size) != entry.size:
                     raise Unreadable(f"{path.name} has {size} bytes, not {entry.size}")
@@ -48,37 +48,37 @@ class DiskSource:
                     texts[rank] = file.read(entry.description_length)
                 if digest(texts[rank]) != entry.description_hash:
                     raise Unreadable(f"the description in {path.name} is damaged")
-        for part in self._team.allgather(dict(texts), _WHAT):
+        for part in self._group.allgather(dict(texts), _WHAT):
             texts.update(part)
         return [msgspec.json.decode(texts[rank], type=Description) for rank in sorted(texts)]
 
-    def check(self, reads: list[Read]) -> None:
+    def check(self, reads: list[PieceRead]) -> None:
         self._read(reads, deliver=False)
 
-    def read(self, reads: list[Read]) -> None:
+    def read(self, reads: list[PieceRead]) -> None:
         self._read(reads, deliver=True)
 
     def set_aside(self) -> None:
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             aside = self._folder.with_name("outdated")
             aside.mkdir(exist_ok=True)
             self._folder.rename(aside / self._folder.name)
 
-    def _read(self, reads: list[Read], deliver: bool) -> None:
+    def _read(self, reads: list[PieceRead], deliver: bool) -> None:
         ordered = sorted(reads, key=lambda read: (read.rank, read.piece.position + read.offset))
         with self._together():
-            for rank, group in groupby(ordered, key=lambda read: read.rank):
+            for rank, of_rank in groupby(ordered, key=lambda read: read.rank):
                 with open(rank_file(self._folder, rank), "rb") as file:
                     piece, start, data = None, 0, np.empty(0, np.uint8)
-                    for read in group:
+                    for read in of_rank:
                         if read.piece is not piece or read.offset + read.length > start + len(data):
                             piece, start = read.piece, read.offset // BLOCK_BYTES * BLOCK_BYTES
                             data = self._blocks(file, read, start)
                         if deliver:
                             read.deliver(data[read.offset - start :][: read.length])
 
-    def _blocks(self, file: Any, read: Read, start: int) -> Any:
-        """The whole blocks, each checked, that hold a read."""
+    def _blocks(self, file: Any, read: PieceRead, start: int) -> Any:
+        """Read the whole blocks that contain a range, and check each one's hash."""
         piece = read.piece
         total = int(np.prod(piece.extent)) * numpy_dtype(piece.dtype).itemsize
         end = min(total, -(-(read.offset + read.length) // BLOCK_BYTES) * BLOCK_BYTES)
@@ -92,21 +92,21 @@ class DiskSource:
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        """One rank's failure becomes every rank's."""
+        """Raise `Unreadable` on every rank if the block fails on any."""
         failure = None
         try:
-            with on_the_disk(self._team.timeout_s):
+            with on_the_disk(self._group.timeout_s):
                 yield
         except (OSError, Unreadable) as error:
             failure = str(error)
-        if failures := [text for text in self._team.allgather(failure, _WHAT) if text]:
+        if failures := [text for text in self._group.allgather(failure, _WHAT) if text]:
             raise Unreadable(failures[0])
 
 
-def read_whole(source: Source, rank: int | None, size: int, unpickle: bool) -> Any:
-    """A generation's state with no template. On as many ranks as saved it, each gets its own."""
+def read_whole(source: SavedSource, rank: int | None, size: int, unpickle: bool) -> Any:
+    """Build a saved state anew. On as many ranks as saved it, each rank gets its own part."""
     descriptions = source.descriptions()
-    builder = Builder(descriptions, rank or 0, unpickle)
+    builder = StateBuilder(descriptions, rank or 0, unpickle)
     if rank is not None and size == len(descriptions):
         state = builder.build(descriptions[rank].tree, rank)
     else:

@@ -1,4 +1,4 @@
-"""Write a slot to disk: an HDF5 file for each rank, and a folder that is renamed when whole."""
+"""Writes a save to disk: an HDF5 file for each rank, in a folder that is renamed when whole."""
 
 import errno
 import io
@@ -62,30 +62,30 @@ def is_kept(directory: Path, generation: Generation) -> bool:
 
 
 def write_generation(
-    team: CheckpointGroup,
+    group: CheckpointGroup,
     directory: Path,
     generation: Generation,
     image: Bytes,
     description_span: tuple[int, int],
     keep: int,
 ) -> None:
-    """Collective. If any rank fails, all raise OSError, and what was on disk is untouched."""
+    """Write a save on all ranks. If any fails, all raise OSError, and older saves are intact."""
     final = directory / folder_name(generation)
     draft = final.with_name(f"{final.name}.partial")
 
     def together(action: Callable[[], T], rank_0_only: bool = False) -> list[Any]:
         outcome: T | OSError | None = None
         try:
-            if team.rank == 0 or not rank_0_only:
-                with on_the_disk(team.timeout_s):
+            if group.rank == 0 or not rank_0_only:
+                with on_the_disk(group.timeout_s):
                     outcome = action()
         except Exception as error:
             number = getattr(error, "errno", None) or errno.EIO
             outcome = OSError(number, getattr(error, "strerror", None) or repr(error))
-        outcomes = team.allgather(outcome, "writing to disk")
+        outcomes = group.allgather(outcome, "writing to disk")
         for rank, failure in enumerate(outcomes):
             if isinstance(failure, OSError):
-                if team.rank == 0:
+                if group.rank == 0:
                     shutil.rmtree(draft, ignore_errors=True)
                 raise OSError(
                     failure.errno,
@@ -104,7 +104,7 @@ def write_generation(
         draft.mkdir(exist_ok=True)  # a network file system may not show rank 0's yet
         start, length = description_span
         description = msgspec.json.decode(image[start : start + length].data, type=Description)
-        return _write_rank_file(team, rank_file(draft, team.rank), generation, image, description)
+        return _write_rank_file(group, rank_file(draft, group.rank), generation, image, description)
 
     def publish() -> None:
         write_file(draft / MANIFEST, seal(DiskManifest(generation, files)), durable=True)
@@ -122,7 +122,7 @@ def write_generation(
 
 
 class _ForgivingFile(io.FileIO):
-    """Keeps a failed write from HDF5, which can crash while closing a file after one."""
+    """Hides a failed write from HDF5, which can crash while closing a file after one."""
 
     failure: OSError | None = None
 
@@ -144,7 +144,7 @@ class _ForgivingFile(io.FileIO):
 
 
 def _write_rank_file(
-    team: CheckpointGroup,
+    group: CheckpointGroup,
     path: Path,
     generation: Generation,
     image: Bytes,
@@ -159,7 +159,9 @@ def _write_rank_file(
     sources, began = [], time.monotonic()
     with _ForgivingFile(path, "w+") as file:
         with h5py.File(file, "w") as hdf5:
-            hdf5.attrs.update(format=FORMAT, step=generation.step, rank=team.rank, ranks=team.size)
+            hdf5.attrs.update(
+                format=FORMAT, step=generation.step, rank=group.rank, ranks=group.size
+            )
             datasets = _Datasets(hdf5)
             for piece in description.pieces:
                 nbytes = math.prod(piece.extent) * numpy_dtype(piece.dtype).itemsize
@@ -175,7 +177,7 @@ def _write_rank_file(
         for piece, data in zip(description.pieces, sources, strict=True):
             file.seek(piece.position)
             for at in range(0, len(data), 16 * BLOCK_BYTES):
-                if team.abandoned.is_set() and time.monotonic() - began > 1:
+                if group.abandoned.is_set() and time.monotonic() - began > 1:
                     raise OSError(errno.ECANCELED, "the Checkpointer was abandoned")
                 file.write(data[at : at + 16 * BLOCK_BYTES])
         if file.failure:
@@ -191,9 +193,9 @@ class _Datasets:
         import h5py
 
         self._h5py, self._file = h5py, hdf5
-        self._layout = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-        self._layout.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
-        self._layout.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
+        self._creation = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        self._creation.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        self._creation.set_fill_time(h5py.h5d.FILL_TIME_NEVER)
         self._links = h5py.h5p.create(h5py.h5p.LINK_CREATE)
         self._links.set_create_intermediate_group(True)
         self._links.set_char_encoding(h5py.h5t.CSET_UTF8)
@@ -210,7 +212,7 @@ class _Datasets:
             f"state/{piece.name}".rstrip("/").encode(),
             h5py.h5t.py_create(dtype, logical=True),
             h5py.h5s.create_simple(piece.extent),
-            dcpl=self._layout,
+            dcpl=self._creation,
             lcpl=self._links,
         )
         if not known:

@@ -1,4 +1,4 @@
-"""Compute a slot's parity on the other nodes, and hash every chunk."""
+"""Computes a save's parity on the other nodes, and hashes every chunk."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from ..ranks.group import CheckpointGroup
 from ..state.arrays import Bytes
 from ..state.description import digest
 from . import erasure
-from .slots import Slot
+from .buffers import SaveBuffer
 from .stripes import STRIPE_BYTES, Stripe
 
 
@@ -15,48 +15,48 @@ def parity_bytes(stripes: list[Stripe], rank: int) -> int:
 
 
 class Encoder:
-    """It keeps its receive buffer between saves, since new pages are slow."""
+    """Exchanges chunks and encodes them. It reuses its receive buffer, as new pages are slow."""
 
-    def __init__(self, team: CheckpointGroup) -> None:
-        self._team = team
-        self._buffer = np.empty(STRIPE_BYTES, np.uint8)
+    def __init__(self, group: CheckpointGroup) -> None:
+        self._group = group
+        self._incoming = np.empty(STRIPE_BYTES, np.uint8)
 
-    def protect(self, slot: Slot, stripes: list[Stripe]) -> list[int]:
-        """Collective over the group. Returns this rank's hashes, in the order of the stripes."""
+    def protect(self, buffer: SaveBuffer, stripes: list[Stripe]) -> list[int]:
+        """Fill the buffer's parity, together with the other ranks. Return this rank's hashes."""
         hashes: list[int] = []
         batch: list[Stripe] = []
         incoming: dict[int, int] = {}
-        # All ranks cut the same batches, such that no holder's buffer overflows.
+        # All ranks cut the same batches, such that no rank's receive buffer overflows.
         for stripe in stripes:
             needed = stripe.length * len(stripe.data)
             if any(incoming.get(c.rank, 0) + needed > STRIPE_BYTES for c in stripe.parity):
-                hashes += self._encode(slot, batch)
+                hashes += self._encode(buffer, batch)
                 batch, incoming = [], {}
             batch.append(stripe)
             for chunk in stripe.parity:
                 incoming[chunk.rank] = incoming.get(chunk.rank, 0) + needed
-        return hashes + self._encode(slot, batch)
+        return hashes + self._encode(buffer, batch)
 
-    def _encode(self, slot: Slot, stripes: list[Stripe]) -> list[int]:
+    def _encode(self, buffer: SaveBuffer, stripes: list[Stripe]) -> list[int]:
         sends: list[tuple[int, Bytes]] = []
         receives: list[tuple[int, Bytes]] = []
         mine: list[tuple[Bytes, int, list[Bytes]]] = []
-        free = self._buffer
+        free = self._incoming
         for stripe in stripes:
             for index, (rank, file, position) in enumerate(stripe.chunks, -len(stripe.data)):
-                if rank != self._team.rank:
+                if rank != self._group.rank:
                     continue
-                region = slot.data if file == "data" else slot.parity
-                chunk, inputs = region.bytes[position : position + stripe.length], []
+                mapped = buffer.data if file == "data" else buffer.parity
+                chunk, inputs = mapped.bytes[position : position + stripe.length], []
                 if file == "data":
-                    sends += [(holder.rank, chunk) for holder in stripe.parity]
+                    sends += [(target.rank, chunk) for target in stripe.parity]
                 else:
-                    for giver in stripe.data:
+                    for source in stripe.data:
                         inputs.append(free[: stripe.length])
-                        receives.append((giver.rank, inputs[-1]))
+                        receives.append((source.rank, inputs[-1]))
                         free = free[stripe.length :]
                 mine.append((chunk, index, inputs))
-        self._team.exchange(sends, receives, "the exchange of parity")
+        self._group.exchange(sends, receives, "the exchange of parity")
         hashes = []
         for chunk, index, inputs in mine:
             if inputs:

@@ -15,7 +15,7 @@ from ranktide.common.procfs import start_time
 
 ROOT_VARIABLE = "RANKTIDE_MEMORY_DIR"
 OWNER_VARIABLE = "RANKTIDE_OWNER_PID"
-"""Outside Slurm, the process for as long as whose life the memory is wanted."""
+"""Outside Slurm, the memory is kept for as long as this process lives."""
 _OWNER_FILE = "owner.json"
 
 
@@ -24,7 +24,7 @@ def memory_root() -> Path:
 
 
 def is_private(folder: Path) -> bool:
-    """Whether it exists, and nobody else can have put anything there."""
+    """Whether the folder exists, and no other user can have put anything in it."""
     try:
         status = folder.lstat()
     except OSError:
@@ -34,7 +34,7 @@ def is_private(folder: Path) -> bool:
 
 
 def claim(folder: Path, directory: str) -> None:
-    """Create a checkpoint directory's folder of memory, and say who wants it."""
+    """Create a checkpoint directory's folder in memory, and record who owns it."""
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not is_private(folder.parent):
         raise PermissionError(

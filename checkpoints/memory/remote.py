@@ -1,4 +1,4 @@
-"""Checkpoint memory on nodes where the program has no rank, read through whoever holds it."""
+"""Checkpoint memory on nodes where the program has no rank, read through a server there."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,38 +13,43 @@ Range = tuple[str, int, Bytes]
 """A file, a position in it, and the buffer to fill from there."""
 
 
-class Holder(Protocol):
+class RemoteMemory(Protocol):
     """One node's memory. Each call has a deadline, and raises OSError if the node fails it.
 
     Nothing that it gives is trusted until its hash has been checked.
     """
 
     def files(self, folder: str) -> dict[str, int]:
-        """Names and sizes."""
+        """The names and sizes of the files in a folder of memory."""
 
     def read(self, folder: str, ranges: Sequence[Range]) -> None:
-        """A range that the node lacks is left as it was."""
+        """Fill the ranges' arrays. A range that the node lacks is left as it was."""
 
     def remove(self, folder: str, files: Sequence[str]) -> None: ...
 
 
 class RemoteNodes:
-    """What the holders have of one folder. Making one is collective, given the same holders."""
+    """The files of one folder on the remote nodes. Constructing it is collective.
 
-    def __init__(self, team: CheckpointGroup, holders: Sequence[Holder], folder: str) -> None:
+    The nodes are divided among the ranks, and each rank lists and cleans its own share.
+    """
+
+    def __init__(
+        self, group: CheckpointGroup, holders: Sequence[RemoteMemory], folder: str
+    ) -> None:
         self._holders, self._folder = holders, folder
-        self._in_charge: dict[int, dict[str, int]] = {}
+        self._listings: dict[int, dict[str, int]] = {}
         self._holder_of: dict[str, int] = {}
         self.failures: list[str] = []
         if not holders:
             return
         failures = []
-        for number in range(team.rank, len(holders), team.size):
+        for number in range(group.rank, len(holders), group.size):
             try:
-                self._in_charge[number] = holders[number].files(folder)
+                self._listings[number] = holders[number].files(folder)
             except OSError as error:
                 failures.append(str(error))
-        for listings, failed in team.allgather((self._in_charge, failures), "restore()"):
+        for listings, failed in group.allgather((self._listings, failures), "restore()"):
             self.failures += failed
             for number, files in listings.items():
                 self._holder_of |= dict.fromkeys(files, number)
@@ -53,9 +58,9 @@ class RemoteNodes:
         return file in self._holder_of
 
     def manifests(self) -> list[bytes]:
-        """From the holders that this rank is in charge of."""
+        """Read the manifests on this rank's share of the nodes."""
         found: list[Range] = []
-        for number, files in self._in_charge.items():
+        for number, files in self._listings.items():
             ranges = [
                 (name, 0, np.zeros(size, np.uint8))
                 for name, size in files.items()
@@ -73,8 +78,8 @@ class RemoteNodes:
             self._read(number, theirs)
 
     def remove(self, unwanted: Callable[[str], bool]) -> None:
-        """Every rank must call it, and deletes on the holders that it is in charge of."""
-        for number, files in self._in_charge.items():
+        """Delete files on this rank's share of the nodes. Every rank must call it."""
+        for number, files in self._listings.items():
             if names := list(filter(unwanted, files)):
                 with suppress(OSError):
                     self._holders[number].remove(self._folder, names)

@@ -1,4 +1,4 @@
-"""Which bytes protect which. It follows from the nodes and the sizes alone, with no I/O."""
+"""Lays out which chunks of parity protect which data, from the nodes and the sizes alone."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -8,10 +8,10 @@ from typing import NamedTuple
 GROUP_NODES = 8
 CHUNK_BYTES = 4 << 20
 STRIPE_BYTES = 16 << 20
-"""The most that a parity holder receives for one stripe."""
+"""The most that a rank receives to compute the parity of one stripe."""
 
-Group = tuple[tuple[int, ...], ...]
-"""The ranks of each of its nodes."""
+ParityGroup = tuple[tuple[int, ...], ...]
+"""Nodes that protect each other, each given as its ranks."""
 
 
 class Chunk(NamedTuple):
@@ -33,7 +33,7 @@ class Stripe(NamedTuple):
         return self.data + self.parity
 
 
-def form_groups(nodes: Sequence[object], parity: int) -> tuple[list[Group], int]:
+def form_groups(nodes: Sequence[object], parity: int) -> tuple[list[ParityGroup], int]:
     """Groups for ranks on these nodes, and the parity that so many nodes allow."""
     ranks: dict[object, list[int]] = {}
     for rank, node in enumerate(nodes):
@@ -45,13 +45,15 @@ def form_groups(nodes: Sequence[object], parity: int) -> tuple[list[Group], int]
     return [tuple(members[first::count]) for first in range(count)], parity
 
 
-def longest_chunk(groups: list[Group], parity: int) -> int:
+def longest_chunk(groups: list[ParityGroup], parity: int) -> int:
     width = max(map(len, groups)) - parity
     return min(CHUNK_BYTES, STRIPE_BYTES // width // 64 * 64)
 
 
 @lru_cache(maxsize=2)
-def lay_out(group: Group, sizes: tuple[int, ...], parity: int, chunk_bytes: int) -> list[Stripe]:
+def lay_out(
+    group: ParityGroup, sizes: tuple[int, ...], parity: int, chunk_bytes: int
+) -> list[Stripe]:
     """A group's stripes, given every rank's bytes.
 
     A node's bytes are cut into as many segments as a stripe has data chunks. In turn `t`, nodes
@@ -59,27 +61,29 @@ def lay_out(group: Group, sizes: tuple[int, ...], parity: int, chunk_bytes: int)
     """
     width = len(group) - parity
     segments = [_segments(ranks, sizes, width) for ranks in group]
-    held = {rank: 0 for ranks in group for rank in ranks}
+    parity_bytes = {rank: 0 for ranks in group for rank in ranks}
     turns = []
     for turn in range(len(group) if parity else width):
-        holders = [(turn + index) % len(group) for index in range(parity)]
-        givers = [segments[node].popleft() for node in range(len(group)) if node not in holders]
-        turns.append((holders, givers))
+        parity_nodes = [(turn + index) % len(group) for index in range(parity)]
+        sources = [
+            segments[node].popleft() for node in range(len(group)) if node not in parity_nodes
+        ]
+        turns.append((parity_nodes, sources))
     stripes = []
     # Turns alternate, so that all nodes encode at the same time.
-    while turns := [(h, left) for h, givers in turns if (left := [g for g in givers if g])]:
-        for holders, givers in turns:
-            length = min(chunk_bytes, *(giver[0][2] for giver in givers))
+    while turns := [(h, left) for h, sources in turns if (left := [g for g in sources if g])]:
+        for parity_nodes, sources in turns:
+            length = min(chunk_bytes, *(source[0][2] for source in sources))
             data, checks = [], []
-            for giver in givers:
-                rank, position, remaining = giver.popleft()
+            for source in sources:
+                rank, position, remaining = source.popleft()
                 data.append(Chunk(rank, "data", position))
                 if remaining > length:
-                    giver.appendleft((rank, position + length, remaining - length))
-            for node in holders:
-                rank = min(group[node], key=held.__getitem__)
-                checks.append(Chunk(rank, "parity", held[rank]))
-                held[rank] += length
+                    source.appendleft((rank, position + length, remaining - length))
+            for node in parity_nodes:
+                rank = min(group[node], key=parity_bytes.__getitem__)
+                checks.append(Chunk(rank, "parity", parity_bytes[rank]))
+                parity_bytes[rank] += length
             stripes.append(Stripe(length, tuple(data), tuple(checks)))
     return stripes
 
@@ -87,7 +91,7 @@ def lay_out(group: Group, sizes: tuple[int, ...], parity: int, chunk_bytes: int)
 def _segments(
     ranks: tuple[int, ...], sizes: tuple[int, ...], count: int
 ) -> deque[deque[tuple[int, int, int]]]:
-    """Each is a run of (rank, position, length), with an equal share of every rank."""
+    """Cut a node's bytes into runs of (rank, position, length), with equal shares of each rank."""
     segments: deque[deque[tuple[int, int, int]]] = deque(deque() for _ in range(count))
     for rank in ranks:
         share = -(-sizes[rank] // (64 * count)) * 64

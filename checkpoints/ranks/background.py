@@ -1,11 +1,11 @@
-"""Work that runs behind the caller."""
+"""Runs checkpoint work on a thread while the task goes on."""
 
 import threading
 from collections.abc import Callable
 
 
 class BackgroundWork:
-    """A function on a thread of its own. The waits inside it have ends, so `join` has one."""
+    """A function on a thread of its own. `join` ends because every wait in the function does."""
 
     def __init__(self, work: Callable[[], None], threaded: bool = True) -> None:
         self.error: BaseException | None = None

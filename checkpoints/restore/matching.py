@@ -1,4 +1,4 @@
-"""Lay a checkpoint beside the caller's state: list the differences, and plan the changes."""
+"""Compares a checkpoint with the caller's state: lists the differences, and plans the changes."""
 
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
@@ -11,48 +11,39 @@ from msgspec.structs import replace
 from ranktide.common.loaded_types import is_a, is_tensor
 
 from ..state import arrays, plain
-from ..state.description import (
-    Array,
-    Description,
-    Dict,
-    Generator,
-    List,
-    Merged,
-    Node,
-    Object,
-    Shared,
-)
+from ..state import description as tree
+from ..state.description import Description, children_of
 from ..state.inventory import Inventory, is_merged, is_optimizer, is_stateful, object_kind
 from ..wrappers import Replicated, Shard
-from .objects import Objects, holds_objects
-from .optimizer_matching import has_moved, is_optimizer_state
-from .rebuild import Builder
-from .resharding import Read
+from .objects import ObjectRestorer, holds_objects
+from .optimizers import has_moved, is_optimizer_state
+from .rebuild import StateBuilder, filled_like
+from .resharding import PieceRead
 from .resizing import Resizer, fits_any_size
 
 
-class Plan:
-    """Making one changes nothing. `new` holds the values that are built beside the state."""
+class RestorePlan:
+    """The changes that a restore will make. `new` builds the values not filled in place."""
 
     def __init__(
         self, inventory: Inventory, descriptions: list[Description], rank: int, size: int
     ) -> None:
         state, self._inventory = inventory.state, inventory
-        self.new = Builder(descriptions, rank)
+        self.new = StateBuilder(descriptions, rank)
         self.differences = self.new.differences
-        self.reads_in_place: list[Read] = []
+        self.reads_in_place: list[PieceRead] = []
         self._resizer = Resizer(self.new, rank, size)
         self._resized = size != len(descriptions)
         self._saved_rank = 0 if self._resized else rank
         self._changes: list[Callable[[], object]] = []
-        self._objects = Objects(self.new, inventory, self._changes)
-        self._filled: dict[Hashable, tuple[Array, str, Any]] = {}
+        self._objects = ObjectRestorer(self.new, inventory, self._changes)
+        self._filled: dict[Hashable, tuple[tree.Array, str, Any]] = {}
         self._uploads: list[Callable[[], object]] = []
         if self._match(descriptions[self._saved_rank].tree, state, "", own=True) is not state:
             self._differ("", "cannot be changed in place. Put it in a dict")
 
     def try_objects(self) -> list[str]:
-        """Load the objects that alone can tell whether their state fits. This can be undone."""
+        """Call the objects' `load_state_dict`, and return why any refused. This can be undone."""
         for upload in self.new.uploads:
             upload()
         return self._objects.try_all()
@@ -67,23 +58,23 @@ class Plan:
     def _differ(self, name: str, difference: str) -> None:
         self.differences.append(f"{name or 'the state'}: {difference}")
 
-    def _match(self, node: Node, value: Any, name: str, own: bool) -> Any:
-        """What is to stand in the value's place: itself, unless it is immutable.
+    def _match(self, node: tree.Node, value: Any, name: str, own: bool) -> Any:
+        """Plan one value's restore, and return the value or, if immutable, its replacement.
 
         `own` says that the saved value belongs to one rank.
         """
-        if isinstance(node, Shared):
+        if isinstance(node, tree.SharedRef):
             return self._match(self.new.shared(node), value, name, own=False)
         if isinstance(value, Replicated):
             content = self._match(node, value.value, name, own)
             self._changes.append(partial(setattr, value, "value", content))
             return value
-        if isinstance(node, Dict) and isinstance(value, Mapping) and (value or not name):
+        if isinstance(node, tree.Dict) and isinstance(value, Mapping) and (value or not name):
             return self._dict(node, value, name, own)
-        if isinstance(node, List) and isinstance(value, list | tuple | deque):
+        if isinstance(node, tree.List) and isinstance(value, list | tuple | deque):
             if not _holds_only_plain(value):
                 return self._list(node, value, name, own)
-        if isinstance(node, Generator) and node.kind == plain.generator_kind(value):
+        if isinstance(node, tree.Generator) and node.kind == plain.generator_kind(value):
             if own and self._resized:
                 salt = self._resizer.salt(name)
                 self._changes.append(partial(plain.reseed_generator, value, node, salt))
@@ -91,11 +82,13 @@ class Plan:
                 self._changes.append(partial(plain.restore_generator, value, node))
         elif own and self._resized and not fits_any_size(node):
             self._resizer.refuse(name)
-        elif isinstance(node, Array) and (arrays.is_array(value) or isinstance(value, Shard)):
+        elif isinstance(node, tree.Array) and (arrays.is_array(value) or isinstance(value, Shard)):
             self._array(node, value, name)
-        elif isinstance(node, Object) and is_stateful(value) and node.kind == object_kind(value):
+        elif (
+            isinstance(node, tree.Object) and is_stateful(value) and node.kind == object_kind(value)
+        ):
             self._object(node, value, name, own)
-        elif isinstance(node, Merged) and is_merged(value):
+        elif isinstance(node, tree.Merged) and is_merged(value):
             self._objects.plan_merged(node, value)
         elif _can_replace(node, value):
             return self._refill(value, self.new.build(node, self._saved_rank), set())
@@ -126,12 +119,14 @@ class Plan:
             elif not same_length:
                 return built
             elif any(new is not old for new, old in zip(items, value, strict=True)):
-                return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+                return filled_like(value, tuple(items))
         else:
             return built
         return value
 
-    def _same_keys(self, saved: Mapping[Any, Node], value: Mapping[Any, Any], prefix: str) -> None:
+    def _same_keys(
+        self, saved: Mapping[Any, tree.Node], value: Mapping[Any, Any], prefix: str
+    ) -> None:
         for key in saved:
             if key not in value:
                 self._differ(f"{prefix}{key}", "in the checkpoint, but not in the state")
@@ -139,7 +134,7 @@ class Plan:
             if key not in saved:
                 self._differ(f"{prefix}{key}", "in the state, but not in the checkpoint")
 
-    def _dict(self, node: Dict, value: Any, name: str, own: bool) -> Any:
+    def _dict(self, node: tree.Dict, value: Any, name: str, own: bool) -> Any:
         saved = dict(zip(self.new.keys(node), node.values, strict=True))
         prefix = f"{name}/" if name else ""
         self._same_keys(saved, value, prefix)
@@ -158,7 +153,7 @@ class Plan:
                     self._changes.append(partial(value.__setitem__, key, new))
         return value
 
-    def _list(self, node: List, value: Any, name: str, own: bool) -> Any:
+    def _list(self, node: tree.List, value: Any, name: str, own: bool) -> Any:
         if len(node.items) != len(value):
             self._differ(name, f"saved with {len(node.items)} items, but here {len(value)}")
             return value
@@ -168,11 +163,11 @@ class Plan:
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         if isinstance(value, tuple):
-            return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
+            return filled_like(value, tuple(items))
         self._changes += [value.clear, partial(value.extend, items)]
         return value
 
-    def _array(self, node: Array, value: Any, name: str) -> None:
+    def _array(self, node: tree.Array, value: Any, name: str) -> None:
         local, start, shape, _ = arrays.block_of(value, name)
         dtype = arrays.dtype_name(local.dtype)
         if (dtype, shape) != (node.dtype, node.shape):
@@ -192,9 +187,9 @@ class Plan:
             elif first.name != node.name and first.scope == node.scope != "sharded":
                 self._differ(name, f"is the same array as {first_name}, but was saved apart")
 
-    def _object(self, node: Object, value: Any, name: str, own: bool) -> None:
+    def _object(self, node: tree.Object, value: Any, name: str, own: bool) -> None:
         simple = not holds_objects(node.state)  # a module's extra state may hold some
-        if simple and node.kind == "module" and isinstance(node.state, Dict):
+        if simple and node.kind == "module" and isinstance(node.state, tree.Dict):
             present = self._inventory.state_of(value)
             # A module's tensors are filled where they are, with no second copy of the model.
             saved = dict(zip(self.new.keys(node.state), node.state.values, strict=True))
@@ -216,17 +211,13 @@ class Plan:
             self._objects.plan(node, self._saved_rank, value, name)
 
 
-def _children(node: Dict | List) -> list[Node]:
-    return node.values if isinstance(node, Dict) else node.items
-
-
-def _is_data(node: Node) -> bool:
-    """Whether it can be built with nothing to go by."""
-    if isinstance(node, Dict | List):
-        return all(map(_is_data, _children(node)))
-    if isinstance(node, Array):
+def _is_data(node: tree.Node) -> bool:
+    """Whether the saved value can be built without a present value as its template."""
+    if isinstance(node, tree.Dict | tree.List):
+        return all(map(_is_data, children_of(node)))
+    if isinstance(node, tree.Array):
         return node.scope != "sharded"
-    return not isinstance(node, Object | Generator | Merged)
+    return not isinstance(node, tree.Object | tree.Generator | tree.Merged)
 
 
 def _holds_only_plain(value: Any) -> bool:
@@ -237,24 +228,26 @@ def _holds_only_plain(value: Any) -> bool:
     return plain.is_plain(value)
 
 
-def _can_replace(node: Node, value: Any) -> bool:
+def _can_replace(node: tree.Node, value: Any) -> bool:
     if not _is_data(node) or not _holds_only_plain(value):
         return False
     if isinstance(value, Mapping):
-        return isinstance(node, Dict)
+        return isinstance(node, tree.Dict)
     if isinstance(value, list | tuple | deque):
-        return isinstance(node, List)
+        return isinstance(node, tree.List)
     # A number may have become a 0-d tensor, as a running loss does.
-    scalar = not isinstance(node, Dict | List) and not (isinstance(node, Array) and node.shape)
+    scalar = not isinstance(node, tree.Dict | tree.List) and not (
+        isinstance(node, tree.Array) and node.shape
+    )
     return value is None or scalar
 
 
-def _saved_kind(node: Node) -> str:
-    if isinstance(node, Array):
+def _saved_kind(node: tree.Node) -> str:
+    if isinstance(node, tree.Array):
         return f"{node.dtype} {node.shape}"
-    if isinstance(node, Dict | List | Object | Generator):
+    if isinstance(node, tree.Dict | tree.List | tree.Object | tree.Generator):
         return node.kind
-    return "merged state" if isinstance(node, Merged) else "a plain value"
+    return "merged state" if isinstance(node, tree.Merged) else "a plain value"
 
 
 def _present_kind(value: Any) -> str:

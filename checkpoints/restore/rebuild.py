@@ -1,4 +1,4 @@
-"""Saved values, built anew: for `read` and `load`, and to hand to `load_state_dict`."""
+"""Builds saved values anew: for `read` and `load`, and to pass to `load_state_dict`."""
 
 import copy
 import importlib.util
@@ -14,32 +14,21 @@ from msgspec import Struct
 from ranktide.common.loaded_types import is_tensor
 
 from ..state import arrays, plain
-from ..state.description import (
-    Array,
-    Description,
-    Dict,
-    Generator,
-    List,
-    Merged,
-    Node,
-    Object,
-    Piece,
-    Shared,
-    Text,
-)
+from ..state import description as tree
+from ..state.description import Description, Piece
 from ..wrappers import Replicated, Shard
-from .resharding import Read, is_ambiguous, plan_reads
+from .resharding import PieceRead, is_ambiguous, plan_reads
 
-Adopt = Callable[[Node, int, Any], Any]
+Adopt = Callable[[tree.Node, int, Any], Any]
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
-class Builder:
-    """Gives values whose arrays are empty until `reads` are done and `uploads` have run."""
+class StateBuilder:
+    """Builds values whose arrays are empty until `reads` are done and `uploads` have run."""
 
     def __init__(self, descriptions: list[Description], rank: int, unpickle: bool = True) -> None:
         self.descriptions = descriptions
-        self.reads: list[Read] = []
+        self.reads: list[PieceRead] = []
         self.uploads: list[Callable[[], object]] = []
         self.differences: list[str] = []
         self.sliced: Counter[str] = Counter()
@@ -47,11 +36,11 @@ class Builder:
         self._rank, self._unpickle = rank, unpickle
         self._built: dict[tuple[int, str], Any] = {}
         self._pieces: dict[str, dict[int, Piece]] = {}
-        for holder, description in enumerate(descriptions):
+        for saving_rank, description in enumerate(descriptions):
             for piece in description.pieces:
-                self._pieces.setdefault(piece.name, {})[holder] = piece
+                self._pieces.setdefault(piece.name, {})[saving_rank] = piece
 
-    def shared(self, node: Shared) -> Node:
+    def shared(self, node: tree.SharedRef) -> tree.Node:
         if node.name not in self.descriptions[0].shared:
             self.differences.append(f"{node.name}: replicated, but rank 0 did not save it")
         return self.descriptions[0].shared.get(node.name)
@@ -64,70 +53,72 @@ class Builder:
             if name in saved.merged and (wanted is None or rank in wanted)
         ]
 
-    def build(self, node: Node, rank: int, like: Any = None, adopt: Adopt | None = None) -> Any:
-        """`like` is the present value, if any: it gives devices, slices and types of containers.
+    def build(
+        self, node: tree.Node, rank: int, like: Any = None, adopt: Adopt | None = None
+    ) -> Any:
+        """Build a saved value. The present one, `like`, gives devices, slices and containers.
 
         `adopt` is offered each node first, and declines with NotImplemented.
         """
         if isinstance(like, Replicated):
             return Replicated(self.build(node, rank, like.value, adopt))
-        if isinstance(node, Shared):
+        if isinstance(node, tree.SharedRef):
             return self.build(self.shared(node), 0, like, adopt)
         if adopt and isinstance(node, Struct):
             if (adopted := adopt(node, rank, like)) is not NotImplemented:
                 return adopted
         match node:
-            case Array():
+            case tree.Array():
                 return self._array(node, rank, like)
-            case Dict():
+            case tree.Dict():
                 likes = like if isinstance(like, Mapping) else {}
                 built = _MAPPINGS[node.kind]()
                 for key, value in zip(self.keys(node), node.values, strict=True):
                     built[key] = self.build(value, rank, likes.get(key), adopt)
                 return filled_like(like, built) if adopt else built
-            case List():
+            case tree.List():
                 known = dict(enumerate(like)) if isinstance(like, list | tuple | deque) else {}
                 items = [self.build(v, rank, known.get(i), adopt) for i, v in enumerate(node.items)]
                 if node.kind.startswith("deque"):
                     limit = node.kind.split()[1]
                     return deque(items, None if limit == "None" else int(limit))
                 return filled_like(like, tuple(items)) if node.kind == "tuple" else items
-            case Text():
+            case tree.Text():
                 return plain.decode(node, self._unpickle)
-            case Object():
+            case tree.Object():
                 return self.build(node.state, rank)
-            case Merged():
+            case tree.Merged():
                 return self.parts(node.name)
-            case Generator():
+            case tree.Generator():
                 return json.loads(node.state)
         return node
 
-    def keys(self, node: Dict) -> list[Any]:
+    def keys(self, node: tree.Dict) -> list[Any]:
         return [key if type(key) is str else self.build(key, 0) for key in node.keys]
 
-    def children(self, node: Dict | List, name: str) -> list[tuple[str, Node]]:
+    def children(self, node: tree.Dict | tree.List, name: str) -> list[tuple[str, tree.Node]]:
         prefix = f"{name}/" if name else ""
-        if isinstance(node, List):
+        if isinstance(node, tree.List):
             return [(f"{prefix}{index}", item) for index, item in enumerate(node.items)]
         saved = dict(zip(self.keys(node), node.values, strict=True))
         return [(prefix + plain.label(key, saved), item) for key, item in saved.items()]
 
-    def whole(self, nodes: list[Node]) -> Any:
+    def whole(self, nodes: list[tree.Node]) -> Any:
         """One value from all ranks' nodes, with a list by rank wherever each had its own."""
         first = nodes[0]
         if len(nodes) == 1 or is_global(first):
             return self.build(first, 0)
-        dicts = [n for n in nodes if isinstance(n, Dict)]
+        dicts = [n for n in nodes if isinstance(n, tree.Dict)]
         if len(dicts) == len(nodes) and all(n.keys == dicts[0].keys for n in dicts):
             columns = zip(*(n.values for n in dicts), strict=True)
             return dict(zip(self.keys(dicts[0]), (self.whole([*c]) for c in columns), strict=True))
-        lists = [n.items for n in nodes if isinstance(n, List)]
+        lists = [n.items for n in nodes if isinstance(n, tree.List)]
         if len(lists) == len(nodes) and len(set(map(len, lists))) == 1:
             if any(map(is_global, lists[0])):
                 return [self.whole([*column]) for column in zip(*lists, strict=True)]
         return [self.build(node, rank) for rank, node in enumerate(nodes)]
 
-    def fill(self, node: Array, rank: int, value: Any, name: str) -> list[Read]:
+    def fill(self, node: tree.Array, rank: int, value: Any, name: str) -> list[PieceRead]:
         """The reads that put a saved array into an array, a Shard or a DTensor."""
         block = arrays.block_of(value, name)
         local = block.local
@@ -168,7 +159,7 @@ class Builder:
                 return False
         return True
 
-    def _array(self, node: Array, rank: int, like: Any) -> Any:
+    def _array(self, node: tree.Array, rank: int, like: Any) -> Any:
         sliced = isinstance(like, Shard) or arrays.is_dtensor(like)
         key = (rank if node.scope == "rank" else -1, node.name)
         if not sliced and key in self._built:
@@ -191,7 +182,7 @@ class Builder:
 
 
 def filled_like(like: Any, built: Any) -> Any:
-    """As a named tuple, a defaultdict or another subclass of dict, if `like` is one."""
+    """`built` as a named tuple, a defaultdict or another subclass of dict, if `like` is one."""
     if isinstance(built, tuple) and hasattr(like, "_fields") and len(like) == len(built):
         return type(like)(*built)
     special = type(like) not in _MAPPINGS.values() or hasattr(like, "_metadata")  # a module's
@@ -203,14 +194,16 @@ def filled_like(like: Any, built: Any) -> Any:
     return built
 
 
-def is_global(node: Node) -> bool:
-    """Whether it means the same on any number of ranks."""
-    if isinstance(node, Array):
+def is_global(node: tree.Node) -> bool:
+    """Whether a saved value means the same on any number of ranks."""
+    if isinstance(node, tree.Array):
         return node.scope != "rank"
-    return isinstance(node, Shared | Merged) or (isinstance(node, Object) and node.sharded)
+    return isinstance(node, tree.SharedRef | tree.Merged) or (
+        isinstance(node, tree.Object) and node.sharded
+    )
 
 
-def _empty(node: Array, shape: tuple[int, ...], like: Any) -> Any:
+def _empty(node: tree.Array, shape: tuple[int, ...], like: Any) -> Any:
     if node.library == "torch" and importlib.util.find_spec("torch"):
         import torch
 

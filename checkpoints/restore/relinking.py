@@ -1,6 +1,6 @@
-"""Points an unpickled value at the live objects of which it has brought copies.
+"""Replaces the copies of live objects within an unpickled value by those objects.
 
-Or a controller of the learning rate, say, would go on to steer a copy of the optimizer.
+Otherwise a controller of the learning rate, say, would go on to steer a copy of the optimizer.
 """
 
 import functools
@@ -20,11 +20,11 @@ from ranktide.common.stored import pickles
 from ..state import plain
 from ..state.description import Text
 from ..state.inventory import Inventory, is_module, is_optimizer, is_stateful, parameters_of
-from .optimizer_matching import Misfit
+from .optimizers import ObjectMismatch
 
 
 def pickle_with_names(value: Any, inventory: Inventory) -> Text:
-    """A second pickle follows the value's, and names the objects of the state that are in it."""
+    """Pickle a value, followed by a second pickle that names the state's objects within it."""
     file = io.BytesIO()
     pickler = plain.LeafPickler(file)
     pickler.dump(value)
@@ -35,7 +35,7 @@ def pickle_with_names(value: Any, inventory: Inventory) -> Text:
 
 
 class Relinker:
-    """A copy is paired by its name in the state, or else by its place in the present value."""
+    """Pairs each copy with a live object: by name in the state, or else by place in the value."""
 
     def __init__(self, inventory: Inventory) -> None:
         self.pairs: dict[int, tuple[Any, Any]] = {}
@@ -65,7 +65,7 @@ class Relinker:
             if is_optimizer(like) and not self._follows_names(like):
                 pairs = zip(parameters_of(saved), parameters_of(like), strict=False)
                 if any(live.get(id(old), new) is not new for old, new in pairs):
-                    raise Misfit(
+                    raise ObjectMismatch(
                         "the parameters of a pickled optimizer are in another order. Declare "
                         "them as they were"
                     )
@@ -115,7 +115,7 @@ def _is_generator(like: Any, saved: Any) -> bool:
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:
-    """What it holds, by place."""
+    """The values that `value` refers to, by key, index or attribute name."""
     if isinstance(value, dict):
         return value
     if isinstance(value, list | tuple | deque):

@@ -1,4 +1,4 @@
-"""From the block that a rank wants to the byte ranges of the saved pieces that hold it."""
+"""Finds the byte ranges of saved pieces that make up the block that a rank wants."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ SKIP_BYTES = 4096
 Box = tuple[tuple[int, int], ...]
 
 
-class Read(NamedTuple):
+class PieceRead(NamedTuple):
     """Bytes of a saved rank's piece, and the part of an array that they fill."""
 
     rank: int
@@ -32,32 +32,32 @@ class Read(NamedTuple):
         np.copyto(self.target, source)
 
 
-class Source(Protocol):
-    """A generation at either level. Its methods are collective, and may raise `Unreadable`."""
+class SavedSource(Protocol):
+    """A generation in memory or on disk. Methods are collective, and may raise `Unreadable`."""
 
     generation: Generation
     place: str
 
     def descriptions(self) -> list[Description]: ...
 
-    def check(self, reads: list[Read]) -> None:
+    def check(self, reads: list[PieceRead]) -> None:
         """Make sure that `read` would succeed, and change nothing."""
 
-    def read(self, reads: list[Read]) -> None: ...
+    def read(self, reads: list[PieceRead]) -> None: ...
 
     def set_aside(self) -> None: ...
 
 
 def plan_reads(
     target: NDArray[Any], start: Shape, pieces: Iterable[tuple[int, Piece]]
-) -> tuple[list[Read], Box | None]:
+) -> tuple[list[PieceRead], Box | None]:
     """The reads that fill `target`, and a part that no piece holds, if there is one.
 
     Where pieces overlap, the earlier one is used.
     """
     if target.size == 0 or target.itemsize == 0:
         return [], None
-    reads: list[Read] = []
+    reads: list[PieceRead] = []
     missing = [_box(start, target.shape)]
     for rank, piece in pieces:
         held, remaining = _box(piece.start, piece.extent), []
@@ -108,7 +108,7 @@ def _without(box: Box, hole: Box) -> Iterator[Box]:
 
 def _cut(
     rank: int, piece: Piece, offset: int, strides: Shape, target: NDArray[Any]
-) -> Iterator[Read]:
+) -> Iterator[PieceRead]:
     """Halve a strided window until each part is small and has no gap worth skipping."""
     length, gap = target.itemsize, 0
     for count, stride in zip(target.shape[::-1], strides[::-1], strict=True):
@@ -116,7 +116,7 @@ def _cut(
             gap = max(gap, stride - length)
             length += (count - 1) * stride
     if target.size == 1 or (length <= READ_BYTES and gap < SKIP_BYTES):
-        yield Read(rank, piece, offset, length, strides, target)
+        yield PieceRead(rank, piece, offset, length, strides, target)
         return
     axis = next(axis for axis, count in enumerate(target.shape) if count > 1)
     half, before = target.shape[axis] // 2, (slice(None),) * axis

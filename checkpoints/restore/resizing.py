@@ -1,4 +1,4 @@
-"""What becomes, on another number of ranks, of what each rank saved for itself."""
+"""Adapts or refuses each rank's own values when a restore has another number of ranks."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -8,12 +8,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..state import plain
-from ..state.description import Array, Dict, Generator, List, Node, Object, Text
-from .rebuild import Builder, is_global
+from ..state.description import Array, Dict, Generator, List, Node, Object, Text, children_of
+from .rebuild import StateBuilder, is_global
 
 
 class Resizer:
-    def __init__(self, builder: Builder, rank: int, size: int) -> None:
+    def __init__(self, builder: StateBuilder, rank: int, size: int) -> None:
         self._builder, self._rank, self._size = builder, rank, size
         self.refused: list[str] = []
 
@@ -43,7 +43,7 @@ class Resizer:
             self.refuse(name)
 
     def adapt(self, node: Node, name: str) -> Node:
-        """Rank 0's node with its generators reseeded. What was rank 0's alone is refused."""
+        """Rank 0's saved value with its generators reseeded. Refuses one that differed by rank."""
         if isinstance(node, Object):
             # The rest of a sharded module or optimizer is buffers, step counts and settings.
             if node.sharded and (node.kind == "module" or node.parameters):
@@ -87,7 +87,7 @@ class Resizer:
 
 def fits_any_size(node: Node) -> bool:
     if isinstance(node, Dict | List):
-        return all(map(fits_any_size, node.values if isinstance(node, Dict) else node.items))
+        return all(map(fits_any_size, children_of(node)))
     return is_global(node) or (isinstance(node, Object) and fits_any_size(node.state))
 
 

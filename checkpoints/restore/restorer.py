@@ -13,12 +13,12 @@ from ..disk.writer import folder_name, on_disk
 from ..errors import CheckpointLost, CheckpointMismatch, Unreadable
 from ..host import Host
 from ..memory.remote import RemoteNodes
-from ..memory.source import MemorySource, take_stock
-from ..ranks.topology import Site
+from ..memory.source import MemorySource, find_manifests
+from ..ranks.layout import RankLayout
 from ..state.inventory import Inventory, is_merged, leaves
-from .matching import Plan
-from .rebuild import Builder
-from .resharding import Source
+from .matching import RestorePlan
+from .rebuild import StateBuilder
+from .resharding import SavedSource
 
 T = TypeVar("T")
 _WHAT = "restore()"
@@ -26,31 +26,27 @@ _MOST_DIFFERENCES = 30
 
 
 class _Outdated(Exception):
-    """Merged state has refused a generation."""
+    """An object with `accepts_parts`, such as a stream's reader, has refused a generation."""
 
 
 class Restorer:
-    """Every method is collective, and ends the same way on all ranks."""
+    """Reads the newest usable generation. Each method is collective, and all ranks agree."""
 
-    def __init__(self, site: Site, host: Host) -> None:
-        self._site, self._team, self._host = site, site.team, host
-        self._record, generations = site.on_rank_0(
-            lambda: (site.usable_record(host.notify), on_disk(site.directory)), _WHAT
+    def __init__(self, layout: RankLayout, host: Host) -> None:
+        self._layout, self._group, self._host = layout, layout.group, host
+        self._record, generations = layout.on_rank_0(
+            lambda: (layout.usable_record(host.notify), on_disk(layout.directory)), _WHAT
         )
-        self._sources: list[Source] = []
+        self._sources: list[SavedSource] = []
         self._unanswered: list[str] = []
         if self._record:
-            folder = site.memory_folder(self._record)
-            elsewhere = RemoteNodes(site.team, site.holders, folder.name)
-            self._unanswered = elsewhere.failures
-            self._sources += [
-                MemorySource(site.team, folder, manifest, site.neighbours, elsewhere)
-                for manifest in take_stock(
-                    site.team, folder, self._record.run, site.neighbours, elsewhere
-                )
-            ]
+            folder = layout.memory_folder(self._record)
+            remote = RemoteNodes(layout.group, layout.holders, folder.name)
+            self._unanswered = remote.failures
+            manifests = find_manifests(layout, folder, self._record.run, remote)
+            self._sources += [MemorySource(layout, folder, found, remote) for found in manifests]
         self._sources += [
-            DiskSource(site.team, site.directory / folder_name(generation), generation)
+            DiskSource(layout.group, layout.directory / folder_name(generation), generation)
             for generation in generations
         ]
         self._sources.sort(key=lambda source: source.generation, reverse=True)
@@ -58,16 +54,16 @@ class Restorer:
         self.took_all = False
         """Whether the restored state holds the whole checkpoint, and so can stand in for it."""
 
-    def restore(self, state: Any) -> Source | None:
+    def restore(self, state: Any) -> SavedSource | None:
         for source, _ in self._newest(lambda source: self._apply(source, state)):
             if isinstance(source, MemorySource):
                 source.spread_manifest()
-            # The older slot has served its purpose, and the next save needs the room.
+            # The older buffer has served its purpose, and the next save needs the room.
             for other in self._sources:
                 if other.place == "memory" and other.generation < source.generation:
                     other.set_aside()
             # One rank deletes for its node, and must not take what the others save next.
-            self._team.barrier(_WHAT)
+            self._group.barrier(_WHAT)
             self._report_disk(source)
             return source
         for _, leaf in leaves(state):
@@ -75,14 +71,14 @@ class Restorer:
                 leaf.restore_parts([])
         return None
 
-    def read(self) -> tuple[Source, Any] | None:
-        def attempt(source: Source) -> Any:
-            return read_whole(source, self._team.rank, self._team.size, unpickle=True)
+    def read(self) -> tuple[SavedSource, Any] | None:
+        def attempt(source: SavedSource) -> Any:
+            return read_whole(source, self._group.rank, self._group.size, unpickle=True)
 
         return next(self._newest(attempt), None)
 
-    def _newest(self, attempt: Callable[[Source], T]) -> Iterator[tuple[Source, T]]:
-        """Yields once, or not at all if there is nothing to restore."""
+    def _newest(self, attempt: Callable[[SavedSource], T]) -> Iterator[tuple[SavedSource, T]]:
+        """Try the sources from the newest, and yield the first that works, if there is one."""
         failures, outdated = [], set()
         for source in self._sources:
             where = f"step {source.generation.step} in {source.place}".replace("in disk", "on disk")
@@ -109,11 +105,11 @@ class Restorer:
         yield source, result
 
     def _nothing_restored(self, failures: list[str], outdated: bool) -> None:
-        directory, record = self._site.directory, self._record
+        directory, record = self._layout.directory, self._record
         if outdated:
             if record:
                 fresh = replace(record, saved=False)
-                self._site.on_rank_0(lambda: write_record(directory, fresh), _WHAT)
+                self._layout.on_rank_0(lambda: write_record(directory, fresh), _WHAT)
         elif (record and record.saved) or self.on_disk:
             reasons = failures or ["these nodes hold nothing of it in memory"]
             reasons += self._unanswered
@@ -124,15 +120,15 @@ class Restorer:
                 + "\nRun on the nodes that hold it, or remove that directory to start again."
             )
 
-    def _apply(self, source: Source, state: Any) -> None:
+    def _apply(self, source: SavedSource, state: Any) -> None:
         descriptions = source.descriptions()
         inventory = Inventory(state)
         merged = self._examined(source, lambda: [e for e in inventory.entries if is_merged(e[1])])
         self._agree(source, [])
         if merged:
-            self._ask_merged(source, Builder(descriptions, self._team.rank), merged)
-        rank, size = self._team.rank, self._team.size
-        plan = self._examined(source, lambda: Plan(inventory, descriptions, rank, size))
+            self._ask_merged(source, StateBuilder(descriptions, self._group.rank), merged)
+        rank, size = self._group.rank, self._group.size
+        plan = self._examined(source, lambda: RestorePlan(inventory, descriptions, rank, size))
         self._agree(source, plan.differences)
         source.read(plan.new.reads)
         source.check(plan.reads_in_place)
@@ -148,54 +144,56 @@ class Restorer:
                 f"Step {source.generation.step} changed while it was being restored: {error}. The "
                 "state is partly overwritten. Is another program using the directory?"
             ) from error
-        self.took_all = plan.new.covers(self._team.allgather(plan.new.sliced, _WHAT))
+        self.took_all = plan.new.covers(self._group.allgather(plan.new.sliced, _WHAT))
         plan.finish()
 
-    def _examined(self, source: Source, examine: Callable[[], T]) -> T:
-        """The caller must go on with `_agree`, where it meets a rank that has failed here."""
+    def _examined(self, source: SavedSource, examine: Callable[[], T]) -> T:
+        """Call `examine`. The caller must then call `_agree`, to meet any rank that failed here."""
         try:
             return examine()
         except Exception as error:
             self._agree(source, [f"the state cannot be examined: {error!r}"])
             raise
 
-    def _ask_merged(self, source: Source, builder: Builder, merged: list[tuple[str, Any]]) -> None:
+    def _ask_merged(
+        self, source: SavedSource, builder: StateBuilder, merged: list[tuple[str, Any]]
+    ) -> None:
         judged = [(m, builder.parts(name)) for name, m in merged if hasattr(m, "accepts_parts")]
         source.read(builder.reads)
         # All are asked on every rank, since an answer may take a collective of its own.
         reasons = [target.accepts_parts(parts) for target, parts in judged if parts]
-        for theirs in self._team.allgather([reason for reason in reasons if reason], _WHAT):
+        for theirs in self._group.allgather([reason for reason in reasons if reason], _WHAT):
             if theirs:
                 raise _Outdated(theirs[0])
 
-    def _agree(self, source: Source, differences: list[str]) -> None:
+    def _agree(self, source: SavedSource, differences: list[str]) -> None:
         ranks: dict[str, list[int]] = {}
-        for rank, theirs in enumerate(self._team.allgather(differences, _WHAT)):
+        for rank, theirs in enumerate(self._group.allgather(differences, _WHAT)):
             for difference in dict.fromkeys(theirs):
                 ranks.setdefault(difference, []).append(rank)
         if not ranks:
             return
         lines = [
-            text if len(where) == self._team.size else f"{text} (on rank {where[0]})"
+            text if len(where) == self._group.size else f"{text} (on rank {where[0]})"
             for text, where in ranks.items()
         ]
         if len(lines) > _MOST_DIFFERENCES:
             lines[_MOST_DIFFERENCES:] = [f"and {len(lines) - _MOST_DIFFERENCES} more"]
         raise CheckpointMismatch(
-            f"The state does not match step {source.generation.step} in {self._site.directory}, "
+            f"The state does not match step {source.generation.step} in {self._layout.directory}, "
             "so nothing was changed:\n  "
             + "\n  ".join(lines)
             + "\nMake the state match, look at the checkpoint with read(), or use a new directory."
         )
 
-    def _report_disk(self, restored: Source) -> None:
-        """Newer ones than that restored are damaged, or have been set aside."""
+    def _report_disk(self, restored: SavedSource) -> None:
+        """Report the newest usable save on disk. Any after `restored` is damaged or set aside."""
         sound = [generation for generation in self.on_disk if generation <= restored.generation]
-        if sound and self._team.rank == 0:
+        if sound and self._group.rank == 0:
             with suppress(OSError):
-                made = (self._site.directory / folder_name(sound[0])).stat().st_mtime
+                made = (self._layout.directory / folder_name(sound[0])).stat().st_mtime
                 self._host.written(sound[0].step, max(0, time.time() - made))
 
     def _notify(self, text: str) -> None:
-        if self._team.rank == 0:
+        if self._group.rank == 0:
             self._host.notify(text)

@@ -19,7 +19,7 @@ Bytes = NDArray[np.uint8]
 _RAW = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 
-class Block(NamedTuple):
+class LocalBlock(NamedTuple):
     """What this rank holds of a global array."""
 
     local: Any
@@ -39,7 +39,7 @@ def is_array(value: Any) -> bool:
 
 @cache
 def dtype_name(dtype: Any) -> str:
-    """The same for numpy's and torch's form of a type."""
+    """A name that is the same for numpy's and torch's form of a type."""
     if not isinstance(dtype, np.dtype):
         return str(dtype).removeprefix("torch.")
     if dtype.names:
@@ -51,7 +51,7 @@ def dtype_name(dtype: Any) -> str:
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """A type that only torch has becomes opaque bytes of its size."""
+    """The numpy type of that name. One that only torch has becomes opaque bytes of its size."""
     if name.startswith("["):
         return np.lib.format.descr_to_dtype(ast.literal_eval(name))
     try:
@@ -76,7 +76,7 @@ def is_direct(tensor: Any) -> bool:
 
 
 def address(tensor: Any) -> int:
-    """0 unless it is a dense tensor with memory of its own."""
+    """The address of a dense tensor that has memory of its own, or else 0."""
     torch = sys.modules["torch"]
     dense = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return int(tensor.data_ptr()) if dense and not tensor.is_nested else 0
@@ -91,25 +91,27 @@ def copy_out(array: Any, image: Bytes, position: int) -> None:
 
 
 def identity(array: Any) -> Hashable:
-    """Equal for tied arrays: those that are the same view of the same memory."""
+    """A key that is equal for tied arrays: those that are the same view of the same memory."""
     if isinstance(array, np.ndarray):
         return array.ctypes.data, array.shape, array.strides, array.dtype
     lazy = array.is_conj(), array.is_neg()
     return array.data_ptr(), array.shape, array.stride(), array.dtype, lazy
 
 
-def block_of(value: Any, name: str) -> Block:
+def block_of(value: Any, name: str) -> LocalBlock:
     """The block that a Shard, a DTensor or a whole array stands for."""
     if isinstance(value, Shard):
-        value._check()
-        return Block(value.value, value.offset, value.shape)
+        value = Shard(value.value, value.offset, value.shape)  # checks it, as it may have changed
+        return LocalBlock(value.value, value.offset, value.shape)
     shape = tuple(value.shape)
     if not is_dtensor(value):
-        return Block(value, (0,) * len(shape), shape)
+        return LocalBlock(value, (0,) * len(shape), shape)
     local = value.detach().to_local()
     place = value.device_mesh.get_coordinate()
     if place is None:
-        return Block(local.new_empty((0,) * max(1, len(shape))), (0,) * len(shape), shape, True)
+        return LocalBlock(
+            local.new_empty((0,) * max(1, len(shape))), (0,) * len(shape), shape, True
+        )
     start, extent, duplicate = [0] * len(shape), list(shape), False
     for placement, index, ways in zip(
         value.placements, place, value.device_mesh.shape, strict=True
@@ -134,4 +136,4 @@ def block_of(value: Any, name: str) -> Block:
             f"{name} is a DTensor whose local shape {tuple(local.shape)} is not the {tuple(extent)}"
             " of its placements. Wrap its local tensor in a Shard with the true offset."
         )
-    return Block(local, tuple(start), shape, duplicate)
+    return LocalBlock(local, tuple(start), shape, duplicate)

@@ -1,4 +1,4 @@
-"""The blocking part of a save: walk the state, and copy this rank's share of it into a slot."""
+"""The blocking part of a save: walks the state, and copies this rank's share into a buffer."""
 
 import ctypes
 import sys
@@ -16,20 +16,9 @@ from ..checks.replicas import names_statistic
 from ..restore.relinking import pickle_with_names
 from ..wrappers import Replicated, Shard
 from . import arrays, plain
-from .arrays import Block, Bytes
-from .description import (
-    REVISION,
-    Array,
-    Description,
-    Dict,
-    List,
-    Merged,
-    Node,
-    Object,
-    Piece,
-    Shared,
-    digest,
-)
+from . import description as tree
+from .arrays import Bytes, LocalBlock
+from .description import REVISION, Description, Piece, digest
 from .gpu_staging import Staging
 from .inventory import (
     OPTIMIZER_STATE,
@@ -57,18 +46,18 @@ class Capture:
         self.replicas: dict[str, Any] = {}
         """By name, the leaves that must be the same on all ranks."""
         self._inventory = Inventory(state)
-        self._optimizers: list[tuple[Object, Any]] = []
+        self._optimizers: list[tuple[tree.Object, Any]] = []
         self._buffers: set[int] = set()
         self._sources: list[Any] = []
         self._ordinary: dict[int, int] = {}
         """By id, the address of each tensor that is simply a run of bytes in host memory."""
-        self._held: list[Any] = []
-        self._seen: dict[Hashable, Array] = {}
-        self._replicated: list[Array] = []
-        self._dealt_bytes = 0
+        self._kept_alive: list[Any] = []
+        self._seen: dict[Hashable, tree.Array] = {}
+        self._replicated: list[tree.Array] = []
+        self._assigned_bytes = 0
         self._shards = 0
         self._objects: list[Any] = []
-        """Those that the walk is inside of, outermost first."""
+        """The objects that the walk is inside of, outermost first."""
         self._end = 0
         torch = sys.modules.get("torch")
         self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
@@ -103,7 +92,7 @@ class Capture:
             stagings[device].copy(tensors, image)
         image[self._end : self._end + len(self._text)] = np.frombuffer(self._text, np.uint8)
 
-    def _walk(self, value: Any, name: str, scope: str) -> Node:
+    def _walk(self, value: Any, name: str, scope: str) -> tree.Node:
         if type(value) in self._tensor_types or type(value) is np.ndarray:
             return self._array(value, name, scope)
         if plain.is_plain(value):
@@ -115,14 +104,14 @@ class Capture:
             content = self._walk(value.value, name, "replicated")
             if self._rank == 0:
                 self.description.shared[name] = content
-            return Shared(name)
+            return tree.SharedRef(name)
         if isinstance(value, Shard) or arrays.is_dtensor(value):
             return self._shard(arrays.block_of(value, name), name)
         if arrays.is_array(value):
             return self._array(value, name, scope)
         if is_merged(value):
             self.description.merged[name] = self._walk(value.checkpoint_part(), name, "rank")
-            return Merged(name)
+            return tree.Merged(name)
         if is_stateful(value):
             if any(value is outer for outer in self._objects):
                 raise TypeError(f"{name} holds itself. Leave that entry out of its state_dict().")
@@ -135,19 +124,20 @@ class Capture:
             kind = type(value).__name__ if type(value) in (OrderedDict, Counter) else "dict"
             keys = [key if type(key) is str else self._key(key, name, scope) for key in value]
             names = [prefix + plain.label(key, value) for key in value]
-            if len(set(names)) < len(
-                names
-            ):  # Arrays are found by name, and one would hide another.
+            # Arrays are found by name, and one would hide another.
+            if len(set(names)) < len(names):
                 raise TypeError(
                     f"{Counter(names).most_common(1)[0][0]} is the name of two keys that differ "
                     "but print alike. Use strings for them."
                 )
             values = [self._walk(v, n, scope) for v, n in zip(value.values(), names, strict=True)]
-            return Dict(kind, keys, values)
+            return tree.Dict(kind, keys, values)
         if isinstance(value, list | tuple | deque):
             kind = "tuple" if isinstance(value, tuple) else "list"
             kind = f"deque {value.maxlen}" if isinstance(value, deque) else kind
-            return List(kind, [self._walk(v, f"{prefix}{i}", scope) for i, v in enumerate(value)])
+            return tree.List(
+                kind, [self._walk(v, f"{prefix}{i}", scope) for i, v in enumerate(value)]
+            )
         self._note_replica(value, name, scope)
         # `random` and `numpy.random` would be pickled by name, without their state.
         if self._objects and not (isinstance(value, ModuleType) and plain.generator_kind(value)):
@@ -163,20 +153,20 @@ class Capture:
             "state_dict() and load_state_dict()."
         )
 
-    def _key(self, key: Any, name: str, scope: str) -> Node:
+    def _key(self, key: Any, name: str, scope: str) -> tree.Node:
         replicas, self.replicas = self.replicas, {}  # a key shows in the name of its value
         node = self._walk(key, name, scope)
         self.replicas = replicas
         return node
 
-    def _object(self, value: Any, state: Any, name: str, scope: str, kind: str = "") -> Object:
+    def _object(self, value: Any, state: Any, name: str, scope: str, kind: str = "") -> tree.Object:
         shards = self._shards
         if scope == "replicated" and self._size > 1 and is_module(value):
             self._buffers.update(filter(None, map(arrays.address, value.buffers())))
         self._objects.append(value)
         content = self._walk(state, name, scope)
         self._objects.pop()
-        node = Object(kind or object_kind(value), content, self._shards > shards, [])
+        node = tree.Object(kind or object_kind(value), content, self._shards > shards, [])
         if is_optimizer(value):
             node.parameters = [[tuple(p.shape) for p in g["params"]] for g in value.param_groups]
             node.sharded |= any(map(arrays.is_dtensor, parameters_of(value)))
@@ -188,17 +178,17 @@ class Capture:
             self.replicas[name] = value
 
     def _is_statistic(self, value: Any, name: str) -> bool:
-        """These follow each rank's own batches. As under DDP, rank 0's are the ones that count."""
+        """Whether it is a running statistic, which may differ by rank. Rank 0's is saved."""
         if not self._objects:
             return False
-        holder = self._objects[-1]
-        if is_module(holder):
+        parent = self._objects[-1]
+        if is_module(parent):
             return is_tensor(value) and arrays.address(value) in self._buffers
-        if is_a(holder, "torch.amp", "GradScaler"):
+        if is_a(parent, "torch.amp", "GradScaler"):
             return True
-        return not is_optimizer(holder) and names_statistic(name)
+        return not is_optimizer(parent) and names_statistic(name)
 
-    def _node(self, value: Any, name: str, shape: tuple[int, ...], scope: str) -> Array:
+    def _node(self, value: Any, name: str, shape: tuple[int, ...], scope: str) -> tree.Array:
         if isinstance(value, np.ndarray):
             library = "numpy"
             dense = not value.dtype.hasobject and not hasattr(value, "mask")
@@ -212,17 +202,17 @@ class Capture:
                 f"{name} is not a dense array of values: it is sparse, masked, quantized, nested, "
                 "on the meta device, or holds Python objects. Save its parts as dense arrays."
             )
-        return Array(name, arrays.dtype_name(value.dtype), shape, library, scope)
+        return tree.Array(name, arrays.dtype_name(value.dtype), shape, library, scope)
 
-    def _array(self, value: Any, name: str, scope: str) -> Array:
+    def _array(self, value: Any, name: str, scope: str) -> tree.Array:
         shape = tuple(value.shape)
-        # Or a temporary's address could be reused, and look like a tie.
-        self._held.append(value)
+        # Otherwise a temporary's address could be reused, and look like a tie.
+        self._kept_alive.append(value)
         key: Hashable
         if type(value) in self._tensor_types and (origin := self._address_if_ordinary(value)):
             # Models have thousands of these, so they are asked as little as possible.
             self._ordinary[id(value)] = origin
-            node = Array(name, arrays.dtype_name(value.dtype), shape, "torch", scope)
+            node = tree.Array(name, arrays.dtype_name(value.dtype), shape, "torch", scope)
             key = scope, origin, shape, node.dtype
         else:
             node = self._node(value, name, shape, scope)
@@ -254,17 +244,17 @@ class Capture:
         return tensor.data_ptr() if arrays.is_direct(tensor) and tensor.is_contiguous() else 0
 
     def _owner(self, nbytes: int) -> int:
-        self._dealt_bytes += nbytes
-        return self._dealt_bytes // SPLIT_BYTES % self._size
+        self._assigned_bytes += nbytes
+        return self._assigned_bytes // SPLIT_BYTES % self._size
 
-    def _shard(self, block: Block, name: str) -> Array:
+    def _shard(self, block: LocalBlock, name: str) -> tree.Array:
         self._shards += 1
         node = self._node(block.local, name, block.shape, "sharded")
         if not block.duplicate:
             self._add(node, block.local, block.start, tuple(block.local.shape))
         return node
 
-    def _add(self, node: Array, local: Any, start: Any, extent: Any) -> None:
+    def _add(self, node: tree.Array, local: Any, start: Any, extent: Any) -> None:
         piece = Piece(node.name, node.dtype, node.shape, start, extent, self._end)
         self.description.pieces.append(piece)
         self._sources.append(local)

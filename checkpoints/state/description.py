@@ -1,6 +1,6 @@
 """A rank's account of what it saved: the tree of its state, and where each array's bytes lie.
 
-Both levels store it as JSON. checkpoints/FORMAT.md is the specification.
+Memory and disk both store it as JSON. checkpoints/FORMAT.md is the specification.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Text(Struct, tag="text", gc=False):
 
 class Array(Struct, tag="array", gc=False):
     name: str
-    """Tied arrays share one."""
+    """Tied arrays share one name."""
     dtype: str
     shape: Shape
     library: str
@@ -63,7 +63,7 @@ class Object(Struct, tag="object", gc=False, omit_defaults=True):
     """For each of an optimizer's parameters, its names in the state. From revision 2."""
 
 
-class Shared(Struct, tag="shared", gc=False):
+class SharedRef(Struct, tag="shared", gc=False):
     """Stands for `shared[name]` of rank 0."""
 
     name: str
@@ -76,8 +76,12 @@ class Merged(Struct, tag="merged", gc=False):
 
 
 Node: TypeAlias = (
-    bool | int | float | str | Dict | List | Text | Array | Generator | Object | Shared | Merged
+    bool | int | float | str | Dict | List | Text | Array | Generator | Object | SharedRef | Merged
 ) | None
+
+
+def children_of(node: Dict | List) -> list[Node]:
+    return node.values if isinstance(node, Dict) else node.items
 
 
 class Piece(Struct, gc=False, omit_defaults=True):
@@ -101,7 +105,7 @@ class Description(Struct):
 
 
 class Generation(Struct, frozen=True, order=True):
-    """Later ones sort higher, whatever their steps."""
+    """Identifies one save. Later saves sort higher, whatever their steps."""
 
     attempt: int
     serial: int
@@ -115,18 +119,18 @@ def digest(data: Any) -> int:
 def seal(content: Struct) -> bytes:
     """JSON that carries its format's version and its own hash."""
     body = msgspec.json.encode(content)
-    return msgspec.json.encode(_Sealed(FORMAT, digest(body), msgspec.Raw(body)))
+    return msgspec.json.encode(_Envelope(FORMAT, digest(body), msgspec.Raw(body)))
 
 
 def unseal(data: bytes, kind: type[S]) -> S:
     try:
         # Nothing else about another format can be counted on, not even its envelope.
-        if (version := msgspec.json.decode(data, type=_Versioned).format) != FORMAT:
+        if (version := msgspec.json.decode(data, type=_FormatHeader).format) != FORMAT:
             raise OtherFormat(
                 f"it has format {version}, and this Ranktide reads format {FORMAT}. Install the "
                 "version of Ranktide that wrote it"
             )
-        sealed = msgspec.json.decode(data, type=_Sealed)
+        sealed = msgspec.json.decode(data, type=_Envelope)
         if digest(sealed.content) != sealed.hash:
             raise Unreadable("its manifest is damaged")
         return msgspec.json.decode(sealed.content, type=kind)
@@ -134,10 +138,10 @@ def unseal(data: bytes, kind: type[S]) -> S:
         raise Unreadable("its manifest is damaged") from error
 
 
-class _Versioned(Struct):
+class _FormatHeader(Struct):
     format: int
 
 
-class _Sealed(_Versioned):
+class _Envelope(_FormatHeader):
     hash: int
     content: msgspec.Raw

@@ -1,4 +1,4 @@
-"""GPU tensors reach a slot through two reused pinned buffers, on a stream of their own."""
+"""Copies GPU tensors into a save through two pinned buffers, on a CUDA stream of its own."""
 
 from collections import deque
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ BUFFER_BYTES = 16 << 20
 
 
 class Staging:
-    """While the device fills one buffer, the host empties the other into the slot."""
+    """While the device fills one buffer, the host empties the other into the save's image."""
 
     def __init__(self, stream: Any, buffers: list[Any], cuda: Any) -> None:
         self._stream, self._buffers, self._cuda = stream, buffers, cuda

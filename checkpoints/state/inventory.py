@@ -36,7 +36,7 @@ def is_optimizer(value: Any) -> bool:
 
 
 def object_kind(value: Any) -> str:
-    """torch's optimizers and schedulers take each other's state in silence, so they are named."""
+    """The kind that is saved. torch's classes are named, as they accept each other's state."""
     if is_module(value):
         return "module"
     return type(value).__name__ if type(value).__module__.startswith("torch.") else "object"
@@ -47,7 +47,7 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Whatever is not a container, by name."""
+    """Every value within `value` that is not a container, with its name."""
     prefix = f"{name}/" if name else ""
     if isinstance(value, Replicated):
         yield from leaves(value.value, name)
@@ -65,7 +65,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 class Inventory:
-    """It calls each object's `state_dict` once, and only when asked."""
+    """An index of a state. It calls each object's `state_dict` once, and only when needed."""
 
     def __init__(self, state: Any) -> None:
         self.state = state
@@ -95,7 +95,7 @@ class Inventory:
 
     @cached_property
     def objects(self) -> dict[str, Any]:
-        """By name, those that a restore fills in place, with the parts of modules."""
+        """The objects that a restore fills in place, and the parts of modules, by name."""
         found = {}
         for name, value in self.entries:
             if is_stateful(value) or plain.generator_kind(value):
@@ -108,17 +108,17 @@ class Inventory:
         return found
 
     def name_of(self, value: Any) -> str:
-        """Empty for an object that is not in the state, and for the state itself."""
+        """An object's name in the state. Empty if it is not in the state, or is the state."""
         return next((name for name, entry in self.objects.items() if entry is value), "")
 
     def paths(self, optimizer: Any) -> list[list[str]]:
-        """For each of its parameters, the names that it has in the state."""
+        """For each of an optimizer's parameters, the names that it has in the state."""
         known = self.parameter_paths
         return [known.get(id(p)) or known.get(_memory(p), []) for p in parameters_of(optimizer)]
 
     @cached_property
     def parameter_paths(self) -> dict[Hashable, list[str]]:
-        """In the order of the state: by id in modules, and by memory for bare tensors."""
+        """Each parameter's names, in order: keyed by id in modules, and by memory if bare."""
         paths: dict[Hashable, list[str]] = {}
         for name, value in self.entries:
             prefix = f"{name}/" if name else ""
@@ -143,7 +143,7 @@ class Inventory:
 
 
 def _memory(tensor: Any) -> Hashable:
-    """The same for a parameter and for what a module's `state_dict` gives for it."""
+    """A key that is the same for a parameter and for its entry in a module's `state_dict`."""
     local = tensor.detach().to_local() if arrays.is_dtensor(tensor) else tensor
     address = arrays.address(local)
     return (address, tuple(local.shape)) if address else None

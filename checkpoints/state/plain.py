@@ -147,7 +147,7 @@ def restore_generator(generator: Any, node: Generator) -> None:
 
 
 def reseed_generator(generator: Any, node: Generator, salt: str) -> None:
-    """Give it a new stream that depends only on the saved state and on `salt`."""
+    """Give a generator a new stream that depends only on the saved state and on `salt`."""
     seed = digest(f"{salt} {node.state}".encode())
     if node.kind == "random.Random":
         generator.seed(seed)

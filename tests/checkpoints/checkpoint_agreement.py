@@ -16,8 +16,8 @@ from ranktide.checkpoints.ranks import group
 from ranktide.common import mpi_ranks
 
 
-def a_rollback_keeps_its_slots(nodes, directory):
-    """The rank that deletes the older slot for its node is late."""
+def a_rollback_keeps_its_buffers(nodes, directory):
+    """The rank that deletes the older buffer for its node is late."""
     set_aside, delayed = recovery.MemorySource.set_aside, []
 
     def late(source):
@@ -76,7 +76,7 @@ def a_rank_that_stays_away(nodes, directory):
             checkpoints = Checkpointer(comm, directory, disk=False)
             checkpoints.save(1, {})
             checkpoints.wait()
-            checkpoints._saver.team.timeout_s = timeout_s
+            checkpoints._saver.group.timeout_s = timeout_s
             if comm.rank == 0:
                 checkpoints.save(2, {})
                 if timeout_s < 1:

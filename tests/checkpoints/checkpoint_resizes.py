@@ -40,9 +40,9 @@ def ranks_read_only_what_they_need(nodes, directory):
         checkpoints.save(2, state)
         checkpoints.wait()
         neighbour = {"u": Shard(np.zeros(1000), (comm.rank + 1) % 5 * length, 5 * length)}
-        sent = checkpoints._site.team.sent_bytes
+        sent = checkpoints._layout.group.sent_bytes
         assert checkpoints.restore(neighbour) == 2 and neighbour["u"].value.all()
-        assert 8000 < checkpoints._site.team.sent_bytes - sent < 16000
+        assert 8000 < checkpoints._layout.group.sent_bytes - sent < 16000
         checkpoints.save(3, state)
     with Checkpointer(comm, directory) as checkpoints:
         checkpoints.restore(neighbour)

@@ -28,7 +28,7 @@ SCENARIOS = {
         "one_rank_stops_all",
         "halos_after_a_resize",
         "objects_with_shards",
-        "a_rollback_keeps_its_slots",
+        "a_rollback_keeps_its_buffers",
         "replicas_that_differ",
         "state_for_a_range_of_ranks",
         "one_rank_diverges",

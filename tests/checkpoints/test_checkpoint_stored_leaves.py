@@ -30,7 +30,7 @@ from ranktide.checkpoints.disk.directory_record import read_record
 from ranktide.checkpoints.memory import housekeeping
 from ranktide.checkpoints.state import description
 from ranktide.collectives.torch import init_process_group, node_mesh
-from ranktide.workers.training.outer import DiLoCo, Settings
+from ranktide.workers.training.outer import DiLoCo, OuterSettings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -66,7 +66,7 @@ def trainer(steps):
     net = torch.nn.Linear(2, 1, bias=False)
     torch.nn.init.ones_(net.weight)
     optimizer = torch.optim.SGD(net.parameters(), 0.25)
-    training = DiLoCo(net, optimizer, Settings(1, 1, 0.5, 0.5, None, False), None)
+    training = DiLoCo(net, optimizer, OuterSettings(1, 1, 0.5, 0.5, None, False), None)
     for _ in range(steps):
         net.weight.grad = torch.tensor([[1.0, 2.0]])
         optimizer.step()

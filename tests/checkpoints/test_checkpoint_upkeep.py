@@ -213,7 +213,7 @@ def test_due_by_steps_by_time_and_by_cost(tmp_path, monkeypatch):
         assert ticks_until_due(checkpoints, 7) == 13
     with alone(tmp_path, mtbf="100d") as checkpoints:
         waited_s = ticks_until_due(checkpoints, 1)
-        [cost_s] = checkpoints._cadence.costs_s
+        [cost_s] = checkpoints._schedule.costs_s
         assert waited_s == pytest.approx(math.sqrt(2 * cost_s * 100 * 86400), abs=2)
 
 

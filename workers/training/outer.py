@@ -7,7 +7,7 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from ranktide.checkpoints import CheckpointMismatch, Replicated
-from ranktide.checkpoints.restore import optimizer_matching
+from ranktide.checkpoints.restore import optimizers
 from ranktide.checkpoints.state.inventory import Inventory, leaves
 from ranktide.collectives import Communicator
 from ranktide.collectives.background import Handle
@@ -18,7 +18,7 @@ from .weights import FlatWeights, equalise
 
 
 @dataclass(frozen=True)
-class Settings:
+class OuterSettings:
     every: int
     overlap: int
     lr: float
@@ -51,7 +51,7 @@ class DiLoCo:
         self,
         module: torch.nn.Module,
         optimizer: torch.optim.Optimizer,
-        settings: Settings,
+        settings: OuterSettings,
         comm: Communicator | None,
     ) -> None:
         self._module, self._optimizer = module, optimizer
@@ -174,27 +174,22 @@ class DiLoCo:
     def _optimizer_state(self, part: dict[str, Any]) -> Any:
         saved, present = part["optimizer"]["param_groups"], self._optimizer.param_groups
         paths = Inventory(self._module).paths(self._optimizer)
-        named = optimizer_matching.has_own_names(saved) and optimizer_matching.has_own_names(
-            present
-        )
+        named = optimizers.has_own_names(saved) and optimizers.has_own_names(present)
         try:
             if "paths" not in part and not named:
                 declared = [name for name, _ in self._module.named_parameters()]
-                optimizer_matching.check_declared_alike(declared, part["module"])
-            order = optimizer_matching.pair_parameters(saved, part.get("paths", []), present, paths)
-            return optimizer_matching.rearranged(part["optimizer"], order, present, self._optimizer)
-        except optimizer_matching.Misfit as misfit:
-            raise CheckpointMismatch(f"diloco's optimizer: {misfit}.") from None
+                optimizers.check_declared_alike(declared, part["module"])
+            order = optimizers.pair_parameters(saved, part.get("paths", []), present, paths)
+            return optimizers.rearranged(part["optimizer"], order, present, self._optimizer)
+        except optimizers.ObjectMismatch as mismatch:
+            raise CheckpointMismatch(f"diloco's optimizer: {mismatch}.") from None
 
     def _saved_positions(self, module_state: dict[str, Any]) -> list[int]:
         """Where the saved module declared each trained parameter, which orders its vectors."""
-        position = {optimizer_matching.unwrapped(key): n for n, key in enumerate(module_state)}
+        position = {optimizers.unwrapped(key): n for n, key in enumerate(module_state)}
         names = Inventory(self._module).parameter_paths
         return [
-            min(
-                position.get(optimizer_matching.unwrapped(name), -1)
-                for name in names[id(parameter)]
-            )
+            min(position.get(optimizers.unwrapped(name), -1) for name in names[id(parameter)])
             for parameter in self._module.parameters()
             if id(parameter) in self._trained
         ]

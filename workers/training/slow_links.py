@@ -43,7 +43,7 @@ def diloco(
     from ranktide.collectives import Communicator
     from ranktide.collectives.algorithms.compression import CODECS
 
-    from .outer import DiLoCo, Settings
+    from .outer import DiLoCo, OuterSettings
 
     if not _is_count(every) or every < 1:
         raise ValueError(f"every must be a number of local steps, at least 1, not {every!r}.")
@@ -65,7 +65,7 @@ def diloco(
             "diloco takes the place of data_parallel and fully_shard. Give it the plain module."
         )
     ctx = context()
-    settings = Settings(int(every), int(overlap), outer_lr, outer_momentum, compress, manual)
+    settings = OuterSettings(int(every), int(overlap), outer_lr, outer_momentum, compress, manual)
     # On the task's own Communicator, any other call would wait for the exchange in flight.
     comm = Communicator(ctx.comm) if ctx.size > 1 else None
     training = DiLoCo(module.to(ctx.device), optimizer, settings, comm)

@@ -1,4 +1,7 @@
-"""A rank's two slots: mapped files in shared memory, which outlive the process."""
+"""A rank's two save buffers: mapped files in shared memory, which outlive the process.
+
+Saves alternate between the two, so that the last commit is never overwritten.
+"""
 
 import errno
 import mmap
@@ -8,35 +11,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ranktide.common.files import write_file
 
 from ..state.arrays import Bytes
 from ..state.description import Generation, seal
 from .housekeeping import is_private
-from .stripes import Group
+from .stripes import ParityGroup
 
 
-class Manifest(Struct):
-    """It is written only once every rank has its data and parity, so any one copy vouches."""
+class MemoryManifest(Struct):
+    """Written once every rank has its data and parity, so any one copy proves the commit."""
 
     run: str
     generation: Generation
-    slot: int
+    buffer: int = field(name="slot")
     parity: int
     chunk_bytes: int
-    groups: list[Group]
+    groups: list[ParityGroup]
     hosts: list[str]
     sizes: tuple[int, ...]
     descriptions: list[tuple[int, int]]
     """Each rank's description: its position in the image, and its length."""
     hashes: list[list[int]]
-    """Each rank's chunks, in the order of the stripes."""
+    """The hashes of each rank's chunks, in the order of the stripes."""
 
 
-def file_name(attempt: int, rank: int, slot: int, kind: str) -> str:
-    return f"{attempt}-{rank}-{slot}.{kind}"
+def file_name(attempt: int, rank: int, buffer: int, kind: str) -> str:
+    return f"{attempt}-{rank}-{buffer}.{kind}"
 
 
 def attempt_of(path: Path) -> int | None:
@@ -44,8 +47,8 @@ def attempt_of(path: Path) -> int | None:
     return int(first) if first.isdigit() else None
 
 
-class Region:
-    """One reused file, with all its pages reserved and mapped."""
+class MappedFile:
+    """A file in shared memory that is reused by each save, with all its pages reserved."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -98,11 +101,13 @@ class Region:
             self.path.unlink()
 
 
-class Slot:
+class SaveBuffer:
+    """One rank's data, parity and manifest of one save. The manifest seals it as complete."""
+
     def __init__(self, folder: Path, attempt: int, rank: int, index: int) -> None:
         self.index = index
-        self.data = Region(folder / file_name(attempt, rank, index, "data"))
-        self.parity = Region(folder / file_name(attempt, rank, index, "parity"))
+        self.data = MappedFile(folder / file_name(attempt, rank, index, "data"))
+        self.parity = MappedFile(folder / file_name(attempt, rank, index, "parity"))
         self._manifest = folder / file_name(attempt, rank, index, "manifest")
 
     @property
@@ -113,7 +118,7 @@ class Slot:
         with suppress(OSError):
             self._manifest.unlink()
 
-    def seal(self, manifest: Manifest) -> None:
+    def seal(self, manifest: MemoryManifest) -> None:
         draft = self._manifest.with_suffix(".partial")
         write_file(self._manifest, seal(manifest), durable=False, draft=draft)
 
@@ -127,7 +132,7 @@ class Slot:
         self.parity.release()
 
 
-class Saved(NamedTuple):
+class BufferedSave(NamedTuple):
     generation: Generation
-    slot: Slot
+    buffer: SaveBuffer
     description_span: tuple[int, int]

@@ -1,13 +1,16 @@
-"""Pairs an optimizer's saved parameters with its present ones, which torch does by position."""
+"""Restores an optimizer's state by the names of its parameters, where torch goes by position."""
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ranktide.common.loaded_types import is_a
 
 from ..state import arrays
+from ..state.description import Dict, List, Node, Object, SharedRef
+from ..state.inventory import Inventory, parameters_of
+from .rebuild import StateBuilder
 
 Groups = Sequence[Mapping[str, Any]]
 Names = Sequence[Sequence[str]]
@@ -17,8 +20,57 @@ _WRAPPERS = re.compile(r"(?<![^./])(module|_orig_mod|_(checkpoint|fsdp)_wrapped_
 _MEMBERS = ("params", "param_names")
 
 
-class Misfit(Exception):
-    """The saved state cannot be given to these parameters."""
+class ObjectMismatch(Exception):
+    """The saved state does not fit the present object, or its parameters."""
+
+
+def build_optimizer_state(
+    builder: StateBuilder,
+    inventory: Inventory,
+    node: Node,
+    rank: int,
+    optimizer: Any,
+    groups: Groups,
+) -> Any:
+    """The state dict to load. `optimizer` is None if only its `groups` are known."""
+    state = node.state if isinstance(node, Object) else node
+    entries = dict(builder.children(state, "")) if isinstance(state, Dict) else {}
+    saved = builder.build(entries.get("param_groups"), rank)
+    parameters = parameters_of(optimizer) if optimizer else []
+    standard = "state" in entries and is_optimizer_state({"state": {}, "param_groups": saved})
+    if not standard:
+        saved = [{"params": group} for group in node.parameters] if isinstance(node, Object) else []
+    paths = inventory.paths(optimizer) if optimizer else []
+    order = pair_parameters(saved, node.paths if isinstance(node, Object) else [], groups, paths)
+    if builder.descriptions[0].revision < 2 and not (
+        has_own_names(saved) and has_own_names(groups)
+    ):
+        own = {names[0] for names in paths if names}
+        declared = [names[0] for names in inventory.parameter_paths.values() if names[0] in own]
+        check_declared_alike(declared, _names(builder, builder.descriptions[rank].tree, ""))
+    if isinstance(node, Object):
+        shapes = [shape for group in node.parameters for shape in group]
+        for here, parameter in enumerate(parameters):
+            if (shape := shapes[order[here]]) != tuple(parameter.shape):
+                raise ObjectMismatch(
+                    f"parameter {here} was saved with shape {shape}, but here "
+                    f"{tuple(parameter.shape)}"
+                )
+    # Before its first step it has no state, so each parameter shows how to slice it.
+    keys = saved_keys(saved) if standard else range(len(order))
+    like = {
+        keys[order[here]]: _Everywhere(parameter)
+        for here, parameter in enumerate(parameters)
+        if arrays.is_dtensor(parameter)
+    }
+    content = builder.build(state, rank, {"state": like})
+    if standard:
+        return rearranged(content, order, groups, optimizer)
+    if order != sorted(order):
+        raise ObjectMismatch(
+            "its parameters are in another order, and its state dict is not torch's"
+        )
+    return content
 
 
 def is_optimizer_state(content: Any) -> bool:
@@ -33,7 +85,7 @@ def has_own_names(groups: Groups) -> bool:
 
 
 def has_moved(saved: Groups, present: Groups) -> bool:
-    """Whether they name the same parameters in different orders."""
+    """Whether the saved and present groups name the same parameters in different orders."""
     if not (has_own_names(saved) and has_own_names(present)):
         return False
     old, new = (_unwrapped(_own_names(groups)) for groups in (saved, present))
@@ -41,7 +93,7 @@ def has_moved(saved: Groups, present: Groups) -> bool:
 
 
 def unwrapped(name: str) -> str:
-    """Without what DDP, FSDP, `compile` and activation checkpointing add to a name."""
+    """A name without what DDP, FSDP, `compile` and activation checkpointing add to it."""
     return _WRAPPERS.sub("", name)
 
 
@@ -53,7 +105,7 @@ def pair_parameters(saved: Groups, saved_paths: Names, present: Groups, paths: N
     """
     sizes = [[len(group["params"]) for group in groups] for groups in (saved, present)]
     if sorted(sizes[0]) != sorted(sizes[1]):
-        raise Misfit(f"saved with groups of {sizes[0]} parameters, but here {sizes[1]}")
+        raise ObjectMismatch(f"saved with groups of {sizes[0]} parameters, but here {sizes[1]}")
     count = sum(sizes[0])
     namings = [(saved_paths, paths)] if saved_paths and paths else []
     if has_own_names(saved) and has_own_names(present):
@@ -67,7 +119,9 @@ def pair_parameters(saved: Groups, saved_paths: Names, present: Groups, paths: N
     for here, there in zip([n for n in range(count) if n not in pairs], spare, strict=True):
         for old, new in namings:
             if old[there] and new[here]:
-                raise Misfit(f"saved for the parameter {old[there][0]}, but here {new[here][0]}")
+                raise ObjectMismatch(
+                    f"saved for the parameter {old[there][0]}, but here {new[here][0]}"
+                )
         pairs[here] = there
     return [pairs[here] for here in range(count)]
 
@@ -82,9 +136,11 @@ def rearranged(content: Any, order: list[int], present: Groups, optimizer: Any) 
         sources = {group_of[order[here]] for here in positions} or {number}
         source = saved[min(sources)]
         if len(sources) > 1 or len(source["params"]) != len(positions):
-            raise Misfit(f"the parameters of group {number} were grouped otherwise when saved")
+            raise ObjectMismatch(
+                f"the parameters of group {number} were grouped otherwise when saved"
+            )
         if "initial_lr" in source and _settings(source) != _settings(saved[number]):
-            raise Misfit(
+            raise ObjectMismatch(
                 "its groups are in another order than when saved, which the lists of a "
                 "learning-rate scheduler cannot follow"
             )
@@ -93,7 +149,9 @@ def rearranged(content: Any, order: list[int], present: Groups, optimizer: Any) 
     if order == sorted(order):
         return content
     if is_a(optimizer, "torch.optim", "LBFGS"):
-        raise Misfit("its parameters are in another order, and LBFGS keeps one vector for all")
+        raise ObjectMismatch(
+            "its parameters are in another order, and LBFGS keeps one vector for all"
+        )
     keys = saved_keys(saved)
     moved = {keys[there]: here for here, there in enumerate(order)}
     state = {moved.get(key, key): entry for key, entry in content["state"].items()}
@@ -107,13 +165,13 @@ def saved_keys(groups: Groups) -> list[Any]:
 
 
 def check_declared_alike(declared: Iterable[str], saved: Iterable[str]) -> None:
-    """For a checkpoint with no names, whose order holds only if the module's order does."""
+    """Raise if a module's order has changed, on which a checkpoint without names relies."""
     position = {unwrapped(name): number for number, name in enumerate(saved)}
     last: dict[str, str] = {}
     for name in filter(position.__contains__, map(unwrapped, declared)):
         module = name.rpartition("/")[0]
         if position[last.get(module, name)] > position[name]:
-            raise Misfit(
+            raise ObjectMismatch(
                 f"{name} was declared before {last[module]} when saved, and this checkpoint is "
                 "too old to name its optimizer's parameters. Declare them in that order"
             )
@@ -130,22 +188,44 @@ def _unwrapped(names: Names) -> Names:
 
 def _pair_by_name(saved: Names, present: Names, pairs: dict[int, int]) -> None:
     taken = set(pairs.values())
-    bearers: defaultdict[str, deque[int]] = defaultdict(deque)
+    named: defaultdict[str, deque[int]] = defaultdict(deque)
     for there, names in enumerate(saved):
         for name in names:
-            bearers[name].append(there)
+            named[name].append(there)
     for here, names in enumerate(present):
         for name in names:
-            while here not in pairs and bearers[name]:
-                if (there := bearers[name].popleft()) not in taken:
+            while here not in pairs and named[name]:
+                if (there := named[name].popleft()) not in taken:
                     pairs[here] = there
                     taken.add(there)
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """A tensor may not have been read yet, so it is equal only to itself."""
+    """A group's settings, to compare. A tensor may not be read yet, so it equals only itself."""
     return {
         key: id(value) if arrays.is_array(value) else repr(value)
         for key, value in group.items()
         if key not in _MEMBERS
     }
+
+
+class _Everywhere(dict[Any, Any]):
+    """A mapping that has one value under every key."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self._value
+
+
+def _names(builder: StateBuilder, node: Node, name: str) -> Iterator[str]:
+    if isinstance(node, SharedRef):
+        yield from _names(builder, builder.shared(node), name)
+    elif isinstance(node, Object):
+        yield from _names(builder, node.state, name)
+    elif isinstance(node, Dict | List):
+        for path, child in builder.children(node, name):
+            yield from _names(builder, child, path)
+    else:
+        yield name
