@@ -51,8 +51,8 @@ def compare(
 ) -> None:
     x, out = measure.buffers(collective, nbytes, WORLD.size)
     contenders = {
-        "ours": measure.ours(comm, collective, x, out),
-        "MPI": measure.librarys(WORLD, collective, x, out),
+        "ours": measure.own_call(comm, collective, x, out),
+        "MPI": measure.library_call(WORLD, collective, x, out),
     }
     for extra in extras:
         if extra == "shared":

@@ -22,7 +22,7 @@ class Board:
     def __new__(
         cls,
         headers: NDArray[Any],
-        slots: NDArray[Any],
+        staging: NDArray[Any],
         rank: int,
         size: int,
         nap: Callable[[float], None],

@@ -1,4 +1,4 @@
-"""The C extension, where it was built and is wanted. numpy stands in for all of it."""
+"""Loads the C extension, if it was built and is wanted. numpy can replace all of it."""
 
 import os
 from typing import TYPE_CHECKING

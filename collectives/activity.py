@@ -1,6 +1,6 @@
-"""What this process's communicators have been doing, for a thread that watches for hangs.
+"""Counts this process's collectives and its waits, for the thread that watches for hangs.
 
-It is worked out from counts that they keep anyway, so a collective pays nothing for it.
+The figures come from counts that communicators keep anyway, so a collective pays nothing for them.
 """
 
 import threading

@@ -6,10 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+from ranktide.common.loaded_types import is_a, is_tensor
 
 
 def on_gpu(value: Any) -> bool:
@@ -62,16 +59,11 @@ def as_residual(residual: object, array: NDArray[Any]) -> NDArray[Any]:
 
 
 def numpy_dtype(dtype: Any) -> np.dtype[Any]:
-    if is_torch_dtype(dtype):
+    if is_a(dtype, "torch", "dtype"):
         return _tensor_as_array(sys.modules["torch"].empty(0, dtype=dtype, device="cpu")).dtype
     if isinstance(dtype, str) and dtype == "bfloat16":
         import ml_dtypes  # noqa: F401  It teaches numpy the name.
     return np.dtype(dtype)  # type: ignore[no-any-return]
-
-
-def is_torch_dtype(dtype: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(dtype, torch.dtype)
 
 
 def as_tensor(array: NDArray[Any], dtype: Any) -> Any:

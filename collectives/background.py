@@ -41,35 +41,54 @@ class _QuickSwitching:
 _quick_switching = _QuickSwitching()
 
 
-class Handle(Generic[Result]):
-    """A collective in flight. Leave its array alone until `wait` has returned."""
+class PendingCall(Future[Result]):
+    """The outcome of a collective that was started in the background."""
 
     def __init__(self, watch: PeerWatch) -> None:
-        self._future: Future[Result] = Future()
-        self._future.set_running_or_notify_cancel()  # The other ranks count on it.
+        super().__init__()
+        self.set_running_or_notify_cancel()  # The other ranks count on it.
         self._noticed = False
         self._watch = watch
 
-    def done(self) -> bool:
-        return self._future.done()
-
-    def wait(self) -> Result:
-        """Return the array once it holds the result, or raise the collective's error."""
-        self._settle()
-        self._noticed = True
-        return self._future.result()
-
-    def _settle(self) -> None:
-        self._watch.patient = False
-        self._future.exception()  # Every wait of the collective itself has a deadline.
-
-    def _fulfil(self, work: Callable[[], Result]) -> None:
+    def run(self, work: Callable[[], Result]) -> None:
         try:
             result = work()
         except BaseException as error:
-            self._future.set_exception(error)
+            self.set_exception(error)
         else:
-            self._future.set_result(result)
+            self.set_result(result)
+
+    def settle(self) -> None:
+        """Wait for its end, but leave any error to be raised later."""
+        self._watch.in_background = False
+        self.exception()  # Every wait of the collective itself has a deadline.
+
+    def wait(self) -> Result:
+        self.settle()
+        self._noticed = True
+        return self.result()
+
+    def matters(self) -> bool:
+        """Whether it is in flight, or has failed without the caller's knowing."""
+        return not self.done() or (self.exception() is not None and not self._noticed)
+
+
+class Handle(Generic[Result]):
+    """A collective in flight. Leave its array alone until `wait` has returned."""
+
+    def __init__(self, pending: PendingCall[Result]) -> None:
+        self._pending = pending
+
+    def done(self) -> bool:
+        return self._pending.done()
+
+    def wait(self) -> Result:
+        """Return the array once it holds the result, or raise the collective's error."""
+        return self._pending.wait()
+
+
+def pending_of(handle: Handle[Result]) -> PendingCall[Result]:
+    return handle._pending
 
 
 class Background:
@@ -78,37 +97,36 @@ class Background:
     def __init__(self, watch: PeerWatch) -> None:
         from mpi4py import MPI
 
-        self.handles: list[Handle[Any]] = []
-        """Those in flight, and those that failed without the caller's knowing."""
+        self.pending: list[PendingCall[Any]] = []
         self._watch = watch
         self._threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
         self._queue: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
 
     def submit(self, work: Callable[[], Result], threaded: bool = True) -> Handle[Result]:
-        handle: Handle[Result] = Handle(self._watch)
+        call: PendingCall[Result] = PendingCall(self._watch)
         if not (threaded and self._threaded):
             self.settle()
-            handle._fulfil(work)
+            call.run(work)
         else:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="ranktide", daemon=True)
                 self._thread.start()
             _quick_switching.begin()
-            self._watch.patient = True
-            self._queue.put((handle, work))
-        self.handles = [*filter(_matters, self.handles), handle]
-        return handle
+            self._watch.in_background = True
+            self._queue.put((call, work))
+        self.pending = [*filter(PendingCall.matters, self.pending), call]
+        return Handle(call)
 
     def settle(self) -> None:
-        for handle in self.handles:
-            handle._settle()
+        for call in self.pending:
+            call.settle()
 
     def drain(self) -> None:
         """Finish everything. An error that nobody has waited for is raised, not lost."""
         self.settle()
-        failed = list(filter(_matters, self.handles))
-        self.handles = []
+        failed = list(filter(PendingCall.matters, self.pending))
+        self.pending = []
         if failed:
             failed[0].wait()
 
@@ -120,11 +138,7 @@ class Background:
                 self._thread.join()
 
     def _serve(self) -> None:
-        while job := self._queue.get():
-            job[0]._fulfil(job[1])
-            del job
+        while queued := self._queue.get():
+            queued[0].run(queued[1])
+            del queued
             _quick_switching.end()
-
-
-def _matters(handle: Handle[Any]) -> bool:
-    return not handle.done() or (handle._future.exception() is not None and not handle._noticed)

@@ -6,19 +6,20 @@ import operator
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
+from ranktide.common.loaded_types import is_a, is_tensor
+
 from . import arrays
 from .algorithms.calls import CollectiveCall
 from .arrays import as_array, dense
 from .background import Handle
-from .errors import CollectiveMismatch
 from .session import Session
-from .tuning.selection import COLLECTIVES, Selection
+from .transport.topology import positions_by
+from .tuning.selection import COLLECTIVES, Tuning
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -46,7 +47,7 @@ class Communicator:
         mpi_comm: MPI.Intracomm,
         *,
         timeout: float = 1800.0,
-        _selection: Selection | None = None,
+        _selection: Tuning | None = None,
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -67,11 +68,7 @@ class Communicator:
     @property
     def nodes(self) -> list[list[int]]:
         """The ranks on each node."""
-        hosts = self._hierarchy.topology.hosts
-        groups: dict[str, list[int]] = {}
-        for rank, host in enumerate(hosts):
-            groups.setdefault(host, []).append(rank)
-        return list(groups.values())
+        return list(positions_by(self._hierarchy.topology.hosts).values())
 
     def allreduce(
         self,
@@ -112,7 +109,7 @@ class Communicator:
         if self._hierarchy.watch.cancelled:
             session.check_usable()
         work = self._prepare("allreduce", x, x, op, compress, 0, residual)
-        session.hold_repeats()
+        session.suspend_repeats()
         # CUDA's current stream belongs to the calling thread, and NCCL overlaps by itself.
         return session.background.submit(lambda: work(session.perform), not arrays.on_gpu(x))
 
@@ -146,7 +143,7 @@ class Communicator:
             if template.dtype.hasobject:
                 raise TypeError("Python objects cannot be put in shared memory.")
         except Exception:
-            self._decline("empty")
+            self._session.decline("empty")
             raise
         made = []
 
@@ -167,7 +164,7 @@ class Communicator:
                     stacklevel=2,
                 )
             array = np.empty(template.shape, template.dtype)
-        return arrays.as_tensor(array, dtype) if arrays.is_torch_dtype(dtype) else array
+        return arrays.as_tensor(array, dtype) if is_a(dtype, "torch", "dtype") else array
 
     def close(self) -> None:
         """Finish any `iallreduce`, and free this rank's share without waiting for other ranks."""
@@ -180,7 +177,7 @@ class Communicator:
         self._session.close(finish_first=kind is None, failed=kind is not None)
 
     def _call(self, number: int, x: Array, out: Array | None, setting: Any) -> Array:
-        """`setting` is the op, the root or None."""
+        """Run a collective as a quick repeat if it can. `setting` is the op, the root or None."""
         try:
             result = self._session.repeat(number, x, out, setting)
         except BaseException as error:
@@ -202,7 +199,7 @@ class Communicator:
         root: int = 0,
         residual: Any = None,
     ) -> Callable[[Callable[..., None]], Any]:
-        """Check a call now, and give a function that makes it through a runner of the session."""
+        """Check a call now, and return a function that makes it through `run` or `perform`."""
         in_place = collective in ("allreduce", "broadcast")
         writes = collective != "broadcast" or root != self.rank
         try:
@@ -225,12 +222,12 @@ class Communicator:
             else:
                 if out is None:
                     shape = call.result_shape
-                    out = x.new_empty(shape) if arrays.is_tensor(x) else np.empty(shape, x.dtype)
+                    out = x.new_empty(shape) if is_tensor(x) else np.empty(shape, x.dtype)
                 result = arrays.as_out(out, call.result_shape, array.dtype)
                 target = dense(result)
                 source = array.copy() if np.may_share_memory(array, target) else dense(array)
         except Exception:
-            self._decline(collective)
+            self._session.decline(collective)
             raise
 
         def make(runner: Callable[..., None]) -> Any:
@@ -274,15 +271,10 @@ class Communicator:
         call = self._plan(COLLECTIVES[number], x.dtype, x.shape, *_spelled_out(number, setting))
         self._session.perform(call, lambda call: False)
 
-    def _decline(self, name: str) -> None:
-        """Take part in a call whose arguments are bad here.
 
-        Otherwise the other ranks would wait, and then pair their call with this rank's next one.
-        """
-        self._session.background.settle()
-        with suppress(CollectiveMismatch):
-            call = CollectiveCall(f"{name}() with arguments that it refused")
-            self._session.perform(call, self._hierarchy.agree)
+def session_of(communicator: Communicator) -> Session:
+    """The internal side of a communicator, which users do not see."""
+    return communicator._session
 
 
 def _spelled_out(number: int, setting: Any) -> tuple[Any, None, Any]:

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from . import acceleration
 from .transport import segment
 from .transport.network import complete
-from .transport.node import Layout
+from .transport.node import SegmentLayout
 from .transport.topology import Topology, node_identity, numa_domain
-from .tuning.selection import Selection, built_in, key_for, saved
+from .tuning.selection import Tuning, built_in, key_for, saved
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -26,9 +26,9 @@ if TYPE_CHECKING:
 
 class Discovery(NamedTuple):
     topology: Topology
-    selection: Selection
+    selection: Tuning
     native: bool  # Whether every rank has the C extension.
-    layout: Layout
+    layout: SegmentLayout
     memory: mmap.mmap | None  # None for a rank with no neighbours.
 
 
@@ -39,7 +39,7 @@ def duplicate(mpi: MPI.Intracomm, timeout_s: float) -> MPI.Intracomm:
     return private
 
 
-def discover(mpi: MPI.Intracomm, timeout_s: float, selection: Selection | None) -> Discovery:
+def discover(mpi: MPI.Intracomm, timeout_s: float, selection: Tuning | None) -> Discovery:
     """Ranks of a node that cannot share memory each count as a node, which is only slower."""
     own = (*node_identity(), numa_domain(), int(acceleration.available))
     facts = _allgather(mpi, np.array(own, "S64"), timeout_s).astype(str).tolist()
@@ -48,7 +48,7 @@ def discover(mpi: MPI.Intracomm, timeout_s: float, selection: Selection | None) 
     keys: list[tuple[Any, ...]] = [(row[0], row[1]) for row in facts]
     topology = Topology(mpi.rank, hosts, keys, numa)
     selection = selection or _first_ranks_selection(mpi, topology, native, timeout_s)
-    layout = Layout(topology, selection.chunk_bytes)
+    layout = SegmentLayout(topology, selection.chunk_bytes)
     memory, error_numbers = share_memory(mpi, topology, layout.bytes, layout.own, timeout_s)
 
     causes = {keys[rank]: number for rank, number in enumerate(error_numbers) if number}
@@ -72,8 +72,8 @@ def discover(mpi: MPI.Intracomm, timeout_s: float, selection: Selection | None) 
 def share_memory(
     mpi: MPI.Intracomm, topology: Topology, size: int, own: slice, timeout_s: float
 ) -> tuple[mmap.mmap | None, list[int]]:
-    """A segment for the node, if this rank has neighbours and got it, and every rank's errno."""
-    memory, handle, error_number = None, segment.Handle(0, 0, 0, 0), 0
+    """Map a new segment on each node. Return this rank's, if any, and every rank's errno."""
+    memory, handle, error_number = None, segment.SegmentHandle(0, 0, 0, 0), 0
     with ExitStack() as offers:
         if topology.local_rank == 0 and len(topology.local_ranks) > 1:
             try:
@@ -81,7 +81,7 @@ def share_memory(
             except OSError as error:
                 error_number = error.errno or errno.EIO
         handles = _allgather(mpi, np.array(handle, np.uint64), timeout_s)
-        handle = segment.Handle(*handles[topology.local_ranks[0]].tolist())
+        handle = segment.SegmentHandle(*handles[topology.local_ranks[0]].tolist())
         if handle.pid:
             try:
                 memory = segment.attach(handle, own)
@@ -97,15 +97,15 @@ def finish(request: MPI.Request, timeout_s: float) -> None:
 
 def _first_ranks_selection(
     mpi: MPI.Intracomm, topology: Topology, native: bool, timeout_s: float
-) -> Selection:
-    """Nodes may see different tables, or one may be saved just now, so only rank 0 reads it."""
+) -> Tuning:
+    """Rank 0 reads the saved tuning for all, as nodes may see different versions of the file."""
     found = saved(key_for(topology, native)) if mpi.rank == 0 and mpi.size > 1 else None
     text = msgspec.json.encode(found) if found else b""
     finish(mpi.Ibcast(length := np.array([len(text)])), timeout_s)
     if not length[0]:
         return built_in(topology)
     finish(mpi.Ibcast(received := bytearray(text.ljust(length[0]))), timeout_s)
-    return msgspec.json.decode(received, type=Selection)
+    return msgspec.json.decode(received, type=Tuning)
 
 
 def _allgather(mpi: MPI.Intracomm, row: NDArray[Any], timeout_s: float) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""What a collective raises when the other ranks do not play their part."""
+"""What a collective raises when the other ranks make another call, or none."""
 
 
 class CollectiveMismatch(RuntimeError):

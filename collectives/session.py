@@ -1,4 +1,4 @@
-"""A communicator's life: one call at a time, and an end that the other ranks hear of."""
+"""Runs a communicator's calls one at a time, and tells the other ranks when it ends."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -14,11 +15,12 @@ import numpy as np
 
 from . import activity
 from .algorithms.call_check import free_closed
-from .algorithms.calls import CollectiveCall, Planner, Route
+from .algorithms.calls import Algorithm, CollectiveCall, Planner
 from .algorithms.dispatch import Hierarchy
 from .background import Background
 from .discovery import discover, duplicate, finish
-from .tuning.selection import Selection
+from .errors import CollectiveMismatch
+from .tuning.selection import Tuning
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -32,7 +34,7 @@ _open: set[Session] = set()
 
 
 class Session:
-    def __init__(self, mpi: MPI.Intracomm, timeout_s: float, selection: Selection | None) -> None:
+    def __init__(self, mpi: MPI.Intracomm, timeout_s: float, selection: Tuning | None) -> None:
         _close_all_at_the_end()
         self.private = private = duplicate(mpi, timeout_s)
         found = discover(private, timeout_s, selection)
@@ -42,7 +44,7 @@ class Session:
         self.repeat: Callable[[int, Any, Any, Any], Any] = _unknown
         """The quickest way to run a call like an earlier one, while nothing else is under way."""
         self.on_close: list[Callable[[bool], object]] = []
-        """Each is told whether an error has led to the end."""
+        """Called at the end, with whether an error led to it."""
         self._why_unusable = ""
         self._in_call = threading.Lock()
         self._pid = os.getpid()
@@ -62,7 +64,7 @@ class Session:
 
     def run(self, call: CollectiveCall, step: Callable[..., bool], *arguments: Any) -> None:
         """Finish whatever is in flight, and then do as `perform`."""
-        if self.background.handles:
+        if self.background.pending:
             self.background.drain()
         self.perform(call, step, *arguments)
         self._allow_repeats()
@@ -87,15 +89,25 @@ class Session:
             self._in_call.release()
         raise mismatch
 
+    def decline(self, name: str) -> None:
+        """Take part in a call whose arguments are bad here.
+
+        Otherwise the other ranks would wait, and then pair their call with this rank's next one.
+        """
+        self.background.settle()
+        with suppress(CollectiveMismatch):
+            call = CollectiveCall(f"{name}() with arguments that it refused")
+            self.perform(call, self.hierarchy.agree)
+
     def check_usable(self) -> None:
         if self._why_unusable:
             raise RuntimeError(f"This Communicator {self._why_unusable}; create a new one.")
 
-    def hold_repeats(self) -> None:
+    def suspend_repeats(self) -> None:
         self.repeat = _unknown
 
     def fail(self, text: str, error: BaseException) -> NoReturn:
-        """The ranks are now out of step, so a later call could mix up two calls' data."""
+        """End the session and raise, since with ranks out of step two calls' data could mix."""
         self._end(f"was stopped in {text} by {type(error).__name__}", error)
         raise error
 
@@ -124,7 +136,11 @@ class Session:
 
     def remember(self, call: CollectiveCall, x: Any) -> None:
         """Let later allreduces like this uncompressed one skip their checks."""
-        if call.route is Route.SMALL and call.reduction and len(self._small) < _MOST_REMEMBERED:
+        if (
+            call.algorithm is Algorithm.SMALL
+            and call.reduction
+            and len(self._small) < _MOST_REMEMBERED
+        ):
             self._small[call.reduction.op, x.dtype, x.shape] = call
 
     def _repeat_small(self, collective: int, x: Any, out: Any, op: Any) -> Any:
@@ -154,7 +170,7 @@ def _unknown(collective: int, x: object, out: object, setting: object) -> None:
 
 @cache
 def _close_all_at_the_end() -> None:
-    """A rank that ends without closing must not keep the others waiting."""
+    """Close every session at exit, so that a rank that ends does not keep the others waiting."""
     from mpi4py import MPI
 
     pid = os.getpid()

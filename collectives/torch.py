@@ -14,10 +14,11 @@ from torch.distributed.rendezvous import register_rendezvous_handler
 from torch.nn.parallel import DistributedDataParallel
 
 from .algorithms.compression import CODECS
-from .communicator import Communicator, Compression
+from .communicator import Communicator, Compression, session_of
 from .pytorch.private_store import PrivateStore
 from .pytorch.process_group import BACKEND, Group
 from .transport.network import Tag, complete
+from .transport.topology import positions_by
 
 __all__ = ["compress_gradients", "init_process_group", "node_mesh"]
 
@@ -60,7 +61,7 @@ def node_mesh(device_type: str = "cpu") -> DeviceMesh:
     else:
         hosts = [""] * dist.get_world_size()
         dist.all_gather_object(hosts, socket.gethostname())
-        nodes = [[r for r, host in enumerate(hosts) if host == h] for h in dict.fromkeys(hosts)]
+        nodes = list(positions_by(hosts).values())
     if len(counts := {len(node) for node in nodes}) > 1:
         raise ValueError(
             f"A mesh needs as many ranks on each node, and these hold from {min(counts)} to "
@@ -134,11 +135,11 @@ def _world(rank: int, size: int) -> Any:
 
 
 def _subgroup(members: list[int], timeout_s: float) -> Any:
-    """Only the members come here, so they cannot split the default group."""
+    """An MPI communicator of `members`. Only they call this, so they cannot use `Split`."""
     default = dist.group.WORLD
     if not isinstance(default, Group) or default.communicator is None:
         raise ValueError(f"A {BACKEND} group needs the default group to be {BACKEND} as well.")
-    parent = default.communicator._session.private
+    parent = session_of(default.communicator).private
     # Create_group cannot time out, so first see that all have come, in rounds of growing reach.
     place = members.index(parent.rank)
     for step in range((len(members) - 1).bit_length()):

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from ranktide.collectives.transport.topology import positions_by
+
 GROUP_NODES = 8
 CHUNK_BYTES = 4 << 20
 STRIPE_BYTES = 16 << 20
@@ -35,10 +37,7 @@ class Stripe(NamedTuple):
 
 def form_groups(nodes: Sequence[object], parity: int) -> tuple[list[ParityGroup], int]:
     """Groups for ranks on these nodes, and the parity that so many nodes allow."""
-    ranks: dict[object, list[int]] = {}
-    for rank, node in enumerate(nodes):
-        ranks.setdefault(node, []).append(rank)
-    members = [tuple(on_node) for on_node in ranks.values()]
+    members = [tuple(ranks) for ranks in positions_by(nodes).values()]
     parity = min(parity, len(members) - 1)
     count = -(-len(members) // max(GROUP_NODES, 2 * parity + 2))
     # Neighbours share power and switches, so they go to different groups.

@@ -1,4 +1,4 @@
-"""The exchange between nodes that opens every collective.
+"""The exchange between nodes that opens every collective, and checks that all made one call.
 
 Each node's first rank passes the digest of its call on by recursive doubling, and a small
 allreduce's values ride along. Notes use the same channel, so they arrive in order with the calls.
@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..transport.network import Tag
-from ..transport.peer_watch import NOTE_BYTES, Kind, Note, PeerWatch
+from ..transport.peer_watch import NOTE_BYTES, Note, NoteKind, PeerWatch
 from ..transport.topology import Topology
 from .calls import SMALL_BYTES, CollectiveCall
 
@@ -21,17 +21,17 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 _HEAD_BYTES = 16  # A digest, and padding that aligns any dtype.
-_DISCORD, _A_NOTE = b"discord!", b"a note: "
+_MISMATCH, _A_NOTE = b"mismatch", b"a note: "
 _MOST_SHAPES_KEPT = 256
 _TAG = int(Tag.AGREEMENT)
 
 # An MPI may hand a message that was never received to a later communicator. So a closed one
 # stays here, and is freed once each partner's last note has come.
-_closing: list[Agreement] = []
+_closing: list[CallCheck] = []
 
 
 class _Partner:
-    """A receive from it is always posted, except while its message is being read."""
+    """The first rank of another node. A receive from it is posted unless one is being read."""
 
     def __init__(self, mpi: MPI.Intracomm, rank: int, name: str) -> None:
         self.rank = rank
@@ -47,17 +47,17 @@ class _Partner:
 
     def last_note(self) -> Note | None:
         note = Note.unpack(self.buffer[8 : 8 + NOTE_BYTES].tobytes())
-        return note if self.head == _A_NOTE and note.kind >= Kind.LEFT else None
+        return note if self.head == _A_NOTE and note.kind >= NoteKind.LEFT else None
 
     def read_note(self, call: int) -> None:
         note = Note.unpack(self.buffer[8 : 8 + NOTE_BYTES].tobytes())
         note.raise_if_absent_from(call)
-        if note.kind == Kind.HELD_UP:
+        if note.kind == NoteKind.HELD_UP:
             self.held_up_by = note.text if note.call == call else ""
             self.receive.Start()
 
     def has_left(self) -> bool:
-        """Discard whatever comes before its last note."""
+        """Whether the partner's last note has come. Earlier messages are discarded."""
         while self.receive.Test():
             if self.last_note():
                 return True
@@ -76,7 +76,9 @@ def schedule(node: int, nodes: int) -> list[tuple[int, bool, bool]]:
     return steps
 
 
-class Agreement:
+class CallCheck:
+    """A node's first rank uses it to compare its call with those of the other nodes."""
+
     def __init__(self, mpi: MPI.Intracomm, topology: Topology, watch: PeerWatch) -> None:
         self._mpi = mpi
         self._watch = watch
@@ -125,7 +127,7 @@ class Agreement:
     ) -> bool:
         """Whether every node made this call, given whether the ranks of this one did."""
         digest, until = call.digest, self._watch.until
-        self._head[:] = digest if agreed else _DISCORD
+        self._head[:] = digest if agreed else _MISMATCH
         for partner, sends, parts in steps:
             if sends:
                 self._send = send = self._mpi.Isend(message, partner.rank, _TAG)
@@ -139,7 +141,7 @@ class Agreement:
                 until(send.Test, partner.late)
             if parts:
                 if not agreed:
-                    self._head[:] = _DISCORD
+                    self._head[:] = _MISMATCH
                 elif total.size and call.reduction:
                     call.reduction.combine(parts, total)
                 partner.held_up_by = ""
@@ -158,7 +160,7 @@ class Agreement:
                 partner.read_note(call)
 
     def close(self, free: bool) -> None:
-        """To be called after telling the partners that this rank has left."""
+        """Queue the communicator to be freed. First tell the partners that this rank has left."""
         self._free_at_the_end = free
         self._sending += [self._send] if self._send else []
         _closing.append(self)
@@ -180,11 +182,11 @@ def free_closed(patience_s: float = 0) -> None:
     while True:
         for _ in range(len(_closing)):
             try:
-                agreement = _closing.pop(0)
+                check = _closing.pop(0)
             except IndexError:  # Another thread has taken it.
                 break
-            if not agreement.free_if_quiet():
-                _closing.append(agreement)
+            if not check.free_if_quiet():
+                _closing.append(check)
         if not _closing or time.monotonic() >= deadline:
             return
         time.sleep(0.001)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..transport.topology import Topology
-from ..tuning.selection import COLLECTIVES, Selection
+from ..tuning.selection import COLLECTIVES, Tuning
 from .compression import CODECS, Codec
 from .reduction import NO_KERNEL, Reduction, kernel_for
 
@@ -20,7 +20,7 @@ _MOST_LIBRARY_BYTES = 2**30  # Before MPI 4, counts and offsets had 32 bits.
 _LIBRARY_SUMS = "ilqILQfdFD"  # Open MPI saturates sums of narrower integers.
 
 
-class Route(Enum):
+class Algorithm(Enum):
     NATIVE = auto()  # One node: all of it happens in C.
     SMALL = auto()  # The values ride with the comparison of the calls.
     PIPELINE = auto()
@@ -31,7 +31,7 @@ class Route(Enum):
 class CollectiveCall:
     text: str
     collective: str = "barrier"
-    route: Route = Route.PIPELINE
+    algorithm: Algorithm = Algorithm.PIPELINE
     result_shape: tuple[int, ...] = ()
     reduction: Reduction | None = None
     codec: Codec | None = None
@@ -45,10 +45,10 @@ class CollectiveCall:
 
 @dataclass(frozen=True)
 class Planner:
-    """Every rank must choose the same route, so nothing here may depend on which rank it is."""
+    """Every rank must choose one algorithm, so nothing here may depend on which rank it is."""
 
     topology: Topology
-    selection: Selection
+    selection: Tuning
     native: bool
 
     def plan(
@@ -73,8 +73,8 @@ class Planner:
         count = math.prod(shape)
         if compress is not None:
             self._compress(call, compress, count)
-        call.route = self._route(call, dtype, count)
-        if call.route is Route.NATIVE:
+        call.algorithm = self._algorithm(call, dtype, count)
+        if call.algorithm is Algorithm.NATIVE:
             kernel = kernel_for(op, dtype) if op else NO_KERNEL
             divisor = call.reduction.divisor if call.reduction else 1
             # Repeats are looked up by this, and a compressed call must not pass for a plain one.
@@ -104,10 +104,10 @@ class Planner:
         limit = SMALL_BYTES if len(self.topology.nodes) <= 4 else _SMALL_BYTES_ON_MANY_NODES
         return call.reduction is not None and count * call.reduction.dtype.itemsize <= limit
 
-    def _route(self, call: CollectiveCall, dtype: np.dtype[Any], count: int) -> Route:
+    def _algorithm(self, call: CollectiveCall, dtype: np.dtype[Any], count: int) -> Algorithm:
         topology, reduction, nbytes = self.topology, call.reduction, count * dtype.itemsize
         if topology.size == 1:
-            return Route.PIPELINE
+            return Algorithm.PIPELINE
         # Libraries differ from us, and from each other, on NaN in min and max, and on 16 bits.
         plain_sum = reduction is None or (
             reduction.op in ("sum", "mean") and dtype.char in _LIBRARY_SUMS and dtype.isnative
@@ -115,18 +115,18 @@ class Planner:
         largest = max(nbytes, math.prod(call.result_shape) * dtype.itemsize)
         if plain_sum and not call.codec and 0 < largest <= _MOST_LIBRARY_BYTES:
             if self.selection.prefers_library(call.collective, nbytes):
-                return Route.LIBRARY
+                return Algorithm.LIBRARY
         small = self._is_small(call, count) and not call.codec
         if self.native and len(topology.nodes) == 1:
             if reduction is None:
-                return Route.NATIVE
+                return Algorithm.NATIVE
             # Only the pipeline has a NUMA level.
             flat = small or len(topology.domains) == 1 or call.collective != "allreduce"
             if flat and kernel_for(reduction.op, dtype) != NO_KERNEL:
-                return Route.NATIVE
-            # The small route fills slots before its first barrier, when C may still be reading.
-            return Route.PIPELINE
-        return Route.SMALL if small and call.collective == "allreduce" else Route.PIPELINE
+                return Algorithm.NATIVE
+            # SMALL stages its values before its first barrier, when C may still be reading.
+            return Algorithm.PIPELINE
+        return Algorithm.SMALL if small and call.collective == "allreduce" else Algorithm.PIPELINE
 
 
 def describe(

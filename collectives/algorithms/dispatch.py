@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from ..discovery import Discovery, share_memory
 from ..errors import CollectiveMismatch, CollectiveTimeout, RankLeft
 from ..transport.network import Network
-from ..transport.node import Node
-from ..transport.peer_watch import Kind, Note, PeerWatch
+from ..transport.node import NodeMemory
+from ..transport.peer_watch import Note, NoteKind, PeerWatch
 from ..transport.semaphore import SemaphoreBoard
-from .call_check import Agreement, free_closed
-from .calls import SMALL_BYTES, CollectiveCall, Route
+from ..transport.topology import positions_by
+from .call_check import CallCheck, free_closed
+from .calls import SMALL_BYTES, Algorithm, CollectiveCall
 from .pipeline import Pipeline
 from .reduction import store
 
@@ -29,20 +30,22 @@ _PAGE_BYTES = 4096
 
 
 class Hierarchy:
+    """Runs a communicator's calls on its levels: NUMA domains, nodes and the network."""
+
     def __init__(self, mpi: MPI.Intracomm, found: Discovery, timeout_s: float) -> None:
         self.topology = topology = found.topology
         self.watch = PeerWatch(timeout_s, mpi.Iprobe, self.current_call)
         self._mpi = mpi
         self._calls = 0  # Only for a rank with no neighbours; otherwise the board counts.
-        self._node, self._agreement, self.native_board = None, None, None
+        self._node, self._check, self.native_board = None, None, None
         if found.memory is not None:
-            self._node = Node(found.memory, found.layout, topology, self.watch, found.native)
-            self.watch.audiences.append(self._node)
+            self._node = NodeMemory(found.memory, found.layout, topology, self.watch, found.native)
+            self.watch.peers.append(self._node)
             if len(topology.nodes) == 1 and not isinstance(self._node.board, SemaphoreBoard):
                 self.native_board = self._node.board
         if len(topology.nodes) > 1 and topology.local_rank == 0:
-            self._agreement = Agreement(mpi, topology, self.watch)
-            self.watch.audiences.append(self._agreement)
+            self._check = CallCheck(mpi, topology, self.watch)
+            self.watch.peers.append(self._check)
         self._network = Network(mpi, topology, self.watch)
         self._pipeline = Pipeline(topology, self._node, self._network, found.selection.chunk_bytes)
 
@@ -53,11 +56,11 @@ class Hierarchy:
         out: NDArray[Any],
         residual: NDArray[Any] | None,
     ) -> bool:
-        """Take contiguous `x` to `out`, and tell whether the ranks made the same call."""
-        if call.route is Route.NATIVE:
+        """Run a call from contiguous `x` into `out`, and tell whether all ranks made that call."""
+        if call.algorithm is Algorithm.NATIVE:
             assert self.native_board is not None
             return self.native_board.run(call.order, x, out)
-        if call.route is Route.SMALL:
+        if call.algorithm is Algorithm.SMALL:
             return self.agree(call, x)
         if not self.agree(call):
             return False
@@ -69,17 +72,17 @@ class Hierarchy:
         return True
 
     def agree(self, call: CollectiveCall, values: NDArray[Any] | None = None) -> bool:
-        """A barrier that gives every rank the same verdict, and reduces small `values` in place."""
+        """Tell every rank whether all made this call, and reduce small `values` in place."""
         if self._node is not None:
             return self._agree_through_node(self._node, call, values)
         self._calls += 1
-        if (agreement := self._agreement) is None:
+        if (check := self._check) is None:
             return True
         if values is None or (reduction := call.reduction) is None:
-            return agreement.exchange(call, True, *agreement.prepare(_BYTE, (0,)))
-        total, message, steps = agreement.prepare(reduction.dtype, values.shape or (1,))
+            return check.exchange(call, True, *check.prepare(_BYTE, (0,)))
+        total, message, steps = check.prepare(reduction.dtype, values.shape or (1,))
         total[...] = values
-        if not agreement.exchange(call, True, total, message, steps):
+        if not check.exchange(call, True, total, message, steps):
             return False
         if reduction.divisor != 1:
             reduction.conclude(total)
@@ -87,13 +90,11 @@ class Hierarchy:
         return True
 
     def explain(self, text: str) -> CollectiveMismatch:
-        """Once a call has been found to differ, every rank must come here."""
+        """The error that says which rank called what. After a mismatch, every rank calls this."""
         own = np.array([text.encode("ascii", "backslashreplace")], f"S{_MOST_TEXT_BYTES}")
         texts = np.empty(self.topology.size, own.dtype)
         self._network.complete(self._mpi.Iallgather(own.view(_BYTE), texts.view(_BYTE)))
-        callers: dict[str, list[int]] = {}
-        for rank, theirs in enumerate(texts.tolist()):
-            callers.setdefault(theirs.decode(), []).append(rank)
+        callers = positions_by(texts.astype(str).tolist())
         calls = "; ".join(
             f"{self.topology.describe(ranks)} called {call}" for call, ranks in callers.items()
         )
@@ -119,18 +120,18 @@ class Hierarchy:
         return np.ndarray(shape, dtype, row)
 
     def leave(self, error: BaseException | None = None) -> None:
-        """Spare the others the timeout if they wait for this rank, and free what can be freed."""
+        """Tell the other ranks that this one has left, so that none waits for it."""
         from mpi4py import MPI
 
         usable = not MPI.Is_finalized()
-        if not usable and self._agreement is not None:
-            self.watch.audiences.remove(self._agreement)
-        self.watch.tell(self._farewell(error))
+        if not usable and self._check is not None:
+            self.watch.peers.remove(self._check)
+        self.watch.tell(self._last_note(error))
         self._network.abandon()
         if usable:
             # After an error, messages of the broken call may still be on their way.
-            if self._agreement is not None:
-                self._agreement.close(free=error is None)
+            if self._check is not None:
+                self._check.close(free=error is None)
             elif error is None:
                 self._mpi.Free()
             free_closed()
@@ -140,10 +141,10 @@ class Hierarchy:
         self._node = self.native_board = None
         del self._pipeline
 
-    def _farewell(self, error: BaseException | None) -> Note:
+    def _last_note(self, error: BaseException | None) -> Note:
         call = self.current_call()
         if isinstance(error, CollectiveTimeout):
-            kind = Kind.LEFT if isinstance(error, RankLeft) else Kind.TIMED_OUT
+            kind = NoteKind.LEFT if isinstance(error, RankLeft) else NoteKind.TIMED_OUT
             return Note(kind, call, str(error))
         when = f"after {call} collectives"
         if error is not None:
@@ -153,19 +154,19 @@ class Hierarchy:
             f"{when}, while other ranks went on. Every rank must make the same collective calls "
             "in the same order."
         )
-        return Note(Kind.LEFT, call + (error is None), text)
+        return Note(NoteKind.LEFT, call + (error is None), text)
 
     def current_call(self) -> int:
         return self._calls if self._node is None else self._node.board.calls
 
     def _agree_through_node(
-        self, node: Node, call: CollectiveCall, values: NDArray[Any] | None
+        self, node: NodeMemory, call: CollectiveCall, values: NDArray[Any] | None
     ) -> bool:
         reduction = None if values is None else call.reduction
         dtype, length = _BYTE, 0
         if values is not None and reduction:
             values, dtype, length = values.reshape(-1), reduction.dtype, values.size
-            staged = node.slots(dtype, length)
+            staged = node.staging(dtype, length)
             staged[self.topology.local_rank] = values
         node.board.sign(call.digest)
         node.barrier()
@@ -175,14 +176,14 @@ class Hierarchy:
             if agreed and reduction:
                 reduction.combine(list(staged), total)
         else:
-            # The node's first rank speaks for it, and leaves the answer in its own slot.
-            answer = node.slots(_BYTE, SMALL_BYTES + 1)[0]
+            # The node's first rank acts for it, and leaves the answer in its own staging area.
+            answer = node.staging(_BYTE, SMALL_BYTES + 1)[0]
             total = np.ndarray(length, dtype, answer)
-            if self._agreement is not None:
-                travelling, message, steps = self._agreement.prepare(dtype, (length,))
+            if self._check is not None:
+                travelling, message, steps = self._check.prepare(dtype, (length,))
                 if agreed and reduction:
                     reduction.combine(list(staged), travelling)
-                answer[-1] = self._agreement.exchange(call, agreed, travelling, message, steps)
+                answer[-1] = self._check.exchange(call, agreed, travelling, message, steps)
                 total[...] = travelling
             node.barrier()
             agreed = bool(answer[-1])
@@ -202,7 +203,7 @@ class Hierarchy:
         pipeline, size = self._pipeline, self.topology.size
         if call.reduction is None:
             x, out = x.view(_BYTE), out.view(_BYTE)
-        if call.route is Route.LIBRARY:
+        if call.algorithm is Algorithm.LIBRARY:
             self._network.complete(_start_in_library(self._mpi, call, x, out), x, out)
             if call.reduction:
                 call.reduction.conclude(out)

@@ -1,4 +1,4 @@
-"""The level between nodes, for one chunk. Each function pauses while its messages travel."""
+"""Moves one chunk between nodes. Each generator pauses while its messages travel."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ def _blocks(lane: Lane, length: int, count: int) -> list[slice]:
 
 
 def _others(network: Network) -> list[int]:
-    """Starting from the next node, so that all do not send to the same one at once."""
+    """The other nodes, from the next one on, so that all do not send to the same one at once."""
     here, count = network.topology.node, len(network.topology.nodes)
     return [(here + turn) % count for turn in range(1, count)]
 
@@ -31,25 +31,25 @@ def allreduce(network: Network, chunk: NDArray[Any], reduction: Reduction) -> It
     it to the rest, so all hold the same bytes.
     """
     here, others = network.topology.node, _others(network)
-    sums, incoming, foreign, outgoing = [], [], [], []
+    sums, incoming, remote_blocks, outgoing = [], [], [], []
     for lane in network.lanes:
         blocks = [chunk[span] for span in _blocks(lane, len(chunk), len(others) + 1)]
         parts = [blocks[here]]
         for node in others:
             parts.append(np.empty_like(blocks[here]))
             incoming.append((lane.owners[node], parts[-1]))
-            foreign.append((lane.owners[node], blocks[node]))
+            remote_blocks.append((lane.owners[node], blocks[node]))
             outgoing.append((lane.owners[node], blocks[here]))
         sums.append(parts)
-    ticket = network.start(Tag.SCATTER, incoming, foreign)
+    transfer = network.start(Tag.SCATTER, incoming, remote_blocks)
     yield
-    network.finish(ticket)
+    network.finish(transfer)
     for parts in sums:
         reduction.combine(parts, parts[0])
         reduction.conclude(parts[0])
-    ticket = network.start(Tag.GATHER, foreign, outgoing)
+    transfer = network.start(Tag.GATHER, remote_blocks, outgoing)
     yield
-    network.finish(ticket)
+    network.finish(transfer)
 
 
 def compressed_allreduce(
@@ -69,16 +69,16 @@ def compressed_allreduce(
 
     here, others = network.topology.node, _others(network)
     lanes = [(lane, _blocks(lane, len(chunk), len(others) + 1)) for lane in network.lanes]
-    sums, incoming, foreign = [], [], []
+    sums, incoming, remote_blocks = [], [], []
     for lane, spans in lanes:
         own = chunk[spans[here]]
         for node in others:
             incoming.append((lane.owners[node], codec.message_for(len(own))))
             sums.append((incoming[-1][1], own))
-            foreign.append((lane.owners[node], encode(spans[node])))
-    ticket = network.start(Tag.SCATTER, incoming, foreign)
+            remote_blocks.append((lane.owners[node], encode(spans[node])))
+    transfer = network.start(Tag.SCATTER, incoming, remote_blocks)
     yield
-    network.finish(ticket)
+    network.finish(transfer)
     for message, own in sums:
         codec.decode(message, own, add=True)
     outgoing, results = [], []
@@ -87,34 +87,34 @@ def compressed_allreduce(
         outgoing += [(lane.owners[node], results[-1][0]) for node in others]
     # The messages that were sent have just the sizes of the results that come back.
     theirs = (chunk[spans[node]] for _, spans in lanes for node in others)
-    results += zip((message for _, message in foreign), theirs, strict=True)
-    ticket = network.start(Tag.GATHER, foreign, outgoing)
+    results += zip((message for _, message in remote_blocks), theirs, strict=True)
+    transfer = network.start(Tag.GATHER, remote_blocks, outgoing)
     yield
-    network.finish(ticket)
+    network.finish(transfer)
     for message, block in results:
         codec.decode(message, block)
         reduction.conclude(block)
 
 
 def broadcast(network: Network, chunk: NDArray[Any], source: int) -> Iterator[None]:
-    """Node `source` deals the chunk out among the others, which complete each other's copies."""
+    """Node `source` scatters the chunk among the others, which then exchange their parts."""
     here = network.topology.node
-    takers = [node for node in range(len(network.topology.nodes)) if node != source]
-    dealt, missing, passed_on = [], [], []
+    receivers = [node for node in range(len(network.topology.nodes)) if node != source]
+    scattered, missing, passed_on = [], [], []
     for lane in network.lanes:
-        spans = _blocks(lane, len(chunk), len(takers))
-        blocks = {node: chunk[span] for node, span in zip(takers, spans, strict=True)}
+        spans = _blocks(lane, len(chunk), len(receivers))
+        blocks = {node: chunk[span] for node, span in zip(receivers, spans, strict=True)}
         if here == source:
-            dealt += [(lane.owners[node], block) for node, block in blocks.items()]
+            scattered += [(lane.owners[node], block) for node, block in blocks.items()]
             continue
-        dealt.append((lane.owners[source], blocks[here]))
+        scattered.append((lane.owners[source], blocks[here]))
         for node in _others(network):
             if node != source:
                 missing.append((lane.owners[node], blocks[node]))
                 passed_on.append((lane.owners[node], blocks[here]))
-    ticket = network.start(Tag.SCATTER, *(([], dealt) if here == source else (dealt, [])))
+    transfer = network.start(Tag.SCATTER, *(([], scattered) if here == source else (scattered, [])))
     yield
-    network.finish(ticket)
-    ticket = network.start(Tag.GATHER, missing, passed_on)
+    network.finish(transfer)
+    transfer = network.start(Tag.GATHER, missing, passed_on)
     yield
-    network.finish(ticket)
+    network.finish(transfer)

@@ -58,7 +58,7 @@ def plan(
 
 
 class Nccl:
-    """Creating one is collective. The ranks meet in a private folder, and not on an open port."""
+    """An NCCL group. Creating it is collective: the ranks meet in a folder, not on an open port."""
 
     def __init__(
         self, planner: Planner, timeout_s: float, broadcast: Callable[[Any], object]

@@ -1,6 +1,6 @@
 """The hierarchical algorithms: through NUMA domains, the node's memory and the network.
 
-An array is cut into chunks. A chunk's journey is a generator that pauses wherever it needs its
+An array is cut into chunks. A chunk's stages are a generator that pauses wherever it needs its
 neighbours or the network. Each step starts one chunk, advances the earlier ones and ends in one
 barrier, so every level is busy at once. All arrays here are flat, or have one flat row per rank.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..transport.network import Network, Tag
-from ..transport.node import Node, largest_chunk
+from ..transport.node import NodeMemory, largest_chunk
 from ..transport.topology import Topology, share
 from . import inter_node
 from .calls import CollectiveCall
@@ -23,10 +23,10 @@ _ENDED = object()
 
 
 class Pipeline:
-    """`node` is None for a rank with no neighbours, which works in the caller's own arrays."""
+    """Runs chunked collectives. With no `node`, a lone rank works in the caller's own arrays."""
 
     def __init__(
-        self, topology: Topology, node: Node | None, network: Network, chunk_bytes: int
+        self, topology: Topology, node: NodeMemory | None, network: Network, chunk_bytes: int
     ) -> None:
         self._topology = topology
         self._node = node
@@ -37,10 +37,10 @@ class Pipeline:
         # Starting from the next rank, so that all do not send to the same one at once.
         self._turns = [(topology.rank + turn) % topology.size for turn in range(1, topology.size)]
         remote = [rank for rank in self._turns if topology.place(rank)[0] != topology.node]
-        self._clients = [r for r in remote if topology.deputy(r, topology.node) == topology.rank]
+        self._proxied = [r for r in remote if topology.proxy(r, topology.node) == topology.rank]
         nodes = len(topology.nodes)
-        self._deputies = [
-            topology.deputy(topology.rank, (topology.node + turn) % nodes)
+        self._proxies = [
+            topology.proxy(topology.rank, (topology.node + turn) % nodes)
             for turn in range(1, nodes)
         ]
 
@@ -50,7 +50,7 @@ class Pipeline:
         reduction, node, network = call.reduction, self._node, self._network
         assert reduction is not None
 
-        def journey(number: int, span: slice) -> Iterator[None]:
+        def stages(number: int, span: slice) -> Iterator[None]:
             chunk = values[span]
             if node is None:
                 total = _converted(chunk, reduction)
@@ -72,12 +72,12 @@ class Pipeline:
 
         shrinking = 1 if call.codec is None else 4 if call.codec.int8 else 2
         step_bytes = min(shrinking * self._chunk_bytes, self._largest_chunk)
-        self._drive(journey, len(values), step_bytes // reduction.dtype.itemsize)
+        self._drive(stages, len(values), step_bytes // reduction.dtype.itemsize)
 
     def broadcast(self, data: NDArray[np.uint8], root: int) -> None:
         node, is_root = self._node, root == self._topology.rank
 
-        def journey(number: int, span: slice) -> Iterator[None]:
+        def stages(number: int, span: slice) -> Iterator[None]:
             shared = chunk = data[span]
             if node is not None:
                 shared = node.result(number, data.dtype, len(chunk))
@@ -93,50 +93,49 @@ class Pipeline:
                 if not is_root:
                     chunk[...] = shared
 
-        self._drive(journey, len(data), self._chunk_bytes)
+        self._drive(stages, len(data), self._chunk_bytes)
 
     def allgather(self, data: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
-        """A rank's piece enters each other node once, through its deputy there."""
+        """A rank's piece enters each other node once, through its proxy there."""
         node, network, me, size = self._node, self._network, self._topology.rank, len(out)
 
-        def journey(number: int, span: slice) -> Iterator[None]:
+        def stages(number: int, span: slice) -> Iterator[None]:
             piece, rows = data[span], out[:, span]
             if node is not None:
                 rows = node.result(number, data.dtype, rows.size).reshape(rows.shape)
-            receives = [(rank, rows[rank]) for rank in self._clients]
-            ticket = network.start(Tag.GATHER, receives, [(r, piece) for r in self._deputies])
+            receives = [(rank, rows[rank]) for rank in self._proxied]
+            transfer = network.start(Tag.GATHER, receives, [(r, piece) for r in self._proxies])
             rows[me] = piece
             yield
             yield
-            network.finish(ticket)
+            network.finish(transfer)
             if node is not None:
                 yield
                 out[:, span] = rows
 
-        self._drive(journey, len(data), max(self._chunk_bytes // size, 64))
+        self._drive(stages, len(data), max(self._chunk_bytes // size, 64))
 
     def reduce_scatter(self, reduction: Reduction, rows: NDArray[Any], out: NDArray[Any]) -> None:
-        """A node sums its ranks' rows for a rank, and that rank's deputy sends it the one sum."""
+        """A node sums its ranks' rows for a rank, and that rank's proxy sends it the one sum."""
         node, network, topology = self._node, self._network, self._topology
 
-        def journey(number: int, span: slice) -> Iterator[None]:
+        def stages(number: int, span: slice) -> Iterator[None]:
             pieces = rows[:, span]
             if node is None:
                 sums = _converted(pieces, reduction)
             else:
-                staged = node.slots(reduction.dtype, pieces.size)
+                staged = node.staging(reduction.dtype, pieces.size)
                 store(staged[topology.local_rank].reshape(pieces.shape), pieces)
                 yield
                 sums = node.result(number, reduction.dtype, pieces.size).reshape(pieces.shape)
-                for rank in (topology.rank, *self._clients):
-                    reduction.combine(
-                        [slot.reshape(sums.shape)[rank] for slot in staged], sums[rank]
-                    )
-            receives = [(rank, np.empty_like(sums[0])) for rank in self._deputies]
-            ticket = network.start(Tag.SCATTER, receives, [(r, sums[r]) for r in self._clients])
+                for rank in (topology.rank, *self._proxied):
+                    parts = [area.reshape(sums.shape)[rank] for area in staged]
+                    reduction.combine(parts, sums[rank])
+            receives = [(rank, np.empty_like(sums[0])) for rank in self._proxies]
+            transfer = network.start(Tag.SCATTER, receives, [(r, sums[r]) for r in self._proxied])
             yield
             yield
-            network.finish(ticket)
+            network.finish(transfer)
             direct = out.dtype == reduction.dtype
             total = out[span] if direct else np.empty_like(sums[0])
             reduction.combine([sums[topology.rank], *(part for _, part in receives)], total)
@@ -145,7 +144,7 @@ class Pipeline:
                 store(out[span], total)
 
         step_bytes = max(self._chunk_bytes // len(rows), 64)
-        self._drive(journey, len(out), step_bytes // reduction.dtype.itemsize)
+        self._drive(stages, len(out), step_bytes // reduction.dtype.itemsize)
 
     def alltoall(self, rows: NDArray[np.uint8], out: NDArray[np.uint8]) -> None:
         """No byte is wanted twice, so a hierarchy would save nothing, and rows go directly."""
@@ -154,18 +153,18 @@ class Pipeline:
             span = slice(at, at + _MOST_MESSAGE_BYTES)
             receives = [(rank, out[rank, span]) for rank in reversed(self._turns)]
             sends = [(rank, rows[rank, span]) for rank in self._turns]
-            ticket = self._network.start(Tag.SCATTER, receives, sends)
+            transfer = self._network.start(Tag.SCATTER, receives, sends)
             out[me, span] = rows[me, span]
-            self._network.finish(ticket)
+            self._network.finish(transfer)
 
     def _reduce_in_node(
-        self, node: Node, chunk: NDArray[Any], reduction: Reduction, total: NDArray[Any]
+        self, node: NodeMemory, chunk: NDArray[Any], reduction: Reduction, total: NDArray[Any]
     ) -> Iterator[None]:
         """Fill this rank's slice of `total`. Only a domain's sum crosses to another domain."""
         me, domains = self._topology.local_rank, self._topology.domains
         domain = next(members for members in domains if me in members)
         part = share(len(chunk), domain.index(me), len(domain))
-        staged = node.slots(reduction.dtype, len(chunk))
+        staged = node.staging(reduction.dtype, len(chunk))
         store(staged[me, : part.start], chunk[: part.start])
         store(staged[me, part.stop :], chunk[part.stop :])
         yield
@@ -181,18 +180,18 @@ class Pipeline:
         reduction.combine(list(partials[:, own]), total[own])
 
     def _drive(
-        self, journey: Callable[[int, slice], Iterator[None]], length: int, step: int
+        self, stages: Callable[[int, slice], Iterator[None]], length: int, step: int
     ) -> None:
         starts = range(0, length, step)
-        waiting = (journey(number, slice(at, at + step)) for number, at in enumerate(starts))
-        travelling: list[Iterator[None]] = []
+        waiting = (stages(number, slice(at, at + step)) for number, at in enumerate(starts))
+        in_flight: list[Iterator[None]] = []
         bulk = self._network.bulk = self._spread and len(starts) > 2
         while True:
             # The newest goes first, so that its messages travel while older ones are awaited.
             if newest := next(waiting, None):
-                travelling.insert(0, newest)
-            travelling = [chunk for chunk in travelling if next(chunk, _ENDED) is not _ENDED]
-            if not travelling:
+                in_flight.insert(0, newest)
+            in_flight = [chunk for chunk in in_flight if next(chunk, _ENDED) is not _ENDED]
+            if not in_flight:
                 return
             if self._node is not None:
                 self._node.barrier(self._spread, bulk)

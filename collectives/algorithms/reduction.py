@@ -82,7 +82,7 @@ class Reduction:
 
 
 def store(destination: NDArray[Any], values: NDArray[Any]) -> None:
-    """Copy, and let a narrower type overflow quietly, as the sums themselves do."""
+    """Copy values, and let a narrower type overflow quietly, as the sums themselves do."""
     if destination.dtype == values.dtype:
         destination[...] = values
     else:

@@ -8,7 +8,7 @@ from .process_group import BACKEND
 
 
 class PrivateStore(dist.Store):
-    """No other rank can write here, so a wait for a missing key fails at once."""
+    """A store that no other rank can write to, so a wait for a missing key fails at once."""
 
     def __init__(self) -> None:
         super().__init__()

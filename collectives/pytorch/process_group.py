@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ..background import Handle
-from ..communicator import Communicator, Compression, Op
+from ..background import PendingCall, pending_of
+from ..communicator import Communicator, Compression, Op, session_of
 
 BACKEND = "ranktide"
 
@@ -26,35 +26,34 @@ Tensors = list[torch.Tensor]
 
 
 class Work(dist.Work):
-    """An operation that is complete already, or else is so when all of `handles` are."""
+    """An operation that is complete already, or else is so when all of `calls` are."""
 
-    def __init__(self, result: Tensors, handles: Sequence[Handle[Any]] = ()) -> None:
+    def __init__(self, result: Tensors, calls: Sequence[PendingCall[Any]] = ()) -> None:
         super().__init__()
-        self._handles = handles
+        self._calls = calls
         self._result = result
         ended: torch.futures.Future[Any] = torch.futures.Future()
         # torch's C++ sees an error only if a callback raises it.
-        self.future = ended.then(lambda _: _outcome(handles, result))
-        if not handles:
+        self.future = ended.then(lambda _: _outcome(calls, result))
+        if not calls:
             ended.set_result(None)
             return
-        handles[-1]._future.add_done_callback(lambda _: ended.set_result(None))
+        calls[-1].add_done_callback(lambda _: ended.set_result(None))
         if torch._C._current_graph_task_id() != -1:
             # This runs before DDP's own wait, which would turn our errors into RuntimeError.
-            torch.autograd.Variable._execution_engine.queue_callback(self._wait_for_handles)
+            torch.autograd.Variable._execution_engine.queue_callback(self._wait_for_calls)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        pending = [handle._future for handle in self._handles]
-        if timeout and futures.wait(pending, timeout.total_seconds()).not_done:
+        if timeout and futures.wait(self._calls, timeout.total_seconds()).not_done:
             raise TimeoutError(
                 f"The all_reduce is still waiting for another rank after {timeout}. Leave its "
                 "tensor alone, and wait again."
             )
-        self._wait_for_handles()
+        self._wait_for_calls()
         return True
 
     def is_completed(self) -> bool:
-        return all(handle.done() for handle in self._handles)
+        return all(call.done() for call in self._calls)
 
     def get_future(self) -> torch.futures.Future[Tensors]:
         """Only DDP's own reducer, which the autograd engine calls, gets an unfinished future.
@@ -65,8 +64,8 @@ class Work(dist.Work):
         caller = (frame := inspect.currentframe()) and frame.f_back
         del frame  # It would refer to itself.
         if not caller or caller.f_code.co_name != "_engine_run_backward":
-            for handle in self._handles:
-                handle._settle()
+            for call in self._calls:
+                call.settle()
             with suppress(RuntimeError):  # The future keeps its error for the caller.
                 self.future.wait()
         return self.future
@@ -74,14 +73,14 @@ class Work(dist.Work):
     def result(self) -> Tensors:
         return self._result
 
-    def _wait_for_handles(self) -> None:
-        for handle in self._handles:
-            handle.wait()
+    def _wait_for_calls(self) -> None:
+        for call in self._calls:
+            call.wait()
 
 
-def _outcome(handles: Sequence[Handle[Any]], result: Tensors) -> Tensors:
-    for handle in handles:
-        handle._future.result()
+def _outcome(calls: Sequence[PendingCall[Any]], result: Tensors) -> Tensors:
+    for call in calls:
+        call.result()
     return result
 
 
@@ -97,7 +96,7 @@ def _unsupported(name: str) -> Callable[..., NoReturn]:
 
 
 class Group(dist.ProcessGroup):
-    """With no communicator it is one rank alone, which never touches MPI."""
+    """The backend's process group. With no communicator it has one rank, and never touches MPI."""
 
     def __init__(self, communicator: Communicator | None, owned: bool = False) -> None:
         place = (communicator.rank, communicator.size) if communicator else (0, 1)
@@ -138,15 +137,14 @@ class Group(dist.ProcessGroup):
         residual: Any = None,
         may_overlap: bool = True,
     ) -> Work:
-        handles = []
+        calls = []
         for tensor in tensors:
             if self.communicator and self._overlaps and may_overlap:
-                handles.append(
-                    self.communicator.iallreduce(tensor, op, compress, residual=residual)
-                )
+                started = self.communicator.iallreduce(tensor, op, compress, residual=residual)
+                calls.append(pending_of(started))
             elif self.communicator:
                 self.communicator.allreduce(tensor, op, compress, residual=residual)
-        return Work(tensors, handles)
+        return Work(tensors, calls)
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:  # type: ignore[override]
         return self.reduce_all(
@@ -255,7 +253,7 @@ class Group(dist.ProcessGroup):
 
     def _decline(self, name: str) -> None:
         if self.communicator:
-            self.communicator._decline(name)
+            session_of(self.communicator).decline(name)
 
     def _op_of(self, options: Any) -> Op:
         name = options.reduceOp.op.name if options else "SUM"

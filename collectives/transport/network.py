@@ -58,21 +58,21 @@ class Network:
         self._byte = MPI.BYTE
         self._test_all = MPI.Request.Testall
         self._in_flight: dict[int, tuple[list[int], list[MPI.Request]]] = {}
-        self._tickets = 0
+        self._transfers = 0
 
     def start(self, tag: Tag, receives: Messages, sends: Messages) -> int:
-        """Begin a batch of transfers, and return a ticket for `finish`."""
-        self._tickets += 1
-        peers, requests = self._in_flight[self._tickets] = [], []
+        """Begin a batch of transfers, and return its number for `finish`."""
+        self._transfers += 1
+        peers, requests = self._in_flight[self._transfers] = [], []
         for post, messages in ((self.mpi.Irecv, receives), (self.mpi.Isend, sends)):
             for peer, buffer in messages:
                 if buffer.size:
                     peers.append(peer)
                     requests.append(post((buffer, self._byte), peer, tag))
-        return self._tickets
+        return self._transfers
 
-    def finish(self, ticket: int) -> None:
-        peers, requests = self._in_flight[ticket]
+    def finish(self, transfer: int) -> None:
+        peers, requests = self._in_flight[transfer]
 
         def late() -> str:
             silent = (peer for peer, sent in zip(peers, requests, strict=True) if not sent.Test())
@@ -80,7 +80,7 @@ class Network:
 
         if requests:
             self._watch.until(lambda: self._test_all(requests), late, self.bulk)
-        del self._in_flight[ticket]
+        del self._in_flight[transfer]
 
     def complete(self, request: MPI.Request, *buffers: object) -> None:
         """Finish one of the library's own collectives, which every rank is known to have begun."""

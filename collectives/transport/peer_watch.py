@@ -1,4 +1,4 @@
-"""Waiting for other ranks: it ends at the timeout, or as soon as one of them has left."""
+"""Waits for other ranks in a collective, until the timeout or until one of them has left."""
 
 import struct
 import zlib
@@ -14,11 +14,11 @@ _NOTE = struct.Struct("=qq1004s")
 NOTE_BYTES = _NOTE.size + 4
 # Other chunks are in flight during such a wait, so a nap costs little, and frees the core.
 _BULK = Pace(yield_s=30e-6)
-_PATIENT = Pace(yield_s=0, least_nap_s=150e-6)
-_LOOK_AROUND_S = 0.01
+_IN_BACKGROUND = Pace(yield_s=0, least_nap_s=150e-6)
+_CHECK_PEERS_AFTER_S = 0.01
 
 
-class Kind(IntEnum):
+class NoteKind(IntEnum):
     NOTHING = 0
     HELD_UP = 1  # The text names whom the writer is waiting for.
     LEFT = 2  # The text is the error that others should raise.
@@ -44,13 +44,13 @@ class Note(NamedTuple):
     def unpack(cls, data: bytes) -> "Note":
         body, checksum = data[: _NOTE.size], data[_NOTE.size :]
         if checksum != _checksum(body):
-            return cls(Kind.NOTHING, 0, "")
+            return cls(NoteKind.NOTHING, 0, "")
         kind, call, text = _NOTE.unpack(body)
         return cls(kind, call, text.rstrip(b"\0").decode(errors="replace"))
 
     def raise_if_absent_from(self, call: int) -> None:
-        if self.kind >= Kind.LEFT and self.call <= call:
-            raise (RankLeft if self.kind == Kind.LEFT else CollectiveTimeout)(self.text)
+        if self.kind >= NoteKind.LEFT and self.call <= call:
+            raise (RankLeft if self.kind == NoteKind.LEFT else CollectiveTimeout)(self.text)
 
 
 def _checksum(body: bytes) -> bytes:
@@ -65,16 +65,16 @@ class Peers(Protocol):
 
 
 class PeerWatch:
-    """A rank that waits long says for whom, so a timeout names the cause and not a go-between."""
+    """Waits for peers. A rank that waits long says for whom, so a timeout names the true cause."""
 
     def __init__(
         self, timeout_s: float, progress: Callable[[], object], current_call: Callable[[], int]
     ) -> None:
         self.timeout_s = timeout_s
         self.progress = progress
-        self.audiences: list[Peers] = []
+        self.peers: list[Peers] = []
         self.current_call = current_call
-        self.patient = False
+        self.in_background = False
         """Whether the caller is computing meanwhile, so that waits must leave it the core."""
         self.cancelled = False
         self._native_wait = Backoff()
@@ -98,33 +98,33 @@ class PeerWatch:
     def tell(self, note: Note) -> None:
         if note != self._told:
             self._told = note
-            for audience in self.audiences:
-                audience.tell(note)
+            for group in self.peers:
+                group.tell(note)
 
     def close(self) -> None:
         """Drop the references to the communicator's parts, so that its memory is freed at once."""
-        self.audiences.clear()
+        self.peers.clear()
         self.current_call = int
 
     def _pause(
         self, backoff: Backoff, waited_s: float, pace: Pace, late: Callable[[], str]
     ) -> None:
-        pace = _PATIENT if self.patient else pace
+        pace = _IN_BACKGROUND if self.in_background else pace
         if waited_s >= pace.yield_s:
             # A late rank may be waiting for a message of the caller's that only MPI calls can move.
             self.progress()
-            if waited_s > min(_LOOK_AROUND_S, self.timeout_s):
-                self._look_around(waited_s, late)
+            if waited_s > min(_CHECK_PEERS_AFTER_S, self.timeout_s):
+                self._check_peers(waited_s, late)
         backoff.pause(pace)
 
-    def _look_around(self, waited_s: float, late: Callable[[], str]) -> None:
+    def _check_peers(self, waited_s: float, late: Callable[[], str]) -> None:
         if self.cancelled:
             raise RuntimeError("The Communicator was closed before this collective finished.")
         call = self.current_call()
-        for audience in self.audiences:
-            audience.listen(call)
+        for group in self.peers:
+            group.listen(call)
         # With nobody to name, the wait is just ending.
-        if waited_s > self.timeout_s / 4 and (culprits := late()):
+        if waited_s > self.timeout_s / 4 and (late_ranks := late()):
             if waited_s > self.timeout_s:
-                raise timed_out(self.timeout_s, culprits)
-            self.tell(Note(Kind.HELD_UP, call, culprits))
+                raise timed_out(self.timeout_s, late_ranks)
+            self.tell(Note(NoteKind.HELD_UP, call, late_ranks))

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 
-class Handle(NamedTuple):
+class SegmentHandle(NamedTuple):
     """How another process finds a segment while its creator offers it."""
 
     pid: int
@@ -21,19 +21,19 @@ class Handle(NamedTuple):
 
 
 @contextmanager
-def offer(size: int) -> Iterator[Handle]:
+def offer(size: int) -> Iterator[SegmentHandle]:
     """Create a zeroed segment, which can be attached until the block ends. It has no pages yet."""
     descriptor = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
     try:
         os.ftruncate(descriptor, size)
         status = os.fstat(descriptor)
-        yield Handle(os.getpid(), descriptor, status.st_dev, status.st_ino)
+        yield SegmentHandle(os.getpid(), descriptor, status.st_dev, status.st_ino)
     finally:
         os.close(descriptor)
 
 
-def attach(handle: Handle, own: slice) -> mmap.mmap:
-    """Map a segment, and reserve this rank's part, which so lies in this rank's NUMA domain."""
+def attach(handle: SegmentHandle, own: slice) -> mmap.mmap:
+    """Map a segment, and reserve this rank's part, so that it lies in this rank's NUMA domain."""
     path = f"/proc/{handle.pid}/fd/{handle.descriptor}"
     status = os.stat(path)
     # In another container the same process id belongs to somebody else.

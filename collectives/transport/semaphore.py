@@ -41,7 +41,7 @@ def rounds(ranks: int) -> int:
 
 
 class SemaphoreBoard:
-    """Stands in for the native board's barrier, with a dissemination barrier.
+    """A dissemination barrier, which replaces that of the C extension's board.
 
     Every rank of the node must have made its board before any of them arrives.
     """

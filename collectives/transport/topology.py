@@ -7,8 +7,9 @@ from fractions import Fraction
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+Key = TypeVar("Key")
 # Cuts fall on multiples of this many elements, so that owners share no cache line and a small
 # array crosses the network in one message.
 _GRAIN = 1024
@@ -42,10 +43,16 @@ def share(length: int, index: int, count: int) -> slice:
     return slice(cut(length, index, count), cut(length, index + 1, count))
 
 
+def positions_by(keys: Iterable[Key]) -> dict[Key, list[int]]:
+    """The positions at which each key occurs, such as the ranks of each host."""
+    positions: dict[Key, list[int]] = {}
+    for position, key in enumerate(keys):
+        positions.setdefault(key, []).append(position)
+    return positions
+
+
 def _domains(numa: Sequence[int]) -> list[list[int]]:
-    groups: dict[int, list[int]] = {}
-    for position, domain in enumerate(numa):
-        groups.setdefault(domain, []).append(position)
+    groups = positions_by(numa)
     # A level helps only if every rank stays in its domain, and some domain has two to combine.
     if -1 in groups or len(groups) == len(numa):
         return [list(range(len(numa)))]
@@ -72,13 +79,10 @@ class Topology:
     def __init__(
         self, rank: int, hosts: Sequence[str], keys: Sequence[Hashable], numa: Sequence[int]
     ) -> None:
-        groups: dict[Hashable, list[int]] = {}
-        for member, key in enumerate(keys):
-            groups.setdefault(key, []).append(member)
         self.rank = rank
         self.size = len(keys)
         self.hosts = hosts
-        self.nodes = list(groups.values())
+        self.nodes = list(positions_by(keys).values())
         self._places = {
             member: (node, local_rank)
             for node, members in enumerate(self.nodes)
@@ -97,8 +101,8 @@ class Topology:
         """The part of a chunk that this rank reduces for its node."""
         return share(length, self.local_rank, len(self.local_ranks))
 
-    def deputy(self, rank: int, node: int) -> int:
-        """The rank that deals with `rank` on behalf of `node`. On its own node, that is itself."""
+    def proxy(self, rank: int, node: int) -> int:
+        """The rank of `node` that exchanges data with `rank`. On its own node, that is `rank`."""
         members = self.nodes[node]
         return members[self.place(rank)[1] % len(members)]
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..communicator import Communicator
-from .selection import CHUNK_CHOICES, COLLECTIVES, Selection, built_in, key_for
+from ..communicator import Communicator, session_of
+from .selection import CHUNK_CHOICES, COLLECTIVES, Tuning, built_in, key_for
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -23,7 +23,7 @@ _CLEAR_WIN = 0.9
 _FEWEST_BYTES_TO_TUNE_CHUNKS = 2**22
 
 
-class Row(NamedTuple):
+class CallTiming(NamedTuple):
     collective: str
     nbytes: int  # As NCCL's tests count them: those of the larger of a rank's two arrays.
     input_bytes: int
@@ -98,12 +98,12 @@ def buffers(collective: str, nbytes: int, ranks: int) -> tuple[Any, Any]:
     return x, out
 
 
-def ours(comm: Communicator, collective: str, x: Any, out: Any) -> Work:
+def own_call(comm: Communicator, collective: str, x: Any, out: Any) -> Work:
     method = getattr(comm, collective)
     return partial(method, x) if x is out else partial(method, x, out=out)
 
 
-def librarys(mpi: MPI.Intracomm, collective: str, x: Any, out: Any) -> Work:
+def library_call(mpi: MPI.Intracomm, collective: str, x: Any, out: Any) -> Work:
     from mpi4py import MPI
 
     return {
@@ -115,53 +115,55 @@ def librarys(mpi: MPI.Intracomm, collective: str, x: Any, out: Any) -> Work:
     }[collective]
 
 
-class Survey:
-    """Measures the ranks of `mpi` as they are laid out, ignoring any table saved before."""
+class Tuner:
+    """Times the collectives on the ranks of `mpi`, ignoring any table that was saved before."""
 
     def __init__(self, mpi: MPI.Intracomm, largest_bytes: int) -> None:
         self._mpi = mpi
         self.sizes = [8 * 8**power for power in range(12) if 8 * 8**power < largest_bytes]
         self.sizes.append(largest_bytes)
-        with Communicator(mpi, _selection=Selection(CHUNK_CHOICES[0])) as comm:
-            planner = comm._session.planner
+        with Communicator(mpi, _selection=Tuning(CHUNK_CHOICES[0])) as comm:
+            planner = session_of(comm).planner
         self.key = key_for(planner.topology, planner.native)
         self.chunk_bytes = built_in(planner.topology).chunk_bytes
         pipelined = len(planner.topology.nodes) > 1 or not planner.native
         if pipelined and largest_bytes >= _FEWEST_BYTES_TO_TUNE_CHUNKS:
             self.chunk_bytes = self._best_chunk(largest_bytes)
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[CallTiming]:
         mpi, always = self._mpi, {name: [(0, 2**62)] for name in COLLECTIVES}
         with (
-            Communicator(mpi, _selection=Selection(self.chunk_bytes)) as own,
-            Communicator(mpi, _selection=Selection(self.chunk_bytes, always)) as through,
+            Communicator(mpi, _selection=Tuning(self.chunk_bytes)) as own,
+            Communicator(mpi, _selection=Tuning(self.chunk_bytes, always)) as through,
         ):
             for collective in COLLECTIVES:
                 for size in self.sizes:
                     x, out = buffers(collective, size, mpi.size)
                     contenders = {
-                        "own": ours(own, collective, x, out),
-                        "through": ours(through, collective, x, out),
-                        "library": librarys(mpi, collective, x, out),
+                        "own": own_call(own, collective, x, out),
+                        "through": own_call(through, collective, x, out),
+                        "library": library_call(mpi, collective, x, out),
                     }
                     times = latencies(mpi, contenders, barrier=own.barrier)
-                    yield Row(collective, max(x.nbytes, out.nbytes), x.nbytes, *times.values())
+                    yield CallTiming(
+                        collective, max(x.nbytes, out.nbytes), x.nbytes, *times.values()
+                    )
 
-    def selection(self, rows: Sequence[Row]) -> Selection:
-        """A size that was measured stands for those within a factor of three of it."""
+    def selection(self, rows: Sequence[CallTiming]) -> Tuning:
+        """Choose from the timings, each of which stands for sizes within a factor of three."""
         library: dict[str, list[tuple[int, int]]] = {}
         for row in rows:
             if row.library_wins:
                 span = (row.input_bytes // 3, row.input_bytes * 3)
                 library.setdefault(row.collective, []).append(span)
-        return Selection(self.chunk_bytes, library)
+        return Tuning(self.chunk_bytes, library)
 
     def _best_chunk(self, nbytes: int) -> int:
         x, _ = buffers("allreduce", nbytes, self._mpi.size)
         times = {}
         for chunk in CHUNK_CHOICES:
             if chunk <= max(nbytes // 4, self.chunk_bytes) and chunk <= 4 * self.chunk_bytes:
-                with Communicator(self._mpi, _selection=Selection(chunk)) as comm:
+                with Communicator(self._mpi, _selection=Tuning(chunk)) as comm:
                     work = {"": partial(comm.allreduce, x)}
                     times[chunk] = latencies(self._mpi, work, 3, barrier=comm.barrier)[""]
         best = min(times, key=times.__getitem__)

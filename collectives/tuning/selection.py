@@ -22,7 +22,7 @@ COLLECTIVES = ("allreduce", "broadcast", "allgather", "reduce_scatter", "alltoal
 CHUNK_CHOICES = tuple(2**power for power in range(17, 24))
 
 
-class Selection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Tuning(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     chunk_bytes: int
     library: dict[str, list[tuple[int, int]]] = {}
     """For each collective, the ranges of input bytes, from and below, that go to the library."""
@@ -37,10 +37,11 @@ class Selection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return any(low <= nbytes < high for low, high in self.library.get(collective, ()))
 
 
-def built_in(topology: Topology) -> Selection:
-    """A chunk is cut once for every rank, so it grows with them, as far as memory allows.
+def built_in(topology: Topology) -> Tuning:
+    """The default tuning. A chunk is cut once for each rank, so it grows with their number.
 
-    Messages of 32 KiB go at once. Larger ones first ask leave, and that queues behind other data.
+    Messages of 32 KiB go at once. Larger ones wait for the receiver's consent, which queues behind
+    other data.
     """
     widest = max(map(len, topology.nodes))
     wanted = min(topology.size * 2**15, 2**26 // widest)
@@ -52,7 +53,7 @@ def built_in(topology: Topology) -> Selection:
         starts = {"allgather": 2**24 // topology.size, "alltoall": 2**24}
     elif widest == 1:
         starts = {"broadcast": 2**16, "alltoall": 2**20}
-    return Selection(chunk_bytes, {name: [(start, 2**62)] for name, start in starts.items()})
+    return Tuning(chunk_bytes, {name: [(start, 2**62)] for name, start in starts.items()})
 
 
 def table_path() -> Path:
@@ -63,7 +64,7 @@ def table_path() -> Path:
 
 
 def key_for(topology: Topology, native: bool) -> str:
-    """An entry holds only for the library, the processor and the layout that were measured."""
+    """The table's key, since an entry holds only for one library, processor and layout."""
     from mpi4py import MPI
 
     vendor, version = MPI.get_vendor()
@@ -73,7 +74,7 @@ def key_for(topology: Topology, native: bool) -> str:
     return f"{vendor} {'.'.join(map(str, version))}; {_processor()}; {code}; {layout} ranks"
 
 
-def saved(key: str) -> Selection | None:
+def saved(key: str) -> Tuning | None:
     try:
         return _read().get(key)
     except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -85,7 +86,7 @@ def saved(key: str) -> Selection | None:
         return None
 
 
-def save(key: str, selection: Selection) -> Path:
+def save(key: str, selection: Tuning) -> Path:
     path = table_path()
     text = msgspec.json.format(msgspec.json.encode(_read() | {key: selection}))
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -93,12 +94,12 @@ def save(key: str, selection: Selection) -> Path:
     return path
 
 
-def _read() -> dict[str, Selection]:
+def _read() -> dict[str, Tuning]:
     try:
         text = table_path().read_text("utf-8-sig")
     except FileNotFoundError:
         return {}
-    return msgspec.json.decode(text, type=dict[str, Selection])
+    return msgspec.json.decode(text, type=dict[str, Tuning])
 
 
 @cache

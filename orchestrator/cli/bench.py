@@ -56,8 +56,8 @@ def _measure(largest_mib: int, save: bool) -> None:
         if world.rank == 0:
             say(line)
 
-    survey = measure.Survey(world, largest_mib * 2**20)
-    show(f"{survey.key}; float32; chunks of {survey.chunk_bytes // 1024} KiB")
+    tuner = measure.Tuner(world, largest_mib * 2**20)
+    show(f"{tuner.key}; float32; chunks of {tuner.chunk_bytes // 1024} KiB")
     show("Latency is the mean over calls and ranks. Bus bandwidth is as in NCCL's tests.")
     show(
         _COLUMNS.format(
@@ -65,7 +65,7 @@ def _measure(largest_mib: int, save: bool) -> None:
         )
     )
     rows = []
-    for row in survey.rows():
+    for row in tuner.rows():
         rows.append(row)
         cells = []
         for seconds in (row.chosen_s, row.library_s):
@@ -75,7 +75,7 @@ def _measure(largest_mib: int, save: bool) -> None:
         show(_COLUMNS.format(row.collective, row.nbytes, *cells, gain, uses))
     if save and world.rank == 0:
         try:
-            say(f"Saved the choices in {selection.save(survey.key, survey.selection(rows))}")
+            say(f"Saved the choices in {selection.save(tuner.key, tuner.selection(rows))}")
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise Refusal(
                 f"Cannot save in {selection.table_path()} ({error}). Mend or delete that file, "

@@ -6,7 +6,7 @@ import pytest
 from collective_rig import launch
 
 from ranktide.collectives.tuning import measure, selection
-from ranktide.collectives.tuning.selection import COLLECTIVES, Selection
+from ranktide.collectives.tuning.selection import COLLECTIVES, Tuning
 
 from support import BIN
 
@@ -46,10 +46,10 @@ def test_a_damaged_table_is_named_and_neither_used_nor_overwritten(tmp_path, mon
         with pytest.warns(RuntimeWarning, match=r"Ignoring .*table.json"):
             assert selection.saved("key") is None
         with pytest.raises(ValueError):
-            selection.save("other", Selection(2**19))
+            selection.save("other", Tuning(2**19))
         assert table.read_text() == text
 
 
 def test_only_a_clear_win_goes_to_the_library():
-    assert not measure.Row("allgather", 8, 4, 1.0, 0.95, 0.5).library_wins
-    assert measure.Row("allgather", 8, 4, 1.0, 0.7, 0.5).chosen_s == 0.7
+    assert not measure.CallTiming("allgather", 8, 4, 1.0, 0.95, 0.5).library_wins
+    assert measure.CallTiming("allgather", 8, 4, 1.0, 0.7, 0.5).chosen_s == 0.7

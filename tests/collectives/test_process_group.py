@@ -18,13 +18,9 @@ def test_on_one_node_tensors_and_operations_work_and_ddp_and_fsdp2_match_gloo(tm
 
 
 @pytest.mark.slow
-def test_across_nodes_hooks_work_and_refusals_end_at_once():
-    passes("hooks_and_refusals", "ab", timeout_s=90)
-
-
-@pytest.mark.slow
-def test_across_nodes_int8_trains_as_well_and_unequal_steps_end_at_once():
-    assert len(passes("operations,unequal_steps,int8_training", "ab").splitlines()) == 3
+def test_across_nodes_hooks_work_int8_trains_as_well_and_refusals_end_at_once():
+    scenarios = "hooks_and_refusals,operations,unequal_steps,int8_training"
+    assert len(passes(scenarios, "ab").splitlines()) == 3
 
 
 @pytest.mark.slow

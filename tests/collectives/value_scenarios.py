@@ -12,8 +12,8 @@ from mpi4py import MPI
 from rank_support import RANK, SIZE, WORLD, main, same_everywhere, segments
 
 from ranktide.collectives import CollectiveMismatch, Communicator, acceleration, discovery
-from ranktide.collectives.algorithms.calls import Route
-from ranktide.collectives.tuning.selection import COLLECTIVES, Selection
+from ranktide.collectives.algorithms.calls import Algorithm
+from ranktide.collectives.tuning.selection import COLLECTIVES, Tuning
 
 CHUNK_BYTES = 2**17
 REFERENCES = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max, "prod": np.prod}
@@ -122,7 +122,7 @@ def check_against_numpy(comm, cases=CASES):
 
 def values():
     hosts = WORLD.allgather(discovery.node_identity()[0])
-    with Communicator(WORLD, timeout=60, _selection=Selection(CHUNK_BYTES)) as comm:
+    with Communicator(WORLD, timeout=60, _selection=Tuning(CHUNK_BYTES)) as comm:
         assert (comm.mpi, comm.rank, comm.size) == (WORLD, RANK, SIZE)
         assert [{hosts[r] for r in node} for node in comm.nodes] == [
             {h} for h in dict.fromkeys(hosts)
@@ -153,17 +153,20 @@ def subcommunicators():
 
 
 def through_the_library():
-    always = Selection(CHUNK_BYTES, {name: [(0, 2**62)] for name in COLLECTIVES})
+    always = Tuning(CHUNK_BYTES, {name: [(0, 2**62)] for name in COLLECTIVES})
     with Communicator(WORLD, timeout=60, _selection=always) as comm:
-        assert comm._plan("allreduce", np.dtype("f4"), (9,), "mean").route is Route.LIBRARY
+        assert comm._plan("allreduce", np.dtype("f4"), (9,), "mean").algorithm is Algorithm.LIBRARY
         check_against_numpy(comm, CASES[:12])
 
 
 def awkward_sequences():
-    always = Selection(CHUNK_BYTES, {"allreduce": [(0, 2**62)]})
+    always = Tuning(CHUNK_BYTES, {"allreduce": [(0, 2**62)]})
     with Communicator(WORLD, timeout=60, _selection=always) as comm:
         for dtype in INTEGERS[:4]:
-            assert comm._plan("allreduce", np.dtype(dtype), (9,), "sum").route is not Route.LIBRARY
+            assert (
+                comm._plan("allreduce", np.dtype(dtype), (9,), "sum").algorithm
+                is not Algorithm.LIBRARY
+            )
     with Communicator(WORLD, timeout=60) as comm:
         comm.allreduce(np.ones(8), compress="bf16")
         assert (comm.allreduce(np.ones(8) if RANK else np.ones(16)[::2]) == SIZE).all()
@@ -182,8 +185,8 @@ def built_in_library_routes():
     table = np.random.default_rng(0).integers(256, size=(SIZE, SIZE, 2**23 + 3), dtype="u1")
     with Communicator(WORLD, timeout=60) as comm:
         for name in ("alltoall", "allgather" if len(comm.nodes) == 1 else "broadcast"):
-            assert comm._plan(name, table.dtype, table[0].shape).route is Route.LIBRARY
-            assert comm._plan(name, table.dtype, (SIZE, 8)).route is not Route.LIBRARY
+            assert comm._plan(name, table.dtype, table[0].shape).algorithm is Algorithm.LIBRARY
+            assert comm._plan(name, table.dtype, (SIZE, 8)).algorithm is not Algorithm.LIBRARY
             with pytest.raises(CollectiveMismatch):
                 getattr(comm, name)(table[RANK, :, RANK:].copy())
         assert np.array_equal(comm.alltoall(table[RANK]), table[:, RANK])
@@ -196,7 +199,7 @@ def routes():
     with Communicator(WORLD, timeout=60) as comm:
         calls = {size: comm._plan("allgather", np.dtype("u1"), (size,)) for size in (8, 512, 4096)}
     if RANK == 0:
-        print([size for size, call in calls.items() if call.route is Route.LIBRARY])
+        print([size for size, call in calls.items() if call.algorithm is Algorithm.LIBRARY])
 
 
 def numa_level():
@@ -250,7 +253,7 @@ def compression():
     def error_of(x):
         return np.linalg.norm(x[finite] - exact[finite]) / np.linalg.norm(exact[finite])
 
-    with Communicator(WORLD, timeout=60, _selection=Selection(CHUNK_BYTES)) as comm:
+    with Communicator(WORLD, timeout=60, _selection=Tuning(CHUNK_BYTES)) as comm:
         for compress, most in (("bf16", 0.004), ("int8", 0.015)):
             for dtype in ("f2", "f8", "f4"):
                 x = comm.allreduce(everyone[RANK].astype(dtype), "mean", compress)

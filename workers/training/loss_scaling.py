@@ -1,4 +1,4 @@
-"""Reports the steps that a GradScaler skips, of which no hook of the optimizer hears."""
+"""Reports the steps that a GradScaler skips, for which the optimizer calls no hook."""
 
 import functools
 import weakref
@@ -7,41 +7,41 @@ from typing import Any
 
 import torch
 
-_watches: "weakref.WeakSet[SkippedSteps]" = weakref.WeakSet()
+_watchers: "weakref.WeakSet[SkippedSteps]" = weakref.WeakSet()
 
 
 class SkippedSteps:
     """Calls `report` in place of each step that a scaler keeps from the optimizer."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, report: Callable[[], None]) -> None:
-        self._optimizer, self._report = optimizer, report
-        self._stepped = False
+        self.optimizer, self.report = optimizer, report
+        self.stepped = False
         self._hook = optimizer.register_step_post_hook(self._note_step)
-        _watches.add(self)
+        _watchers.add(self)
         _wrap_scalers()
 
     def remove(self) -> None:
         self._hook.remove()
-        _watches.discard(self)
+        _watchers.discard(self)
 
     def _note_step(self, *_: object) -> None:
-        self._stepped = True
+        self.stepped = True
 
 
 @functools.cache
 def _wrap_scalers() -> None:
-    """On the class, since a scaler may be made later, or inside a library."""
+    """Wrap `GradScaler.step` on the class, as a scaler may be made later, or inside a library."""
     original = torch.amp.GradScaler.step
 
     @functools.wraps(original)
     def step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        watches = [watch for watch in _watches if watch._optimizer is optimizer]
-        for watch in watches:
-            watch._stepped = False
+        watchers = [watcher for watcher in _watchers if watcher.optimizer is optimizer]
+        for watcher in watchers:
+            watcher.stepped = False
         result = original(scaler, optimizer, *args, **kwargs)
-        for watch in watches:
-            if not watch._stepped:
-                watch._report()
+        for watcher in watchers:
+            if not watcher.stepped:
+                watcher.report()
         return result
 
     torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]

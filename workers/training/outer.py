@@ -1,4 +1,4 @@
-"""DiLoCo's outer loop, around an optimizer that knows nothing of it."""
+"""DiLoCo's outer loop, which hooks into an unchanged inner optimizer."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from ranktide.collectives import Communicator
 from ranktide.collectives.background import Handle
 from ranktide.collectives.communicator import Compression
 
+from ..task_context import Context
 from .loss_scaling import SkippedSteps
 from .weights import FlatWeights, equalise
 
@@ -53,6 +54,7 @@ class DiLoCo:
         optimizer: torch.optim.Optimizer,
         settings: OuterSettings,
         comm: Communicator | None,
+        context: Context | None = None,
     ) -> None:
         self._module, self._optimizer = module, optimizer
         self._settings, self._comm = settings, comm
@@ -77,6 +79,9 @@ class DiLoCo:
             self._hooks.append(optimizer.register_step_post_hook(lambda *_: self.step()))
             # A scaler skips steps on some ranks only, and the others would wait for them.
             self._hooks.append(SkippedSteps(optimizer, self.step))
+        if context:
+            context._state_checks.append(self._check_state)
+            context._at_return.append(self._close)
 
     def step(self) -> None:
         """Count a local step, and begin or end an outer step if one is due."""
@@ -98,7 +103,7 @@ class DiLoCo:
             self._shared -= self._send(guessing=False).mean_change()
             self._weights.write(self._shared)
         else:
-            self._average_the_rest()
+            self._average_untrained()
         self._begun = False
 
     def checkpoint_part(self) -> dict[str, Any]:
@@ -216,7 +221,7 @@ class DiLoCo:
             self._comm.close()
 
     def _before_step(self, *_: object) -> None:
-        """Weights may have been loaded while the ranks were together. That is no progress."""
+        """Before the first step, take in any weights that were loaded, as they are no progress."""
         if not self._begun:
             self._begun = True
             if self._comm:
@@ -225,14 +230,14 @@ class DiLoCo:
 
     def _send(self, guessing: bool) -> _Exchange:
         self._local_steps = 0
-        # Or a half-precision weight's rounding would pass for progress, and gather momentum.
+        # Unrounded, a half-precision weight would seem to have moved, and gather momentum.
         exchange = _Exchange(self._weights.rounded(self._shared).sub_(self._weights.read()))
         if guessing:
             # The step is linear in the change, so the ranks' guesses are right on average. To
             # leave it all until later would cover the same ground twice, and overshoot.
             self._weights.write(self._after_step(exchange.change))
             exchange.guess = self._weights.read()
-        self._average_the_rest()
+        self._average_untrained()
         if self._comm:
             compress = self._compression()
             residual = self._residual if compress else None
@@ -241,8 +246,8 @@ class DiLoCo:
             )
         return exchange
 
-    def _average_the_rest(self) -> None:
-        """Momentum, delay or compression could each turn a running variance negative."""
+    def _average_untrained(self) -> None:
+        """Average buffers plainly, as momentum or compression could turn a variance negative."""
         if self._comm:
             rest = [tensor for tensor in self._tensors() if id(tensor) not in self._trained]
             equalise(rest, self._comm, average=True)
@@ -272,7 +277,7 @@ class DiLoCo:
         return self._settings.compress if self._comm and len(self._comm.nodes) > 1 else None
 
     def _tensors(self) -> list[torch.Tensor]:
-        """Asked anew each time, since modules replace their buffers. Caches are left out."""
+        """The parameters and persistent buffers, found anew since modules replace their buffers."""
         lasting = [
             buffer
             for module in self._module.modules()
@@ -286,9 +291,9 @@ def _trained_parameters(
     module: torch.nn.Module, optimizer: torch.optim.Optimizer
 ) -> list[torch.nn.Parameter]:
     held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-    if strangers := held - set(map(id, module.parameters())):
+    if foreign := held - set(map(id, module.parameters())):
         raise ValueError(
-            f"{len(strangers)} of the optimizer's parameters are not the module's, so the ranks "
+            f"{len(foreign)} of the optimizer's parameters are not the module's, so the ranks "
             "would never share them. Give diloco one module that holds all, such as a ModuleList."
         )
     trained = [p for p in module.parameters() if id(p) in held and p.requires_grad]

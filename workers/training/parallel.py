@@ -88,7 +88,7 @@ def _init_group(device: torch.device) -> None:
 
 
 def _shared_store() -> torch.distributed.Store:
-    """Where NCCL's ranks meet. torch's usual TCPStore would serve anyone who can reach it."""
+    """The store where NCCL's ranks meet. torch's TCPStore would serve anyone who can reach it."""
     import torch
 
     ctx = context()

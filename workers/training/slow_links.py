@@ -68,10 +68,7 @@ def diloco(
     settings = OuterSettings(int(every), int(overlap), outer_lr, outer_momentum, compress, manual)
     # On the task's own Communicator, any other call would wait for the exchange in flight.
     comm = Communicator(ctx.comm) if ctx.size > 1 else None
-    training = DiLoCo(module.to(ctx.device), optimizer, settings, comm)
-    ctx._state_checks.append(training._check_state)
-    ctx._at_return.append(training._close)
-    return training
+    return DiLoCo(module.to(ctx.device), optimizer, settings, comm, ctx)
 
 
 def _is_count(value: object) -> bool:

@@ -23,18 +23,18 @@ class FlatWeights:
 
     def read(self) -> torch.Tensor:
         vector = self.zeros()
-        for weights, piece in self._beside(vector):
+        for weights, piece in self._pairs_with(vector):
             piece.copy_(weights)
         return vector
 
     def write(self, vector: torch.Tensor) -> None:
-        for weights, piece in self._beside(vector):
+        for weights, piece in self._pairs_with(vector):
             weights.copy_(piece)
 
     def rounded(self, vector: torch.Tensor) -> torch.Tensor:
         """What `read` would give after `write(vector)`."""
         result = vector.clone()
-        for weights, piece in self._beside(result):
+        for weights, piece in self._pairs_with(result):
             piece.copy_(piece.to(weights.dtype))
         return result
 
@@ -51,7 +51,7 @@ class FlatWeights:
             pieces = dict(zip(saved, cut, strict=True))
             vector.copy_(torch.cat([pieces[n] for n in sorted(pieces)]))
 
-    def _beside(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _pairs_with(self, vector: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         pieces = torch.split(vector, self._sizes)
         for parameter, piece in zip(self._parameters, pieces, strict=True):
             weights = _real(parameter)
