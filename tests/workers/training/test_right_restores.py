@@ -108,14 +108,14 @@ def test_a_result_outlasts_a_full_disk_on_one_rank(run, capsys):
     @task(ranks=2)
     def finish():
         def full(*arguments):
-            writer._write_file = write
+            writer._write_rank_file = write
             raise OSError(errno.ENOSPC, "No space left on device")
 
-        ctx, write = context(), writer._write_file
+        ctx, write = context(), writer._write_rank_file
         ctx.checkpoints.configure(disk=2)
         ctx.checkpoints.save(1, {})
         if ctx.rank:
-            writer._write_file = full
+            writer._write_rank_file = full
         return ctx.attempt
 
     assert run.submit(finish).result() == 1
