@@ -23,7 +23,7 @@ class Range:
         return list(self._scaled(fractions).tolist())
 
     def packed(self, fractions: Fractions) -> bytes | dict[str, Any]:
-        """Sobol's fractions have 30 bits. Encryption is most of what sending a point costs."""
+        """The values in few bytes, since encryption is most of what sending a point costs."""
         steps = (fractions / LATTICE_STEP).astype(np.uint32)
         if np.array_equal(steps * LATTICE_STEP, fractions):
             return {"low": self.low, "span": self.high - self.low, "steps": steps.tobytes()}

@@ -28,7 +28,7 @@ def sobol_blocks(seed: int, dimension: int, first: int) -> Iterator[Fractions]:
 
 @lru_cache(maxsize=16)
 def _sobol_block(seed: int, dimension: int, number: int) -> Fractions:
-    """An ensemble looks its items up one by one, and scipy reaches each by passing all before."""
+    """Cached, since an ensemble looks items up one by one, and scipy passes all before each."""
     return next(_drawn_by_sobol(seed, dimension, number))
 
 

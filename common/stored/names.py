@@ -20,7 +20,7 @@ class Name(NamedTuple):
         return f"{self.module}:{self.qualname}"
 
 
-class Entry:
+class TableEntry:
     """A row of the table, parsed. Its dicts go from stored names to today's."""
 
     def __init__(self, row: Row) -> None:
@@ -37,13 +37,13 @@ def _pairs(words: Iterable[str]) -> dict[str, str]:
     return {sys.intern(word.partition("=")[0]): word.rpartition("=")[2] for word in words}
 
 
-ENTRIES = [Entry(row) for row in ROWS]
+ENTRIES = [TableEntry(row) for row in ROWS]
 _BY_STORED = {entry.stored: entry for entry in ENTRIES}
-_BY_CURRENT: dict[tuple[str, str], Entry] = {entry.current: entry for entry in ENTRIES}
+_BY_CURRENT: dict[tuple[str, str], TableEntry] = {entry.current: entry for entry in ENTRIES}
 
 
 def stored_name(thing: Any) -> Name | None:
-    """That of a class, a function or a method. None if the table does not have it."""
+    """The stored name of a class, a function or a method. None if the table does not have it."""
     module = getattr(thing, "__module__", None)
     if not isinstance(module, str) or not module.startswith(PREFIX):
         return None
@@ -81,22 +81,22 @@ def stored_code(function: Any) -> bytes | None:
 
 
 @lru_cache(maxsize=1024)
-def entry_with_attributes(kind: type) -> Entry | None:
-    """That of the class, or of the class of ours from which it derives."""
+def entry_with_attributes(kind: type) -> TableEntry | None:
+    """The entry that lists the attributes of this class, or of the class of ours behind it."""
     for base in kind.__mro__:
         if (entry := _BY_CURRENT.get((base.__module__, base.__qualname__))) and entry.attributes:
             return entry
     return None
 
 
-def stored_recipe(kind: type, entry: Entry, recipe: Any) -> Any:
+def stored_reduction(kind: type, entry: TableEntry, reduction: Any) -> Any:
     """What `__reduce_ex__` gave for an instance of `kind`, with its attributes as stored."""
-    if isinstance(recipe, str) or len(recipe) < 3:
-        return recipe
-    return (*recipe[:2], _stored_state(kind, entry, recipe[2]), *recipe[3:])
+    if isinstance(reduction, str) or len(reduction) < 3:
+        return reduction
+    return (*reduction[:2], _stored_state(kind, entry, reduction[2]), *reduction[3:])
 
 
-def _stored_state(kind: type, entry: Entry, state: Any) -> Any:
+def _stored_state(kind: type, entry: TableEntry, state: Any) -> Any:
     if type(state) is tuple:  # its dict and its slots
         return tuple(_stored_state(kind, entry, part) for part in state)
     if type(state) is not dict:
@@ -120,8 +120,8 @@ def _is_default(kind: type, name: str, value: Any) -> bool:
     return type(default) is type(value) and bool(default == value)
 
 
-def current_state(entry: Entry, state: Any) -> Any:
-    """The reverse of what `stored_recipe` does to a state."""
+def current_state(entry: TableEntry, state: Any) -> Any:
+    """The reverse of what `stored_reduction` does to a state."""
     if type(state) is tuple:
         return tuple(current_state(entry, part) for part in state)
     if type(state) is not dict:

@@ -25,7 +25,7 @@ def reduce_ours(value: Any) -> Any:
     entry = names.entry_with_attributes(kind)
     if entry is None:
         return NotImplemented
-    return names.stored_recipe(kind, entry, value.__reduce_ex__(PROTOCOL))
+    return names.stored_reduction(kind, entry, value.__reduce_ex__(PROTOCOL))
 
 
 class _Pickler(pickle.Pickler):

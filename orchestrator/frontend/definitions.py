@@ -17,8 +17,9 @@ from xxhash import xxh3_128_digest
 
 from ranktide.workers.calls import definition as shipping
 from ranktide.workers.calls.batches import BatchFunction
+from ranktide.workers.pickling.special_cases import PickledCall
 from ranktide.workers.pickling.values import check_size, dump_for_workers
-from ranktide.workers.workflow_state.module_globals import WithGlobals
+from ranktide.workers.workflow_state.module_globals import item_with_globals
 from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 from ..control.calls.call import Blob, Definition
@@ -111,7 +112,8 @@ class Definitions:
             if used not in self._packed:
                 _remember(self._packed, used, pack_globals(definition.recipe.task, used))
             pickled = self._packed[used]
-        return WithGlobals(item, pickled), merge_additions(*(one.additions for one in used))
+        additions = merge_additions(*(one.additions for one in used))
+        return PickledCall(item_with_globals, item, pickled), additions
 
     def of(
         self,

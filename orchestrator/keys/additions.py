@@ -1,4 +1,4 @@
-"""The parts of a key that keys of journal format 1 lack.
+"""Key additions: the named parts of a key that keys of journal format 1 lack.
 
 They are kept apart from the rest, so that a call's key of format 1 can still be computed, and what
 was stored under it be found.
@@ -13,11 +13,11 @@ from xxhash import xxh3_128_digest
 class KeyAddition(NamedTuple):
     digest: bytes
     alters_results: bool
-    """Whether a call that was recorded in format 1 ran without it, and so gave another result."""
+    """Whether a call of format 1 ran without this setting, and so gave another result."""
 
 
 KeyAdditions = dict[str, KeyAddition]
-"""By a name that a person would know, such as "mpmath's precision"."""
+"""By a label that a user would know, such as "mpmath's precision"."""
 
 SET_FIELDS = "which fields of a pydantic model were set"
 READS_SET_FIELDS = "whether its code asks which fields were set"
@@ -25,14 +25,14 @@ READS_SET_FIELDS = "whether its code asks which fields were set"
 
 
 def digest_additions(additions: KeyAdditions) -> bytes:
-    """Empty if there are none, which leaves a key as format 1 made it."""
+    """One digest of all additions. It is empty for none, which leaves format 1's key."""
     ignored = READS_SET_FIELDS if READS_SET_FIELDS in additions else SET_FIELDS
     digests = sorted(addition.digest for label, addition in additions.items() if label != ignored)
     return xxh3_128_digest(encode(digests)) if digests else b""
 
 
 def merge_additions(*sources: KeyAdditions) -> KeyAdditions:
-    """Those of one name are combined, in order."""
+    """The additions of all sources. The digests under one label are combined, in order."""
     merged: KeyAdditions = {}
     for source in sources:
         for label, addition in source.items():

@@ -1,24 +1,24 @@
-"""What a function's compiled code does and refers to. Comments and line numbers do not count."""
+"""Digests a function's bytecode, without comments and line numbers, and lists what it refers to."""
 
 import dis
 from functools import lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .adapters.inner_functions import nested as nested
+from ranktide.common.introspection import nested
+
 from .value_digest import Walker
 
 
-class Analysis(NamedTuple):
+class CodeAnalysis(NamedTuple):
     digest: bytes
     lookups: tuple[tuple[str, ...], ...]  # a global's name, and the attributes taken from it
     imports: tuple[tuple[str, tuple[str, ...], int], ...]  # module, names and level
-    names: frozenset[str]  # of the globals and attributes that it or its inner functions use
     keywords: frozenset[str]  # of the arguments that it passes by name
 
 
 @lru_cache(maxsize=4096)
-def analyse(code: CodeType) -> Analysis:
+def analyse(code: CodeType) -> CodeAnalysis:
     lookups: dict[tuple[str, ...], None] = {}
     imports = []
     for part in nested(code):
@@ -32,14 +32,13 @@ def analyse(code: CodeType) -> Analysis:
             elif step.opname == "IMPORT_NAME":
                 level, names = (earlier.argval for earlier in steps[position - 2 : position])
                 imports.append((step.argval, names or (), level))
-    digest = Walker().digest(tuple(_essence(part) for part in nested(code)))
-    names = frozenset(name for part in nested(code) for name in part.co_names)
+    digest = Walker().digest(tuple(_without_positions(part) for part in nested(code)))
     tuples = (one for part in nested(code) for one in part.co_consts if type(one) is tuple)
     keywords = frozenset(word for words in tuples for word in words if type(word) is str)
-    return Analysis(digest, tuple(lookups), tuple(imports), names, keywords)
+    return CodeAnalysis(digest, tuple(lookups), tuple(imports), keywords)
 
 
-def _essence(code: CodeType) -> tuple[Any, ...]:
+def _without_positions(code: CodeType) -> tuple[Any, ...]:
     constants = tuple("<code>" if isinstance(c, CodeType) else c for c in code.co_consts)
     counts = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags)
     names = (code.co_names, code.co_varnames, code.co_freevars)

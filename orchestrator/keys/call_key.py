@@ -11,10 +11,12 @@ from ..resume.records import Ledger
 from .additions import KeyAdditions, digest_additions, merge_additions
 
 Option = tuple[str | None, ...]
-"""Its words in a key, or None for none; then those that the same script gave in format 1."""
+"""An option's text in a key, or None for none; then the texts that format 1 may have had."""
 
 
 class Format1Keys(NamedTuple):
+    """The keys under which format 1 may have stored a call, and how today's key differs."""
+
     keys: tuple[bytes, ...]  # the first is for the options as they are now
     additions: KeyAdditions
     current: tuple[bytes, ...]  # for the options of each of `keys`, the key with the additions
@@ -35,7 +37,7 @@ class KeyBasis:
         self._has_format_1 = has_format_1
 
     def keys(self, call: bytes, additions: KeyAdditions) -> tuple[bytes, Format1Keys | None]:
-        """`call` and `additions` are what only this call has."""
+        """The key of one call. `call` and `additions` are the parts that only this call has."""
         if additions:
             additions = merge_additions(self._additions, additions)
             suffix = digest_additions(additions)
@@ -54,7 +56,7 @@ def with_dependencies(key: bytes, stand_ins: bytes) -> bytes:
 
 
 def next_key(key: bytes) -> bytes:
-    """For a call whose work under `key` is out of date, though its code and arguments are not."""
+    """A new key for a call whose stored work is out of date, though its key is not."""
     return xxh3_128_digest(b"changed" + key)
 
 
@@ -63,10 +65,10 @@ def ledgers_key(reader_key: bytes) -> bytes:
 
 
 def lineage(reader_key: bytes, ledgers: dict[str, Ledger]) -> bytes:
-    """A reader's outcome lies under a key that includes its members."""
+    """The key of a reader's outcome, which includes the members that it read."""
     return xxh3_128_digest(reader_key + encode(ledgers))
 
 
 def checkpoint_key(reader_key: bytes, finishes: int) -> bytes:
-    """A reader that has finished, and runs again for other members, starts from nothing."""
+    """The key of a reader's checkpoints. A reader that has finished once starts from nothing."""
     return xxh3_128_digest(reader_key, finishes)

@@ -1,15 +1,17 @@
 """A digest of a function or class, and of all the user's code and globals that it refers to."""
 
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from xxhash import xxh3_128_digest
 
+from ranktide.common.introspection import names_in
 from ranktide.common.stored.names import stored_code, stored_name
+from ranktide.workers.workflow_state.variable_paths import ABSENT, read
 
 from ..randomness.random_use import RandomUse
 from .adapters import generated
@@ -19,7 +21,6 @@ from .module_settings import settings_in
 from .user_modules import file_digest, imported_names, imports_in, is_users, module_file
 from .value_digest import Walker, qualname_of
 
-_UNSET = object()
 _IMPORTERS = {"import_module", "__import__", "spec_from_file_location", "run_path", "run_module"}
 _READERS_OF_SET_FIELDS = ("exclude_unset", "model_fields_set", "__pydantic_fields_set__")
 _CLASS_BOOKKEEPING = {
@@ -33,11 +34,11 @@ class Fingerprint:
     def __init__(self, root: Any, own_package: str = "", as_format_1: bool = False) -> None:
         """`own_package` counts as the user's even though it is installed like a library.
 
-        `as_format_1` is the `Walker`'s.
+        `as_format_1` has the same meaning as for `Walker`.
         """
         self.root = root
         self.parts: dict[str, bytes] = {}
-        """By a name that a person would know, to say what changed."""
+        """Digests by a label that a user would know, to say later what has changed."""
         self.additions: KeyAdditions = {}
         self.functions: list[FunctionType] = []
         self.module_globals: dict[tuple[str, str], Any] = {}
@@ -45,7 +46,7 @@ class Fingerprint:
         self.whole_modules: dict[str, str] = {}
         """Names and files of modules that count as a whole."""
         self.imports_by_name = False
-        """Whether it may load code that cannot be found by reading it."""
+        """Whether the code may import modules that reading it does not reveal."""
         self.rng_use = RandomUse()
         self._own_package = own_package
         self._as_format_1 = as_format_1
@@ -72,7 +73,7 @@ class Fingerprint:
         self.rng_use.add_modules(self.whole_modules)
 
     def holds(self) -> bool:
-        """Whether nothing that went into it has been rebound or changed since."""
+        """Whether the digest is still right: nothing in it has been rebound or changed since."""
         for look_up, value in self._bindings:
             if look_up() is not value:
                 return False
@@ -83,11 +84,24 @@ class Fingerprint:
         return True
 
     def as_additions(self) -> KeyAdditions:
-        """For code that keys of format 1 did not reach."""
+        """The digest as an addition, for code that keys of format 1 did not include."""
         return {f"the code of {qualname_of(self.root)}": KeyAddition(self.digest, False)}
 
+    def modules_named(self) -> Iterator[str]:
+        """The modules that the code comes from, refers to or imports."""
+        for code in self.code:
+            yield code.__name__ if isinstance(code, ModuleType) else str(code.__module__)
+        for function in self.functions:
+            analysis = analyse(function.__code__)
+            yield from (module for module, _, level in analysis.imports if not level)
+            for name, *_ in analysis.lookups:  # compiled functions are not in `code`
+                if callable(value := function.__globals__.get(name)):
+                    yield str(getattr(value, "__module__", None))
+        for name, path in self.whole_modules.items():
+            yield from imports_in(name, path)
+
     def _follow_code(self) -> bytes:
-        """Look into the code that is yet to be, and digest all that was added since last time."""
+        """Look into the queued code, and digest all that has been added since the last time."""
         while self._followed < len(self.code):
             code = self.code[self._followed]
             self._followed += 1
@@ -124,11 +138,11 @@ class Fingerprint:
         self.rng_use.add(label, value, walker.objects())
         if walker.additions:
             self.additions = merge_additions(self.additions, walker.additions)
-        self._meet(walker.code)
+        self._queue_code(walker.code)
         if code := walker.code_in_options:
-            self._later.append((f"code in the options of {label}", partial(self._meet, code)))
+            self._later.append((f"code in the options of {label}", partial(self._queue_code, code)))
 
-    def _meet(self, found: list[Any]) -> None:
+    def _queue_code(self, found: list[Any]) -> None:
         for code in found:
             if id(code) not in self._positions:
                 self._positions[id(code)] = len(self.code)
@@ -136,10 +150,10 @@ class Fingerprint:
             self._digests.append(self._positions[id(code)].to_bytes(4))
 
     def _add_binding(self, label: str, look_up: Callable[[], Any]) -> bool:
-        """Tell whether it holds data, and not code."""
+        """Add the value that `look_up` gives, and tell whether it is data rather than code."""
         value = look_up()
         self._bindings.append((look_up, value))
-        if value is _UNSET:
+        if value is ABSENT:
             return False
         self._add_value(label, value)
         return not (callable(value) or isinstance(value, ModuleType) or hasattr(value, "__get__"))
@@ -173,7 +187,7 @@ class Fingerprint:
         self._bindings.append((partial(getattr, function, "__code__"), code))
         analysis = analyse(code)
         self._add(label, analysis.digest)
-        self._note_words(analysis.names | analysis.keywords)
+        self._note_words(names_in(code) | analysis.keywords)
         for chain in analysis.lookups:
             self._add_global(function.__globals__, chain)
             if chain[0] in ("globals", "eval", "exec") and module:
@@ -193,12 +207,12 @@ class Fingerprint:
         analysis = analyse(function.__code__)
         self._add(label, analysis.digest)
         for name, *_ in analysis.lookups:
-            self._add_binding(label, partial(function.__globals__.get, name, _UNSET))
+            self._add_binding(label, partial(function.__globals__.get, name, ABSENT))
 
     def _add_closure(self, label: str, function: FunctionType) -> None:
         replaced = generated.replaced_parts(function, self._as_format_1)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        parts = [(f"the variable {name}", name, partial(_contents, cell)) for name, cell in cells]
+        parts = [(f"the variable {n}", n, partial(read, c, "cell_contents")) for n, c in cells]
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             parts.append((label, name, partial(getattr, function, name)))
         for part_label, name, look_up in parts:
@@ -209,7 +223,7 @@ class Fingerprint:
 
     def _add_global(self, namespace: Mapping[str, Any], chain: tuple[str, ...]) -> None:
         name, *attributes = chain
-        look_up = partial(namespace.get, name, _UNSET)
+        look_up = partial(namespace.get, name, ABSENT)
         value = look_up()
         if attributes and isinstance(value, ModuleType) and self._has_users_source(value):
             self._bindings.append((look_up, value))
@@ -243,12 +257,13 @@ class Fingerprint:
     def _add_attributes(self, label: str, kind: type) -> None:
         self._add_value(label, (type(kind), kind.__bases__))
         replaced, attributes = generated.replaced_attributes(kind, self._as_format_1), vars(kind)
-        self._bindings.append((partial(_has_names, kind, _names_of(kind)), True))
+        names = _names_of(kind)
+        self._bindings.append((lambda: _names_of(kind) == names, True))
         if hidden := generated.hidden_attributes(kind):
             self._later.append((label, partial(self._add_value, label, hidden, False)))
-        for name in sorted(_names_of(kind)):
+        for name in sorted(names):
             self._add(label, name.encode())
-            look_up = partial(attributes.get, name, _UNSET)
+            look_up = partial(attributes.get, name, ABSENT)
             if name in replaced:
                 self._bindings.append((look_up, look_up()))
                 self._add_value(label, replaced[name], may_change=False)
@@ -256,13 +271,13 @@ class Fingerprint:
                 self.module_globals[kind.__module__, f"{kind.__qualname__}.{name}"] = look_up()
 
     def _add_module(self, name: str) -> None:
-        """A module that is imported in a function, or passed around, may be used in any way."""
+        """Add a module's whole file, as for one that a function imports or passes around."""
         if name == "__main__" or name in self.whole_modules or not self._counts(name):
             return
         if path := module_file(name):
             self.whole_modules[name] = path
             self._add(f"the module {name}", file_digest(path))
-            self._bindings.append((partial(_spec_if_reloaded, name, _spec(name)), None))
+            self._bindings.append((partial(_spec, name), _spec(name)))
             source = Path(path).read_bytes() if path.endswith(".py") else b""
             self._note_words(source.decode(errors="replace"))
             for setting in settings_in(source) if name in sys.modules else ():
@@ -279,20 +294,5 @@ def _names_of(kind: type) -> set[str]:
     return vars(kind).keys() - _CLASS_BOOKKEEPING
 
 
-def _has_names(kind: type, names: set[str]) -> bool:
-    return _names_of(kind) == names
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _UNSET
-
-
 def _spec(name: str) -> Any:
     return getattr(sys.modules.get(name), "__spec__", None)
-
-
-def _spec_if_reloaded(name: str, earlier: Any) -> Any:
-    return None if _spec(name) is earlier else _spec(name)

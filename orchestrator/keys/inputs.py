@@ -1,4 +1,4 @@
-"""The files that a task says it depends on."""
+"""Digests the files that a task lists in `inputs`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -48,7 +48,7 @@ class Inputs:
 
 
 class InputLog:
-    """Remembers the contents that inputs have had, so that a change can be held up or accepted."""
+    """Records the contents that inputs have had, so that a change can be questioned or accepted."""
 
     def __init__(
         self, history: JournalReader, journal: Journal, answers: Answers, large_files: LargeFiles
@@ -58,13 +58,13 @@ class InputLog:
         self._met: set[bytes] = set()
 
     def has_seen(self, task: str, label: str) -> bool:
-        """In an earlier start only."""
+        """Whether an earlier start had this input, which may therefore have vanished."""
         key = self._key(task, label)
         found = [record.found for record in self._history.inputs.get(key, ())]
         return bool(found) and (key not in self._met or _VANISHED in found)
 
     def for_key(self, task: str, label: str, digests: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
-        """After an accepted change, these are the digests from before it."""
+        """The digests to put in the key. After an accepted change, they are the earlier ones."""
         history, answers, key = self._history, self._answers, self._key(task, label)
         earlier = history.inputs.setdefault(key, [])
         record = next((old for old in reversed(earlier) if old.found == digests), None)
@@ -94,7 +94,7 @@ def _label(name: str) -> str:
 
 
 def _digests(path: Path, large_files: LargeFiles) -> tuple[bytes, bytes]:
-    """What lies behind linked folders is apart, since keys of format 1 lack it."""
+    """Digests of the input's own files and, apart since format 1 lacks them, of linked folders."""
     if not path.exists():
         return _VANISHED
     direct: list[bytes] = []
@@ -106,7 +106,7 @@ def _digests(path: Path, large_files: LargeFiles) -> tuple[bytes, bytes]:
 
 
 def _files(path: Path) -> list[tuple[Path, bool]]:
-    """Each with whether a linked folder leads to it."""
+    """The files of an input, each with whether a linked folder leads to it."""
     if path.is_dir():
         return sorted(_walk(path, False, {path.resolve()}))
     return [(path, False)] if path.exists() else []

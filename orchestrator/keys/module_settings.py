@@ -19,7 +19,7 @@ _IMPURE_ATTRIBUTES = ("random", "load", "from", "genfrom", "memmap", "cwd", "hom
 
 @lru_cache(maxsize=256)
 def settings_in(source: bytes) -> tuple[str, ...]:
-    """Names that are assigned once, from literals and other settings; `Class.name` too."""
+    """The names, also as `Class.name`, that are assigned once, from literals and other settings."""
     try:
         body = ast.parse(source).body
     except SyntaxError:
@@ -35,20 +35,30 @@ def settings_in(source: bytes) -> tuple[str, ...]:
 
 def _assigned(body: list[ast.stmt], pure: set[str]) -> Iterator[str]:
     statements = [s for s in body if not isinstance(s, ast.FunctionDef | ast.ClassDef)]
-    stores = Counter(name for statement in statements for name in _names(statement, ast.Store))
+    stores = Counter(
+        name for statement in statements for name in variables_in(statement, ast.Store)
+    )
     for statement in statements:
         if isinstance(statement, ast.Assign | ast.AnnAssign) and (value := statement.value):
             attributes = (node.attr for node in ast.walk(value) if isinstance(node, ast.Attribute))
-            if pure.issuperset(_names(value, ast.Load)) and not any(
+            if pure.issuperset(variables_in(value, ast.Load)) and not any(
                 attribute.startswith(_IMPURE_ATTRIBUTES) for attribute in attributes
             ):
-                names = [name for name in _names(statement, ast.Store) if stores[name] == 1]
+                names = [name for name in variables_in(statement, ast.Store) if stores[name] == 1]
                 pure.update(names)
                 yield from names
 
 
-def _names(tree: ast.AST, use: type) -> list[str]:
+def variables_in(tree: ast.AST, use: type) -> list[str]:
     return [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)]
+
+
+def words_in(tree: ast.AST) -> Iterator[str]:
+    """The variables, attributes and imported names that appear in `tree`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(word) | ast.Attribute(attr=word) | ast.alias(word):
+                yield word
 
 
 def _is_dataclass(node: ast.stmt) -> TypeGuard[ast.ClassDef]:

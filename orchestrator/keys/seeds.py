@@ -8,7 +8,7 @@ _MASK = 2**31 - 1  # it fits every generator's seed, and a Fortran integer
 
 
 class Seeds:
-    """For the calls of one task with the same shared arguments.
+    """The seeds of the calls of one task with the same shared arguments.
 
     A repeated call takes the next seed of its own sequence. So a seed also tells which occurrence
     of the call this is, and the key holds it for that reason too.

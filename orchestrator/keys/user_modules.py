@@ -1,6 +1,7 @@
 """Tells the user's modules from libraries, and digests their files."""
 
 import ast
+import hashlib
 import importlib.machinery
 import importlib.util
 import os
@@ -16,7 +17,7 @@ _STANDARD_LIBRARY = os.path.join(os.path.realpath(sysconfig.get_path("stdlib")),
 
 
 def module_file(name: str) -> str | None:
-    """Found without importing anything."""
+    """The path of a module's file, found without importing anything."""
     if module := sys.modules.get(name):
         path = vars(module).get("__file__")
         return path if isinstance(path, str) else None
@@ -45,6 +46,14 @@ def is_users(name: str | None) -> bool:
     return path is not None and _outside_libraries(path)
 
 
+def is_library(name: str) -> bool:
+    if module_file(name):
+        return not is_users(name)
+    # A namespace package, such as `google`, has no file of its own.
+    folders = getattr(sys.modules.get(name), "__path__", ())
+    return any("site-packages" in folder or "dist-packages" in folder for folder in folders)
+
+
 @cache
 def _outside_libraries(path: str) -> bool:
     real = os.path.realpath(path)
@@ -53,11 +62,8 @@ def _outside_libraries(path: str) -> bool:
 
 
 def file_digest(path: str | Path) -> bytes:
-    digest = xxh3_128()
     with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.digest()
+        return hashlib.file_digest(file, xxh3_128).digest()
 
 
 def imported_names(module: str, names: tuple[str, ...], level: int, package: str) -> Iterator[str]:

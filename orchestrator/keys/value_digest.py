@@ -1,8 +1,7 @@
-"""A digest of a value that is the same in every process. Pickle's bytes are not."""
+"""Digests values alike in every process, which hashing their pickles would not."""
 
 import ctypes
 import functools
-import gc
 import os
 import sys
 from collections.abc import Iterable, Set
@@ -11,6 +10,7 @@ from typing import Any
 
 from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
+from ranktide.common.introspection import closure_of
 from ranktide.common.loaded_types import is_a
 from ranktide.common.stored.names import Name, stored_name
 from ranktide.workers.calls.randomness import library_of_global
@@ -19,7 +19,7 @@ from ..randomness.workflow_seed import is_unseeded_global
 from .adapters.arrays import describe_tensor, digest_elements, is_array
 from .adapters.generated import has_fixed_hash
 from .adapters.options import options_of, wrapped_by_library
-from .adapters.pickle_recipes import description_of, lasting_parts, recipe_of
+from .adapters.state import description_of, lasting_parts, reduction_of
 from .additions import SET_FIELDS, KeyAddition, KeyAdditions, digest_additions, merge_additions
 from .user_modules import file_digest, is_users
 
@@ -32,31 +32,17 @@ _DATASET = Name("ranktide.streams.datasets.dataset", "Dataset")
 
 
 class Placeholder:
-    """An argument that stands for something which only the controller can supply."""
+    """A future or a stream's end: an argument whose value only the controller can supply."""
 
     _identity: bytes
 
 
 class Walker:
-    """Names functions, classes and modules, and lists them for the caller to look into.
+    """Digests values. Functions, classes and modules count by name, and are listed in `code`.
 
-    So a digest does not change when code is edited. The order of a dict's keys counts, since a
-    task can see it.
+    So a digest does not change when code is edited. The order of a dict's keys counts, since a task
+    can see it.
     """
-
-    __slots__ = (
-        "_as_format_1",
-        "_digests",
-        "_lenient",
-        "_options",
-        "_sorter",
-        "_tokens",
-        "additions",
-        "code",
-        "mutable",
-        "placeholders",
-        "plain",
-    )
 
     def __init__(self, lenient: bool = False, as_format_1: bool = False) -> None:
         """If `lenient`, what cannot be pickled (a lock, an open file) counts by its type alone.
@@ -85,14 +71,14 @@ class Walker:
             self._tokens = outer
 
     def objects(self) -> list[Any]:
-        """All that it has walked, apart from scalars and tuples."""
+        """All objects that the walk has visited, apart from scalars and tuples."""
         found = [value for value, _ in self._digests.values()]
         options = self._options
         return found if options is None or options is self else found + options.objects()
 
     @property
     def code_in_options(self) -> list[Any]:
-        """Like `code`, but only `additions` name it."""
+        """The code that was found in options, and so counts only in `additions`."""
         return self._options.code if self._options else []
 
     def _walk(self, value: Any) -> None:
@@ -114,15 +100,17 @@ class Walker:
         else:
             # The entry keeps the object alive, so that its id is not reused, and ends cycles.
             self._digests[id(value)] = (value, f"cycle{len(self._digests)}")
-            outer, self._tokens = self._tokens, []
-            try:
-                self._walk_object(value, kind)
-                text = "\0".join(self._tokens).encode(errors="surrogatepass")
-            finally:
-                self._tokens = outer
-            token = xxh3_128_digest(text).hex()
+            token = self._token_of(value)
             self._digests[id(value)] = (value, token)
             emit(token)
+
+    def _token_of(self, value: Any) -> str:
+        outer, self._tokens = self._tokens, []
+        try:
+            self._walk_object(value, type(value))
+            return xxh3_128_hexdigest("\0".join(self._tokens).encode(errors="surrogatepass"))
+        finally:
+            self._tokens = outer
 
     def _walk_object(self, value: Any, kind: type) -> None:
         emit, walk = self._tokens.append, self._walk
@@ -169,11 +157,8 @@ class Walker:
             name = getattr(value, "__qualname__", None) or str(value.__doc__)
             self._walk((name, getattr(value, "__module__", None), _extensions_holding(value)))
         elif isinstance(value, ctypes.CDLL) and self._lenient:
-            emit(
-                file_digest(value._name).hex()
-                if os.path.isfile(value._name or "")
-                else str(value._name)
-            )
+            path = value._name or ""
+            emit(file_digest(path).hex() if os.path.isfile(path) else str(value._name))
         elif value is getattr(sys.modules.get("numpy.random.mtrand"), "_rand", self):
             emit("numpy's global generator")  # scipy's distributions hold it, freshly seeded
         elif (is_unseeded_global if self._as_format_1 else library_of_global)(value):
@@ -204,22 +189,22 @@ class Walker:
         if description := description_of(value, kind, self._as_format_1):
             return description
         try:
-            recipe = recipe_of(value, kind, self._as_format_1)
+            reduction = reduction_of(value, kind, self._as_format_1)
         except Exception:
             if not self._lenient:
                 raise
             self._add_options(value)
             return ("opaque", kind)
-        if isinstance(recipe, str):
+        if isinstance(reduction, str):
             self._add_options(value)
-            return ("named", kind, recipe)
+            return ("named", kind, reduction)
         if not self._as_format_1 and is_a(value, "pydantic.main", "BaseModel"):
             fields = " ".join(sorted(getattr(value, "model_fields_set", ())))
             self._add(SET_FIELDS, xxh3_128_digest(fields.encode(errors="surrogatepass")))
-        return lasting_parts(value, recipe, self._as_format_1, _describe_whole)
+        return lasting_parts(value, reduction, self._as_format_1, _describe_whole)
 
     def _add_options(self, value: Any) -> None:
-        """They have a walker of their own, since this one numbers what it meets."""
+        """Options get their own walker, since they would shift the numbering of this one."""
         if not (options := options_of(value)):
             return
         self.mutable = True
@@ -236,7 +221,7 @@ class Walker:
         self.additions = merge_additions(self.additions, {label: KeyAddition(digest, False)})
 
     def _in_order(self, items: Set[Any]) -> Iterable[Any]:
-        """Code, futures and cycles are numbered as they are met, and a set's order varies."""
+        """A set's items in a stable order, since code, futures and cycles are numbered as met."""
         if len(items) < 2 or all(map(_is_flat, items)):
             return items
         if self._as_format_1 and all(map(has_fixed_hash, items)):
@@ -246,9 +231,7 @@ class Walker:
 
 
 class _Sorter(Walker):
-    """Its digests do not depend on what it has met before. It ends cycles by a limit of depth."""
-
-    __slots__ = ("_depth", "_known")
+    """Gives sort keys that do not depend on what it has met before. A depth limit ends cycles."""
 
     def __init__(self) -> None:
         super().__init__(lenient=True)
@@ -262,12 +245,9 @@ class _Sorter(Walker):
         elif self._depth < _SORTING_DEPTH:
             key = id(value), self._depth
             if key not in self._known:
-                outer, self._tokens = self._tokens, []
                 self._depth += 1
-                self._walk_object(value, type(value))
+                self._known[key] = value, self._token_of(value)
                 self._depth -= 1
-                text, self._tokens = "\0".join(self._tokens), outer
-                self._known[key] = value, xxh3_128_hexdigest(text.encode(errors="surrogatepass"))
             self._tokens.append(self._known[key][1])
 
     def _walk_reference(self, value: Any) -> bool:
@@ -277,7 +257,7 @@ class _Sorter(Walker):
             self._walk((qualname_of(value), getattr(value, "__module__", None)))
             if isinstance(value, FunctionType):  # lambdas and closures share their names
                 code = value.__code__
-                cells = tuple(gc.get_referents(*value.__closure__ or ()))  # some may be empty
+                cells = tuple(closure_of(value).values())
                 self._walk((code.co_code, code.co_consts, code.co_names, value.__defaults__, cells))
         else:
             return super()._walk_reference(value)
@@ -298,7 +278,7 @@ def _describe_whole(value: Any) -> object:
 
 
 def qualname_of(code: Any) -> str:
-    """As keys have it."""
+    """The qualified name in keys, which for Ranktide's own things is the stored name."""
     name = stored_name(code)
     return name.qualname if name else str(getattr(code, "__qualname__", code.__name__))
 

@@ -1,1 +1,4 @@
-"""What a call may draw from: the seeds that the workflow gave, and generators that it shares."""
+"""The workflow's side of randomness: finds its seeds, and refuses generators that calls share.
+
+The worker's side, which seeds each call, is `ranktide.workers.calls.randomness`.
+"""

@@ -1,4 +1,4 @@
-"""Lists of generators from which each call takes its own, as by `rngs[member]`."""
+"""Recognises lists of generators from which each call takes its own, as by `rngs[member]`."""
 
 import ast
 import inspect
@@ -11,28 +11,28 @@ from typing import Any, NamedTuple
 
 from ..keys.bytecode import analyse
 from ..keys.fingerprint import Fingerprint
-from .generators import Found, bits_of, is_generator_class
+from .generators import HeldGenerator, bits_of, is_generator_class
 from .random_use import RandomUse
 
 
 class GeneratorList(NamedTuple):
     label: str
     generators: Any  # a list, tuple or dict
-    parameter: str  # the one that chooses among them
+    parameter: str  # the task's parameter that indexes it
 
-    def chosen(self, arguments: Mapping[str, Any]) -> Iterator[Found]:
+    def chosen(self, arguments: Mapping[str, Any]) -> Iterator[HeldGenerator]:
         try:
             generator = self.generators[key := arguments[self.parameter]]
         except (LookupError, TypeError):  # a future may stand for any index
-            yield from (Found(self.label, one, one) for one in _entries(self.generators))
+            yield from (HeldGenerator(self.label, one, one) for one in _entries(self.generators))
         else:
-            yield Found(f"{self.label}[{key!r}]", generator, generator)
+            yield HeldGenerator(f"{self.label}[{key!r}]", generator, generator)
 
 
 def take_generator_lists(
     rng_use: RandomUse, task: Fingerprint, arguments: Mapping[str, Any], indices: set[str]
 ) -> list[GeneratorList]:
-    """Those that the task reads only at one of `indices`. Their generators leave `rng_use`."""
+    """Take out of `rng_use` the lists that the task reads only at one of `indices`."""
     function, rng_lists = task.root, []
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return []

@@ -4,16 +4,11 @@ import gc
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, lru_cache, partial
-from types import (
-    BuiltinFunctionType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from functools import cached_property, lru_cache
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from ranktide.common.introspection import attributes_of
 from ranktide.common.loaded_types import is_a
 
 from .mersenne_twister import comes_from_seed
@@ -33,7 +28,7 @@ def is_generator_class(kind: type) -> bool:
 
 
 def bits_of(generator: Any) -> Any:
-    """What holds its state. Several of numpy's generators may draw from one bit generator."""
+    """The object that holds a generator's state, which several of numpy's generators may share."""
     return getattr(generator, "_bit_generator", generator)
 
 
@@ -44,20 +39,19 @@ class CallArguments(NamedTuple):
 
     def by_name(self) -> Mapping[str, Any]:
         try:
-            return (
-                inspect.signature(self.function).bind_partial(*self.args, **self.kwargs).arguments
-            )
+            signature = inspect.signature(self.function)
+            return signature.bind_partial(*self.args, **self.kwargs).arguments
         except (TypeError, ValueError):  # it has no signature, or the call will fail
             return {str(place): value for place, value in enumerate(self.args, 1)} | {**self.kwargs}
 
 
 class _Location(NamedTuple):
     path: str
-    """From the value that was searched, such as `.noise['rng']`."""
+    """The way from the value that was searched, such as `.noise['rng']`."""
     holder: Any
 
 
-class Found:
+class HeldGenerator:
     """A generator that is not a global one, somewhere in the value that `label` names."""
 
     def __init__(self, label: str, value: Any, generator: Any) -> None:
@@ -73,17 +67,17 @@ class Found:
         kind = type(self._generator)
         return f"a {kind.__module__.partition('.')[0]} {kind.__name__}"
 
-    def under(self, label: str) -> "Found":
-        return Found(label, self._value, self._generator)
+    def under(self, label: str) -> "HeldGenerator":
+        return HeldGenerator(label, self._value, self._generator)
 
     def is_remade_by_holder(self) -> bool:
-        """As a scikit-learn estimator makes its generator from an integer at every `fit`."""
+        """Whether its holder seeds it anew, as a scikit-learn estimator does at every `fit`."""
         holder = self._place.holder
         seed = getattr(holder, "__dict__", {}).get("random_state")
         return isinstance(seed, int) and hasattr(holder, "get_params")
 
     def fresh_seed(self) -> int | None:
-        """Tells apart the seeds of one object that the workflow seeds again for each call."""
+        """The seed that it has just been given, if any. A workflow may seed it for each call."""
         generator = self._generator
         if hasattr(generator, "initial_seed"):
             return int(generator.initial_seed())
@@ -115,18 +109,11 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         return
     if isinstance(value, CallArguments):
         yield from value.by_name().items()
-    elif isinstance(value, partial):
-        yield from ((f".{name}", getattr(value, name)) for name in ("func", "args", "keywords"))
     elif isinstance(value, Mapping):
         yield from ((f"[{key!r}]", part) for key, part in value.items())
     elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", part) for index, part in enumerate(value))
     elif is_a(value, "numpy", "ndarray") and value.dtype == object:
         yield from ((f".flat[{index}]", part) for index, part in enumerate(value.flat))
-    for name, part in getattr(value, "__dict__", {}).items():
-        yield f".{name}", part
-    for base in type(value).__mro__:
-        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-            if isinstance(slot, MemberDescriptorType):
-                yield f".{name}", getattr(value, name, None)
+    yield from ((f".{name}", part) for name, part in attributes_of(value).items())
     yield from (("", part) for part in gc.get_referents(value))  # as in a set or an iterator

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from ..keys.module_settings import variables_in, words_in
+
 _MAKERS = frozenset(
     {"Random", "default_rng", "RandomState", "SeedSequence", "Generator"}
     | {"MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"}
@@ -18,7 +20,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 class MadeAtImport(NamedTuple):
-    """The counterpart of `Found` for a generator that each worker makes for itself."""
+    """Like `HeldGenerator`, for a generator that each worker makes by importing a module."""
 
     name: str
     kind: str = "made from the same seed in every worker"
@@ -35,7 +37,7 @@ class MadeAtImport(NamedTuple):
 
 
 def made_at_import(modules: Mapping[str, str], names: Iterable[str]) -> Iterator[MadeAtImport]:
-    """Those that code which uses `names` can come to. `modules` gives each module's file."""
+    """The generators that code using `names` can get to. `modules` gives each module's file."""
     statements = [
         (module, statement)
         for module, path in modules.items()
@@ -50,7 +52,7 @@ def made_at_import(modules: Mapping[str, str], names: Iterable[str]) -> Iterator
     while pending:
         if (name := pending.pop()) not in used:
             used.add(name)
-            pending += (other for statement in binders[name] for other in _used_by(statement))
+            pending += (other for statement in binders[name] for other in words_in(statement))
     # Calling one of these gives a generator, or an object that holds one.
     holders = {
         statement.name
@@ -83,18 +85,7 @@ def _bound_by(statement: ast.stmt) -> list[str]:
         return [statement.name]
     if isinstance(statement, ast.ImportFrom):
         return [alias.asname for alias in statement.names if alias.asname]
-    names = (node for node in ast.walk(statement) if isinstance(node, ast.Name))
-    return [name.id for name in names if isinstance(name.ctx, ast.Store)]
-
-
-def _used_by(statement: ast.stmt) -> Iterator[str]:
-    for node in ast.walk(statement):
-        if isinstance(node, ast.Name):
-            yield node.id
-        elif isinstance(node, ast.Attribute):
-            yield node.attr
-        elif isinstance(node, ast.alias):
-            yield node.name
+    return variables_in(statement, ast.Store)
 
 
 def _keeps_generator(node: ast.AST) -> bool:
@@ -108,14 +99,14 @@ def _keeps_generator(node: ast.AST) -> bool:
 
 
 def _is_generator(value: ast.expr | None, holders: set[str]) -> bool:
-    """Whether it gives, or holds, a generator with a seed. `default_rng(0).random(9)` does not."""
+    """Whether the value is or holds a seeded generator, unlike `default_rng(0).random()`."""
     if isinstance(value, ast.Dict):
         return any(_is_generator(part, holders) for part in value.values)
     if isinstance(value, ast.List | ast.Tuple):
         return any(_is_generator(part, holders) for part in value.elts)
     if not isinstance(value, ast.Call):
         return False
-    called = _called(value)
+    called = ast.unparse(value.func).rpartition(".")[2]
     arguments = [*value.args, *(keyword.value for keyword in value.keywords)]
     if called == "Generator":  # torch's has a fixed seed, and numpy's wraps a bit generator
         return all(not isinstance(a, ast.Call) or _is_generator(a, holders) for a in arguments)
@@ -124,7 +115,3 @@ def _is_generator(value: ast.expr | None, holders: set[str]) -> bool:
     if called == "manual_seed" and isinstance(value.func, ast.Attribute):
         return _is_generator(value.func.value, holders)
     return called in holders or (called in _MAKERS and bool(arguments))
-
-
-def _called(call: ast.Call) -> str:
-    return ast.unparse(call.func).rpartition(".")[2]

@@ -62,7 +62,7 @@ _STRETCHES = [(before, pow(after, -1, 2**32)) for before, after in pairwise(_FAC
 
 
 def comes_from_seed(block: int) -> bool:
-    """False for a block after draws, and for one that the system's entropy filled."""
+    """Whether a seed gave this block directly, rather than later draws or the system's entropy."""
     words = _head(block)
     if all(words[i] == _followers(words[i - 1], 1812433253) + i & _MASK for i in (2, 3)):
         return True  # numpy's way with an integer
@@ -80,14 +80,14 @@ def _head(block: int) -> tuple[int, ...]:
 
 
 def comes_from_entropy(block: int) -> bool:
-    """Whether `numpy.random.seed(None)` made it, by stretching four words that then repeat."""
+    """Whether `numpy.random.seed(None)` made the block, from four words that repeat."""
     steps = zip(_head(block), _STRETCHES, strict=True)
     pool = [(word ^ word >> 16) * inverse & _MASK ^ before for word, (before, inverse) in steps]
     return pool[1:3] == pool[5:7]
 
 
-class Origin:
-    """Follows one generator, so that each search ends where the last one began."""
+class SeedFinder:
+    """Finds the seed of one generator. Each search ends at the state where the last one began."""
 
     def __init__(self, knows_entropy: bool) -> None:
         """`knows_entropy` says that `comes_from_entropy` finds every state that had no seed."""

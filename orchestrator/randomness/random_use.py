@@ -1,6 +1,6 @@
 """Whether a call can draw random numbers, and the generators that its code and values hold.
 
-In doubt it can: that costs microseconds, and a rerun if the workflow's seed changes.
+In doubt a call may draw. That costs microseconds, and a rerun if the workflow's seed changes.
 """
 
 import dis
@@ -12,11 +12,12 @@ from functools import lru_cache
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from ranktide.common.introspection import names_in, nested
 from ranktide.workers.calls.randomness import library_of_global
 
-from ..keys.bytecode import analyse, nested
+from ..keys.bytecode import analyse
 from ..keys.user_modules import is_users
-from .generators import CallArguments, Found, bits_of, is_generator_class
+from .generators import CallArguments, HeldGenerator, bits_of, is_generator_class
 from .imported import MadeAtImport, made_at_import
 
 _DRAWING_MODULES = {"random", "statistics", "importlib", "pkgutil", "runpy", "pickle", "shelve"}
@@ -48,14 +49,14 @@ _CONTAINERS = frozenset({dict, list, set, frozenset})
 class RandomUse:
     def __init__(self) -> None:
         self.draws = False
-        self.generators: list[Found | MadeAtImport] = []
+        self.generators: list[HeldGenerator | MadeAtImport] = []
         self.reseeded: set[str] = set()
         """Variables and attributes whose generators the code seeds, and `.name` if it replaces."""
         self._names: set[str] = set()
         self._code: list[FunctionType | type] = []
 
     def add(self, label: str, value: Any, objects: Iterable[Any]) -> None:
-        """`objects` are all that a walk over the value came to."""
+        """Add a value under `label`. `objects` are all that a `Walker` visited in it."""
         generators = []
         for one in objects:
             kind: type = type(one)
@@ -72,10 +73,12 @@ class RandomUse:
         label, value = self._describe(label, value)
         inner = {id(bits) for one in generators if (bits := bits_of(one)) is not one}
         inner |= {id(getattr(bits_of(one), "seed_seq", None)) for one in generators}
-        self.generators += (Found(label, value, one) for one in generators if id(one) not in inner)
+        self.generators += (
+            HeldGenerator(label, value, one) for one in generators if id(one) not in inner
+        )
 
     def add_modules(self, files: Mapping[str, str]) -> None:
-        """Modules of the user's that the code may use in any way."""
+        """Add the user's modules, by name and file, that the code may use in any way."""
         if files:
             self.draws = True
             self.generators += made_at_import(files, self._names)
@@ -86,15 +89,15 @@ class RandomUse:
         self.reseeded |= other.reseeded
 
     def merge_value(self, label: str, other: "RandomUse") -> None:
-        """`other` is that of a fingerprint whose root is the value that `label` names."""
+        """Merge the findings of a fingerprint whose root is the value that `label` names."""
         self.draws = self.draws or other.draws
         self.generators += (
-            one.under(label) if isinstance(one, Found) and one.label == _ROOT else one
+            one.under(label) if isinstance(one, HeldGenerator) and one.label == _ROOT else one
             for one in other.generators
         )
 
     def _describe(self, label: str, value: Any) -> tuple[str, Any]:
-        """A fingerprint labels defaults and class attributes only by their function or class."""
+        """A better label for a default argument or class attribute, and the value to search."""
         for code in self._code:
             if isinstance(code, type):
                 for name, attribute in vars(code).items():
@@ -132,37 +135,34 @@ class RandomUse:
         self._code.append(function)
         use = _use_of(function.__code__)
         self.draws = self.draws or use.draws
-        self._names |= use.names
+        self._names |= names_in(function.__code__)
         if "." not in function.__qualname__.rpartition("<locals>.")[2]:
             self.reseeded |= use.reseeded  # a class's methods count even if nothing calls them
 
 
 def _rebuilds_generators(value: Any) -> bool:
-    """A generator's pickle names these, and holding a generator is not drawing from it."""
+    """Whether a generator's pickle names this code. Holding a generator is not drawing from it."""
     if isinstance(value, type):
         return is_generator_class(value)
     name = getattr(value, "__name__", "") if callable(value) else ""
-    return str(name).startswith("__") and str(getattr(value, "__module__", "")).startswith(
-        "numpy.random"
-    )
+    module = str(getattr(value, "__module__", ""))
+    return str(name).startswith("__") and module.startswith("numpy.random")
 
 
 def _is_quiet(module: str) -> bool:
-    """The user's own code is judged function by function."""
+    """Whether a module never draws. The user's pass, and are judged function by function."""
     if module.startswith(_DRAWING_PARTS):
         return False
     return module.partition(".")[0] in _QUIET_PACKAGES or is_users(module)
 
 
-class _Use(NamedTuple):
+class _CodeUse(NamedTuple):
     draws: bool
-    names: frozenset[str]
     reseeded: frozenset[str]
 
 
 @lru_cache(maxsize=4096)
-def _use_of(code: CodeType) -> _Use:
-    names = frozenset(name for part in nested(code) for name in part.co_names)
+def _use_of(code: CodeType) -> _CodeUse:
     attributes, reseeded = set(), set()
     for part in nested(code):
         steps = list(dis.get_instructions(part))
@@ -178,12 +178,12 @@ def _use_of(code: CodeType) -> _Use:
             elif step.opname == "STORE_GLOBAL" and not _reads_global(steps[:place], step.argval):
                 reseeded.add(step.argval.lstrip("_"))
     imports = (module for module, _, _ in analyse(code).imports)
-    draws = bool(attributes & _DRAWING_ATTRIBUTES or names & _DYNAMIC)
-    return _Use(draws or not all(map(_is_quiet, imports)), names, frozenset(reseeded))
+    draws = bool(attributes & _DRAWING_ATTRIBUTES or names_in(code) & _DYNAMIC)
+    return _CodeUse(draws or not all(map(_is_quiet, imports)), frozenset(reseeded))
 
 
 def _reads_global(steps: list[dis.Instruction], name: str) -> bool:
-    """As `if RNG is None` does, after which the old generator may stay."""
+    """Whether the steps read the global, as in `if RNG is None`, so that it may not be replaced."""
     return any(step.opname == "LOAD_GLOBAL" and step.argval == name for step in steps)
 
 

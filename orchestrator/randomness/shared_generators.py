@@ -10,7 +10,7 @@ from ranktide.common.stored import pickles
 
 from ..keys.fingerprint import Fingerprint
 from ..keys.value_digest import Walker
-from .generators import Found
+from .generators import HeldGenerator
 from .imported import MadeAtImport
 from .random_use import RandomUse
 
@@ -28,11 +28,11 @@ class SharedGenerators:
     def register(
         self,
         task: str,
-        generators: Iterable[Found | MadeAtImport],
+        generators: Iterable[HeldGenerator | MadeAtImport],
         reseeded: set[str],
         to_many: bool = False,
     ) -> None:
-        """Note that one more call gets these, or raise if another has one of them."""
+        """Note that one more call gets these generators, or raise if another has one."""
         new = {}
         with self._lock:
             for found in generators:
@@ -47,13 +47,13 @@ class SharedGenerators:
             self._given |= new
 
 
-class _Result(NamedTuple):
+class _ExaminedResult(NamedTuple):
     draws: bool
     generators: list[tuple[str, str]]  # names and kinds
     given: set[str]
 
 
-_results: WeakKeyDictionary[object, _Result] = WeakKeyDictionary()
+_results: WeakKeyDictionary[object, _ExaminedResult] = WeakKeyDictionary()
 
 
 def refusal_of_results(
@@ -74,23 +74,25 @@ def refusal_of_results(
     return None
 
 
-def _examine(producer: str, data: bytes) -> _Result:
+def _examine(producer: str, data: bytes) -> _ExaminedResult:
     rng_use = RandomUse()
     if any(text in data for text in _IN_PICKLES):  # most results need not be loaded
         try:
             walker, value = Walker(lenient=True), pickles.loads(data)
         except Exception:  # only workers may have its classes; if not, the call will say so
-            return _Result(False, [], set())
+            return _ExaminedResult(False, [], set())
         walker.digest(value)
         rng_use.add(f"the result of {producer}", value, walker.objects())
         for code in walker.code if rng_use.generators else ():
             rng_use.merge(Fingerprint(code).rng_use)
     found = (one for one in rng_use.generators if not one.is_remade_by_holder())
-    return _Result(rng_use.draws, list({one.name: one.kind for one in found}.items()), set())
+    return _ExaminedResult(
+        rng_use.draws, list({one.name: one.kind for one in found}.items()), set()
+    )
 
 
 def _is_among(name: str, variables: set[str]) -> bool:
-    """Assigning to `model.rng` does nothing to an argument or a global that is called `rng`."""
+    """Whether the code reseeds the generator `name`. Assigning `model.rng` leaves a plain `rng`."""
     *_, separator, last = re.split(r"([ .])_*", name)
     return last in variables or separator + last in variables
 

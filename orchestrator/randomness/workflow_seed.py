@@ -1,4 +1,4 @@
-"""The seeds that the workflow has given the global generators, whatever it has drawn since."""
+"""Finds the seeds that the workflow gave the global generators, whatever it has drawn since."""
 
 import random
 import sys
@@ -9,13 +9,16 @@ from xxhash import xxh3_64_digest
 from ranktide.workers.calls.randomness import global_generator, library_of_global
 
 from ..keys.additions import KeyAddition, KeyAdditions
-from .mersenne_twister import WORDS, Origin, block_of
+from .mersenne_twister import WORDS, SeedFinder, block_of
 
 UNSEEDED = b"\0"
 _LARGEST_SEED = 2**40
 """Where only a seed's value is known, a larger one is taken to be the system's entropy."""
 
-_origins = {"random": Origin(knows_entropy=False), "numpy.random": Origin(knows_entropy=True)}
+_finders = {
+    "random": SeedFinder(knows_entropy=False),
+    "numpy.random": SeedFinder(knows_entropy=True),
+}
 _first_seen: dict[str, int | None] = {}
 """torch's seed when it was loaded, or None if the workflow had set that already."""
 
@@ -44,7 +47,7 @@ class _SeedListener:
         vars(generator)["gauss_next"] = value
         if value is None and (caller := sys._getframe(1)).f_code is random.Random.seed.__code__:
             if generator is global_generator("random") and (block := twister_block(generator)):
-                _origins["random"].note(block, is_seeded=caller.f_locals["a"] is not None)
+                _finders["random"].note(block, is_seeded=caller.f_locals["a"] is not None)
 
 
 def workflow_seed() -> bytes:
@@ -61,7 +64,7 @@ def seed_additions(seed: bytes) -> KeyAdditions:
 
 
 def is_unseeded_global(value: Any) -> bool:
-    """Keys of format 1 held its state, and so were stable only if the workflow had seeded it."""
+    """Whether it is an unseeded global generator, whose state made format 1's keys vary."""
     library = library_of_global(value)
     return library is not None and not _seed_of(library)
 
@@ -86,7 +89,7 @@ def _seed_of(library: str) -> bytes:
     if library == "numpy.random" and (sequence := generator._bit_generator.seed_seq):
         return _if_given(sequence.entropy)
     block = twister_block(generator)
-    origin = None if block is None else _origins[library].find(block)
+    origin = None if block is None else _finders[library].find(block)
     return b"" if origin is None else origin.to_bytes(4 * WORDS)
 
 

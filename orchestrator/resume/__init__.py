@@ -1,1 +1,1 @@
-"""The journal and the lease: what lets a run start again where it stopped."""
+"""What lets a run go on where it stopped: the journal, the lease, and checks of stored results."""

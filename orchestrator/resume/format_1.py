@@ -17,7 +17,7 @@ _HEAD_BYTES = 1024
 
 
 class Format1Lookup:
-    """An old key serves only the first call that claims it, so a later setting is not ignored."""
+    """Gives each old key to the first call that claims it, so a later setting is never ignored."""
 
     def __init__(
         self, folder: RunFolder, history: JournalReader, journal: Journal, answers: Answers
@@ -67,7 +67,7 @@ class Format1Lookup:
         return {key for ledgers in readers for one in ledgers.values() for key in one.keys}
 
     def _read_failed_members(self, key: bytes) -> bool:
-        """Whether it may have. Only the result of `statistics` shows that they gave nothing."""
+        """Whether the reader may have had failed members' samples. Only `statistics` shows not."""
         ledgers = self._history.ledgers(ledgers_key(key)) or {}
         fates = b"".join(ledger.fates for ledger in ledgers.values())
         if Fate.FAILED not in fates:

@@ -18,7 +18,7 @@ _RESULT = bytes([r.Kind.RESULT])
 
 
 class Journal:
-    """`flush` hands records to the kernel, so they outlive the process; `sync` to the disk."""
+    """`flush` hands records to the kernel, so they outlive the process, and `sync` to the disk."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -47,7 +47,7 @@ class Journal:
         self._append(bytes([kind]) + key + encode(record))
 
     def add_later(self, kind: r.Kind, key: bytes, record: object) -> None:
-        """Any thread may call it. The record goes out with the next `flush`."""
+        """Queue a record for the next `flush`. Unlike `add`, any thread may call this."""
         self._later.append((kind, key, record))
 
     def flush(self) -> None:
@@ -73,7 +73,7 @@ class Journal:
             self._synced = written
 
     def close(self) -> None:
-        if not self._pending:  # or else this start has failed, or has been replaced by another
+        if not self._pending:  # otherwise a write has failed, and the record would be lost too
             self.add(r.Kind.END, r.NO_KEY, time.time_ns())
             with suppress(OSError):
                 self._file.write(self._pending)
@@ -83,7 +83,7 @@ class Journal:
         self._pending += r.RECORD_HEADER.pack(len(record), xxh3_64_intdigest(record)) + record
 
     def _name(self, key: bytes, checksum: int) -> str:
-        """A member that runs again for its stream must not replace a file that is being read."""
+        """A result file's name. The checksum keeps a rerun from replacing a file in use."""
         return f"{self._folder.start}/{key.hex()}-{checksum:016x}.pickle"
 
     def _write_file(self, key: bytes, value: bytes) -> r.ResultFile:

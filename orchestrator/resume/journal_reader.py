@@ -1,4 +1,4 @@
-"""What earlier controllers wrote in a run folder."""
+"""Reads the journal segments that earlier starts wrote in a run folder."""
 
 import mmap
 from collections import Counter
@@ -20,7 +20,7 @@ Body = TypeVar("Body")
 
 
 class JournalReader:
-    """Keeps only positions in memory. For each key, the newest record counts."""
+    """An index of the records, whose bodies stay on disk. A key's newest record counts."""
 
     def __init__(self, root: Path) -> None:
         self.recipes: dict[str, list[r.Recipe]] = {}
@@ -29,7 +29,7 @@ class JournalReader:
         self.damage: list[str] = []
         self.has_format_1 = False
         self.calls: dict[bytes, int] = {}
-        """The keys that have a `call`."""
+        """The position of the `CallRecord` of each key that has one."""
         self.accepted: dict[bytes, set[bytes]] = {}
         self.claims: dict[bytes, bytes] = {}
         self.file_digests: dict[Stamp, bytes] = {}
@@ -62,7 +62,7 @@ class JournalReader:
         return key in self._positions
 
     def take(self, key: bytes) -> tuple[bytes, r.Stored] | r.FailureRecord | None:
-        """A result and where it lies, or a failure. A key is asked for once."""
+        """A result and where it lies, or a failure. The key is then forgotten."""
         position = self._positions.pop(key, None)
         return None if position is None else self._outcome_at(position)
 

@@ -102,7 +102,7 @@ class Start(Struct):
 
 
 class CallRecord(Struct):
-    """It lies under the key that a call's code and arguments give."""
+    """What a call has used. It is stored under the key that the call's code and arguments give."""
 
     key: bytes  # that of the call's outcome and checkpoints
     uses: list[bytes]  # ids of uses and of groups
@@ -130,14 +130,14 @@ class FileDigest(Struct):
 
 
 class InputRecord(Struct):
-    """Two digests each: of an input's own files, and of those behind its linked folders."""
+    """Pairs of digests: of an input's own files, and of those behind its linked folders."""
 
     found: tuple[bytes, bytes]
     in_key: tuple[bytes, bytes]
 
 
 class Stored(NamedTuple):
-    """A result that is left on disk until somebody wants it."""
+    """Where a result lies on disk. It is loaded only when somebody asks for it."""
 
     path: Path
     offset: int

@@ -9,7 +9,9 @@ from typing import Any
 
 import psutil
 
-from ..keys.bytecode import analyse, nested
+from ranktide.common.introspection import nested
+
+from ..keys.bytecode import analyse
 from ..keys.fingerprint import Fingerprint
 from ..keys.user_modules import is_users, module_file
 
@@ -25,7 +27,7 @@ class Sources:
         self._process_start = psutil.Process().create_time()
 
     def pickled(self) -> bytes:
-        """The same object for as long as nothing changes."""
+        """The pickled copies. They are the same object for as long as nothing changes."""
         if self._pickled is None:
             self._pickled = pickle.dumps(self._copies)
         return self._pickled

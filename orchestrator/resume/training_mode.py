@@ -9,18 +9,18 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any
 
+from ranktide.common.introspection import names_in
 from ranktide.common.stored import pickles
 from ranktide.workers.calls.eval_mode import wholly_in_training
 
 from ..keys.additions import KeyAddition, KeyAdditions
-from ..keys.bytecode import nested
 from ..keys.fingerprint import Fingerprint
 
 _SETTERS = frozenset({"eval", "train"})
 
 
 class TrainingMode:
-    """For one `submit` or `map`."""
+    """The check for one `submit` or `map`."""
 
     def __init__(
         self, code: Iterable[Fingerprint], shared: Any, results: Callable[[], list[bytes | None]]
@@ -30,17 +30,17 @@ class TrainingMode:
         `results` gives the pickled results of the futures among the `shared` arguments.
         """
         sets_mode = any(
-            _SETTERS & _names_in(function)
+            _SETTERS & names_in(function.__code__)
             for fingerprint in code
             for function in fingerprint.functions
             if function.__name__ not in _SETTERS
         )
         self._results = list if sets_mode else results
-        self._in_arguments = not sets_mode and _predicts_otherwise(shared)
+        self._in_arguments = not sets_mode and _has_mode_dependent_model(shared)
 
     @cached_property
     def additions(self) -> KeyAdditions:
-        """Ask once the futures among the shared arguments have their results."""
+        """Not empty if the mode matters. Ask once the shared arguments' futures have results."""
         if self._in_arguments or any(map(_holds_such_a_model, self._results())):
             return {"eval mode for its model": KeyAddition(b"eval", alters_results=True)}
         return {}
@@ -49,16 +49,20 @@ class TrainingMode:
 def _holds_such_a_model(result: bytes | None) -> bool:
     try:
         # Loaded anew, since the workflow may have changed the mode of its own copy.
-        return bool(result and b"training" in result and _predicts_otherwise(pickles.loads(result)))
+        return bool(
+            result and b"training" in result and _has_mode_dependent_model(pickles.loads(result))
+        )
     except Exception:  # a model on a GPU, say, which this node lacks
         return True
 
 
-def _predicts_otherwise(value: Any) -> bool:
-    return any(_feels_mode(part) for root in wholly_in_training(value) for part in root.modules())
+def _has_mode_dependent_model(value: Any) -> bool:
+    return any(
+        _depends_on_mode(part) for root in wholly_in_training(value) for part in root.modules()
+    )
 
 
-def _feels_mode(module: Any) -> bool:
+def _depends_on_mode(module: Any) -> bool:
     nn = sys.modules["torch.nn"]
     if isinstance(module, nn.modules.dropout._DropoutNd):
         return bool(module.p)
@@ -71,9 +75,5 @@ def _feels_mode(module: Any) -> bool:
     return (
         isinstance(module, nn.RReLU)
         or type(module).__name__ == "_SpectralNorm"
-        or any(one.__name__ == "train" or "training" in _names_in(one) for one in methods)
+        or any(one.__name__ == "train" or "training" in names_in(one.__code__) for one in methods)
     )
-
-
-def _names_in(function: FunctionType) -> set[str]:
-    return {name for code in nested(function.__code__) for name in code.co_names}

@@ -10,7 +10,7 @@ _MAGNITUDE = r"[+-]?(\d+(\.\d*)?|\.\d+)([edq][+-]?\d+)?"
 _BARE_EXPONENT = re.compile(r"([+-]?\d?\.\d+)([+-]\d{3})")
 _REAL = re.compile(rf"{_MAGNITUDE}|{_BARE_EXPONENT.pattern}|[+-]?(inf|infinity|nan)", re.I)
 _CODE = re.compile(r"0\d+([edq]\d+)?", re.I)
-"""Such as 007, whose zeros would be lost in a number."""
+"""A code such as 007, whose zeros would be lost in a number."""
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _DIGITS_AND_MARKS = re.compile(r"[+-]?\d[\d.,]*")
 _NEARLY_A_NUMBER = re.compile(
@@ -54,7 +54,7 @@ def looks_numeric(cell: str) -> bool:
 def read_columns(
     columns: dict[str, list[tuple[int, str]]], labels: Container[str], spaced: bool
 ) -> dict[str, list[Any]]:
-    """Each cell comes with the number of its line. `labels` are known to be meant as text."""
+    """Convert columns of line numbers and cells. `labels` are known to be meant as text."""
     values = {name: _read_column(name, cells, labels) for name, cells in columns.items()}
     if not spaced:
         _refuse_lone_letters({n: c for n, c in columns.items() if type(values[n][0]) is bool})
@@ -72,7 +72,7 @@ def read_columns(
 
 
 def _refuse_lone_letters(logicals: dict[str, list[tuple[int, str]]]) -> None:
-    """F may be fluorine. As text it would be true, so neither reading is safe."""
+    """A column of F may be fluorine or false. As text it would be true, so neither is safe."""
     if len({cell for cells in logicals.values() for _, cell in cells} & {"T", "F"}) == 1:
         for name, cells in logicals.items():
             line, letter = cells[0]

@@ -11,7 +11,7 @@ SPACES = " "
 _MARKS = ("#", "%")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])(?!\S)")
 _WORD = re.compile(r"""(?:"([^"]*)"|'([^']*)')(?!\S)|(\#(?!\S).*)|(\S+)""")
-"""In either kind of quotes, or a comment to the end of the line, or bare."""
+"""A cell in either kind of quotes, a comment to the end of the line, or a bare cell."""
 
 Row = tuple[int, list[str]]
 """The number of a line, and its cells."""
@@ -20,11 +20,11 @@ Row = tuple[int, list[str]]
 class Table(NamedTuple):
     separator: str
     comments: list[tuple[int, str]]
-    """Those above the first row, each with its mark."""
+    """The comments above the first row, each with its # or %."""
     rows: list[Row]
-    """With the header, unless that is among the comments."""
+    """The rows, which include the header unless that is among the comments."""
     labels: set[str]
-    """What it has in double quotes, unless it quotes numbers too."""
+    """The cells in double quotes, unless the table quotes numbers too."""
 
 
 def split_table(text: str, named_csv: bool) -> Table:
@@ -54,7 +54,7 @@ def split_line(line: str, separator: str) -> list[str]:
 
 
 def _is_filler(start: str) -> bool:
-    """Not every #: a row may start with #1, or with a spreadsheet's #N/A."""
+    """Whether a line is blank or a comment. A row may start with #1, or a spreadsheet's #N/A."""
     return start in ("", "#", "%", "sep=") or start.startswith(("# ", "##", "% ", "%%"))
 
 
@@ -63,7 +63,7 @@ def _is_comment(line: str) -> bool:
 
 
 def _first_row(lines: list[str], separators: str) -> int:
-    """Between those separators a mark is part of its cell, as in #id or %RH."""
+    """The index of the first row. With `separators`, a # or % is part of its cell, as in %RH."""
     filled = [n for n, line in enumerate(lines) if not _is_filler(line.strip(" \t,;"))]
     unmarked = next((n for n in filled if not _is_comment(lines[n])), None)
     for n in filled:

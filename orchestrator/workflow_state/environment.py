@@ -18,7 +18,7 @@ class EnvironmentChanges:
         """A variable stays here once it has changed, since later workers may start with that."""
 
     def update(self) -> None:
-        """`variables` and `changes` are replaced if there is news, and never changed."""
+        """Look for changes. `variables` and `changes` are replaced, never changed in place."""
         if self._live == self._seen:
             return
         earlier, self._seen = self._seen, dict(self._live)

@@ -10,7 +10,7 @@ from ranktide.workers.workflow_state.numeric import TABLES
 from ..keys.user_modules import is_users
 from ..randomness.workflow_seed import note_torchs_own_seed, watch_random_seed
 from .library_settings import assigned_modules, note_defaults
-from .modules.baselines import note_import, watch_modules
+from .modules.snapshots import note_import, watch_modules
 from .script import script
 
 

@@ -1,4 +1,4 @@
-"""What the workflow has set in libraries: numeric settings, and attributes that it assigns."""
+"""Finds what the workflow has set in libraries: numeric settings, and assigned attributes."""
 
 import os
 import sys
@@ -8,23 +8,29 @@ from typing import Any, NamedTuple
 
 from ranktide.workers.pickling.values import dump_for_workers
 from ranktide.workers.workflow_state.import_hook import is_being_imported
-from ranktide.workers.workflow_state.numeric import DEFAULT_DTYPE, TABLES, Effect, Setting, Settings
-from ranktide.workers.workflow_state.overrides import Values
+from ranktide.workers.workflow_state.numeric import (
+    DEFAULT_DTYPE,
+    TABLES,
+    Effect,
+    NumericSettings,
+    Setting,
+)
+from ranktide.workers.workflow_state.overrides import PackedValues
 from ranktide.workers.workflow_state.variable_paths import VariablePath
 
 from ..keys.additions import KeyAddition, KeyAdditions, merge_additions
 from ..keys.fingerprint import Fingerprint
-from ..keys.libraries import is_library
+from ..keys.user_modules import is_library
 from ..keys.value_digest import digest_of
 from .modules.digests import digest_contents
 from .modules.module_globals import pack_values
 from .script import Mention, script
 
 _defaults: dict[VariablePath, bytes | None] = {}
-"""Of the attributes that the script assigns, where they were seen before that."""
+"""Digests of the attributes that the script assigns, from before it did. None if too late."""
 
 
-class Use(NamedTuple):
+class LibraryUse(NamedTuple):
     """What a task does with libraries."""
 
     task: str
@@ -35,9 +41,9 @@ class Use(NamedTuple):
 
 
 @cache
-def _settings_of(library: str) -> tuple[Settings, list[Any]]:
-    """With their values when first seen."""
-    settings = Settings(library)
+def _settings_of(library: str) -> tuple[NumericSettings, list[Any]]:
+    """A library's settings, and their values when they were first seen."""
+    settings = NumericSettings(library)
     return settings, settings.read()
 
 
@@ -76,12 +82,12 @@ class LibrarySettings:
         self._fingerprint = fingerprint
         self._script = script()
         self._seen = (0, 0)  # how many cells and modules
-        self._settings: dict[str, Settings] = {}
+        self._settings: dict[str, NumericSettings] = {}
         self._places: list[VariablePath] = []
         self._latest = NO_SETTINGS
 
-    def current(self) -> "Snapshot":
-        """The same object for as long as nothing changes."""
+    def current(self) -> "SettingsSnapshot":
+        """The settings now. They are the same object for as long as nothing changes."""
         if (seen := (self._script.read_new_cells(), len(sys.modules))) != self._seen:
             self._seen = seen
             self._settings = {name: _settings_of(name)[0] for name in TABLES if _is_loaded(name)}
@@ -94,7 +100,7 @@ class LibrarySettings:
             assigned[place] = self._fingerprint(place.value())
         digests = {place: one.digest for place, one in assigned.items()} if assigned else {}
         if values != latest.values or digests != latest.digests:
-            self._latest = Snapshot(values, assigned, digests)
+            self._latest = SettingsSnapshot(values, assigned, digests)
         return self._latest
 
     def _assigned_places(self) -> Iterator[VariablePath]:
@@ -109,7 +115,7 @@ class LibrarySettings:
                 yield place
 
 
-class Snapshot:
+class SettingsSnapshot:
     def __init__(
         self,
         values: dict[str, list[Any]],
@@ -130,7 +136,7 @@ class Snapshot:
                 chosen.setdefault(library, {})[setting.name] = value
         return {library: dump_for_workers(values) for library, values in chosen.items()}
 
-    def assignments(self, use: Use) -> dict[str, Values]:
+    def assignments(self, use: LibraryUse) -> dict[str, PackedValues]:
         by_package: dict[str, dict[VariablePath, Any]] = {}
         for place, one in self.assigned.items():
             by_package.setdefault(place.module.partition(".")[0], {})[place] = one.root
@@ -142,7 +148,7 @@ class Snapshot:
                     raise TypeError(refusal)
         return packed
 
-    def additions(self, use: Use) -> KeyAdditions:
+    def additions(self, use: LibraryUse) -> KeyAdditions:
         additions = {}
         for library, setting, value, differs in self._rows():
             if differs and setting.name != DEFAULT_DTYPE:  # format 1 has that in its own digest
@@ -159,7 +165,7 @@ class Snapshot:
         return additions
 
     def _rows(self) -> Iterator[tuple[str, Setting, Any, bool]]:
-        """The last says whether the value differs from the default."""
+        """Each library, setting and value, and whether the value differs from the default."""
         for library, values in self.values.items():
             settings, first = _settings_of(library)
             for setting, value, earlier in zip(settings.table, values, first, strict=True):
@@ -174,7 +180,7 @@ def _comparable(value: Any) -> Any:
     return sorted(value.items(), key=repr) if isinstance(value, dict) else value
 
 
-def _alters(library: str, setting: Setting, use: Use) -> bool:
+def _alters(library: str, setting: Setting, use: LibraryUse) -> bool:
     """Whether a worker of format 1, which was not told of the setting, gave another result."""
     if setting.effect is Effect.SLIGHT or (setting.effect is Effect.ON_GPUS and not use.has_gpus):
         return False
@@ -186,4 +192,4 @@ def _alters(library: str, setting: Setting, use: Use) -> bool:
     return library in use.packages or built_on_it
 
 
-NO_SETTINGS = Snapshot({}, {}, {})
+NO_SETTINGS = SettingsSnapshot({}, {}, {})

@@ -11,13 +11,12 @@ from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
+from ranktide.common.introspection import nested
 from ranktide.workers.workflow_state.variable_paths import Step, VariablePath
-
-from ..keys.bytecode import nested
 
 _SETTERS = ("set", "use_", "enable_", "localcontext", "autocast")
 Chain = tuple[Step, ...]
-"""From the name of a top-level module, through attributes and items."""
+"""The name of a top-level module, and then the attributes and items taken from it."""
 
 
 class Mention(NamedTuple):
@@ -34,7 +33,7 @@ class Mention(NamedTuple):
 
 
 def place_of(chain: Chain) -> VariablePath | None:
-    """None until its package has been imported."""
+    """The variable that a chain leads to. None until its package has been imported."""
     module, *steps = chain
     if module not in sys.modules:
         return None
@@ -56,7 +55,7 @@ class Script:
         self.read_new_cells()
 
     def read_new_cells(self) -> int:
-        """Gives the number of cells so far."""
+        """Read a notebook's new cells, and give the number of cells so far."""
         for cell in self._main.get("_ih", ())[self._cells_read :]:  # IPython's history
             self._read(cell)
             self._cells_read += 1
@@ -79,7 +78,7 @@ class Script:
 
 @cache
 def script() -> Script:
-    """Read once, since the file may be edited while the workflow runs."""
+    """The workflow's script. It is read once, since the file may be edited during the run."""
     return Script()
 
 
@@ -106,14 +105,14 @@ def compiled(tree: ast.Module) -> CodeType:
 
 
 def setting_words(code: CodeType) -> Iterator[str]:
-    """The attributes that it assigns, the setters that it names, and its strings."""
+    """Words by which code may set a library's option: assigned attributes, setters, and strings."""
     yield from (step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
     yield from (name for name in code.co_names if name.startswith(_SETTERS))
     yield from (constant for constant in code.co_consts if isinstance(constant, str))
 
 
 def mentions_in(tree: ast.AST, aliases: dict[str, Chain], package: str = "") -> Iterator[Mention]:
-    """`aliases` holds what names stand for, and learns from the imports on the way."""
+    """The mentions of modules' variables in `tree`. Its imports are added to `aliases`."""
     pending = [(tree, False)]  # generated formulas nest too deeply for recursion
     while pending:
         node, in_function = pending.pop()

@@ -115,7 +115,7 @@ def test_a_new_attribute_is_stored_only_where_it_is_not_the_default():
     entry = names.Entry(Row("old:Name", attributes="capacity=size"))
     entry.current = names.Name(__name__, "Grown")
     states = [
-        names.stored_recipe(Grown, entry, value.__reduce_ex__(4))[2]
+        names.stored_reduction(Grown, entry, value.__reduce_ex__(4))[2]
         for value in (Grown(), Grown("m"))
     ]
     assert states == [{"capacity": 0}, {"units": "m", "capacity": 0}]

@@ -15,9 +15,9 @@ import msgspec
 
 from ..pickling.classes import ClassStates
 from ..protocol.messages import CallRequest
-from ..workflow_state.environment import EnvironmentOverrides
-from ..workflow_state.libraries import Libraries, LibraryState
+from ..workflow_state.libraries import LibraryOverrides, LibraryState
 from ..workflow_state.module_globals import ModuleGlobals
+from ..workflow_state.overrides import EnvironmentOverrides
 from ..workflow_state.script_variables import ScriptVariables
 from .definition import TaskCode
 
@@ -81,7 +81,7 @@ class CodeCache:
         sys.meta_path.insert(0, self._finder)
         self._environment = EnvironmentOverrides()
         self._globals = ModuleGlobals(notify)
-        self._libraries = Libraries(self._finder.sources.__contains__)
+        self._libraries = LibraryOverrides(self._finder.sources.__contains__)
         self._libraries.hook.install()
 
     def forget(self, blobs: list[int]) -> None:

@@ -4,9 +4,11 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from contextlib import contextmanager
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+from ranktide.common.introspection import attributes_of, closure_of
 
 _LEAVES = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -38,23 +40,14 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from value.values()
     elif isinstance(value, list | tuple | set | frozenset | deque):
         yield from value
-    elif isinstance(value, functools.partial):
-        yield from (value.func, value.args, value.keywords)
     elif isinstance(value, MethodType):
         yield value.__self__
         return
     elif isinstance(value, FunctionType):
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # it is not yet assigned
-                yield cell.cell_contents
-    home = str(type(value).__module__)
-    if isinstance(value, type | ModuleType | FunctionType) or home.startswith("ranktide."):
-        return
-    yield from getattr(value, "__dict__", {}).values()
-    for kind in type(value).__mro__:
-        for name in vars(kind) if "__slots__" in vars(kind) else ():
-            if type(vars(kind)[name]) is MemberDescriptorType:
-                yield getattr(value, name, None)
+        yield from closure_of(value).values()
+    is_ours = str(type(value).__module__).startswith("ranktide.")
+    if not (is_ours or isinstance(value, type | ModuleType | FunctionType)):
+        yield from attributes_of(value).values()
 
 
 class EvalMode:

@@ -18,26 +18,27 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..calls.code_cache import CodeCache
 from ..pickling import tensors
+from ..pickling.special_cases import PickledCall
 from ..pickling.values import dump_for_workers
 from ..protocol.messages import CallRequest
 from ..uses import hooks, recorder
 from .tokens import by_token, is_of_script, token_of
 
 
-class Code(NamedTuple):
+class ChildCode(NamedTuple):
     """What a spawned child loads before anything else."""
 
     definition: int
-    blobs: dict[int, bytes]  # that one, and the user's modules
+    blobs: dict[int, bytes]  # the definition, and the user's modules
     arguments: bytes  # the script's functions and classes among the call's arguments, by token
-    tokens: frozenset[bytes]  # of all that it then has
+    tokens: frozenset[bytes]  # of all the code that the child then has
 
 
-def code_of(call: CallRequest | None, library: CodeCache) -> Code | None:
+def code_of(call: CallRequest | None, cache: CodeCache) -> ChildCode | None:
     if call is None:
         return None
-    blobs: Mapping[int, bytes] = library.blobs
-    sources = library.look_up(call.definition).definition.sources
+    blobs: Mapping[int, bytes] = cache.blobs
+    sources = cache.look_up(call.definition).definition.sources
     results = call.bindings.results.values() if call.bindings else ()
     pickles = [call.payload, *(blobs[blob] for blob in (call.shared, *results) if blob)]
     loaded = dict(by_token)
@@ -52,15 +53,17 @@ def code_of(call: CallRequest | None, library: CodeCache) -> Code | None:
     except Exception:  # the task has put something like a lock among their globals
         arguments = dump_for_workers(passed := {})
     needed = {blob: blobs[blob] for blob in (call.definition, sources)}
-    return Code(call.definition, needed, arguments, frozenset({*defined, *passed}))
+    return ChildCode(call.definition, needed, arguments, frozenset({*defined, *passed}))
 
 
 class ChildSupport:
-    """A task's process, with its parent and its children. Make only one in a process."""
+    """Hooks `multiprocessing` in a task's process or in its child. Make only one in a process."""
 
-    def __init__(self, code: Callable[[], Code | None], common: frozenset[bytes] = frozenset()):
+    def __init__(
+        self, code: Callable[[], ChildCode | None], common: frozenset[bytes] = frozenset()
+    ):
         self._code = code
-        self._common = common  # the tokens that all of them know
+        self._common = common  # the tokens that this process and all its relatives know
         self._preparation_data = spawn.get_preparation_data
         spawn.get_preparation_data = self._prepare_spawn
         reduction.ForkingPickler.reducer_override = self._reduce  # type: ignore[assignment]
@@ -76,9 +79,8 @@ class ChildSupport:
         if code := self._code():
             self._add_child(code.tokens)
             uses = recorder.current.for_spawned_child() if recorder.current else None
-            data["ranktide"] = _Start(
-                code, self._common, dict(os.environb), uses, tensors.rank_device
-            )
+            settings = dict(os.environb), uses, tensors.rank_device
+            data["ranktide"] = PickledCall(_start, code, self._common, *settings)
         return data
 
     def _reduce(self, value: Any) -> Any:
@@ -94,39 +96,29 @@ class ChildSupport:
         return _find, (token, value.__qualname__, copy)
 
 
-class _Start:
-    """Unpickling it sets a spawned child up."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _start, self._arguments
-
-
 _kept: list[object] = []  # tokens keep nothing alive
 
 
 def _start(
-    code: Code,
+    code: ChildCode,
     common: frozenset[bytes],
     environment: dict[bytes, bytes],
-    uses: recorder.Inheritance | None,
+    uses: recorder.ChildRecording | None,
     device: str | None,
 ) -> None:
     tensors.rank_device = device
     ChildSupport(lambda: code, common)
-    library = CodeCache(print)
-    library.blobs.update(code.blobs)
+    cache = CodeCache(print)
+    cache.blobs.update(code.blobs)
     try:
-        library.function(library.look_up(code.definition))
+        cache.function(cache.look_up(code.definition))
         passed = pickle.loads(code.arguments)
     except Exception:  # a pool would replace a child that died here, for ever
         traceback.print_exc()
         passed = {}
     for token, value in passed.items():
         by_token[token], token_of[value] = value, token
-    _kept.extend((library, passed))
+    _kept.extend((cache, passed))
     # A fork server has the environment of the call that first needed it.
     os.environb.clear()
     os.environb.update(environment)

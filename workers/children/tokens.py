@@ -26,7 +26,7 @@ def is_of_script(value: Any) -> bool:
 
 
 def reduce_cached(value: Any) -> Any:
-    """A recipe for a script's function under `functools.cache`, whose own recipe is its name."""
+    """Reduces a script's function under `functools.cache`, which pickle would only name."""
     if type(value) is not _Cached or value.__module__ != "__main__":
         return None
     return _cache, (value.__wrapped__, value.cache_parameters())
@@ -38,14 +38,14 @@ def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return cached
 
 
-def with_token(value: Any, recipe: Any) -> Any:
-    """Make a recipe for pickle also enter what it loads here."""
-    if type(recipe) is not tuple or not is_of_script(value):
-        return recipe
+def with_token(value: Any, reduction: Any) -> Any:
+    """Extend a reduction, so that loading the script's code also registers it under a token."""
+    if type(reduction) is not tuple or not is_of_script(value):
+        return reduction
     token = _prefix + os.getpid().to_bytes(4) + next(_numbers).to_bytes(6)
     if isinstance(value, type):  # all copies of a class load as one
         token = token_of.setdefault(value, token)
-    return load_with_token, (token, *recipe[:2]), *recipe[2:]
+    return load_with_token, (token, *reduction[:2]), *reduction[2:]
 
 
 def load_with_token(token: bytes, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -10,12 +10,12 @@ from typing import Any
 from weakref import WeakSet
 
 own: WeakSet[type] = WeakSet()
-"""Made in this process, and sent out."""
+"""The classes that this process has made and sent out."""
 received: WeakSet[type] = WeakSet()
 
 
 class ClassStates:
-    """Those that came with one definition."""
+    """The attributes of the classes that came with one task's definition."""
 
     def __init__(self) -> None:
         self.recording = False
@@ -32,7 +32,7 @@ _active = ClassStates()
 
 
 def guard(kind: type, reduced: Any) -> Any:
-    """Route the state in cloudpickle's recipe for `kind` through `set_state`."""
+    """Route the state in cloudpickle's reduction for `kind` through `set_state`."""
     if not isinstance(reduced, tuple) or len(reduced) != 6:
         return reduced  # it goes by name
     if kind not in received:
@@ -40,10 +40,10 @@ def guard(kind: type, reduced: Any) -> Any:
     return (*reduced[:2], (reduced[5], reduced[2]), None, None, set_state)
 
 
-def set_state(kind: type, parcel: tuple[Callable[[type, Any], object], Any]) -> None:
+def set_state(kind: type, packed: tuple[Callable[[type, Any], object], Any]) -> None:
     if kind in own or (kind in _active.setters and not _active.recording):
         return
-    setter = partial(parcel[0], kind, parcel[1])
+    setter = partial(packed[0], kind, packed[1])
     received.add(kind)
     setter()
     if _active.recording:

@@ -13,13 +13,14 @@ from ranktide.common.stored.pickles import reduce_ours
 from ..errors import Permanent
 from ..protocol.messages import Failure
 from . import classes
+from .special_cases import PickledCall
 from .tensors import reduce_result
 from .values import Pickler, check_size, dump_for_workers, rebuild_exception, workflow_attribute
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes})
 
 
-class _HomewardPickler(Pickler):
+class _ResultPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         # A copy of the script's class would be another class there, or on resume an outdated one.
         if (
@@ -29,8 +30,8 @@ class _HomewardPickler(Pickler):
         ):
             return workflow_attribute, (value.__qualname__,)
         for reduce in (reduce_result, reduce_ours):
-            if (recipe := reduce(value)) is not NotImplemented:
-                return recipe
+            if (reduction := reduce(value)) is not NotImplemented:
+                return reduction
         return super().reducer_override(value)
 
 
@@ -39,23 +40,13 @@ def dump_result(value: Any) -> bytes:
         return check_size(pickle.dumps(value, 5), "The task's result")
     file = io.BytesIO()
     try:
-        _HomewardPickler(file, 5).dump(value)
+        _ResultPickler(file, 5).dump(value)
     except Exception as error:
         raise TypeError(
             f"The task's result cannot be pickled: {error}. Return plain data, or save it under "
             "context().directory and return the path."
         ) from error
     return check_size(file.getvalue(), "The task's result")
-
-
-class _WithoutInit:
-    """Pickles an exception whose `__init__` does not take what it passes on to its base."""
-
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_exception, (type(self._error), self._error.args, vars(self._error))
 
 
 def describe_failure(error: BaseException, rank: int) -> Failure:
@@ -82,7 +73,9 @@ def _dump_exception(error: BaseException) -> bytes:
             faithful = str(pickle.loads(dump_for_workers(error))) == str(error)
         except Exception:
             faithful = False
-        return dump_result(error if faithful else _WithoutInit(error))
+        # Its `__init__` may not take what it passes on to its base.
+        without_init = PickledCall(rebuild_exception, type(error), error.args, vars(error))
+        return dump_result(error if faithful else without_init)
     except Exception:
         return b""
 

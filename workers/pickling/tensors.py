@@ -1,4 +1,4 @@
-"""Pickles the tensors in a result so that they load on the CPU, and hold only their own data."""
+"""Pickles tensors so that results load on the CPU, and arguments on the rank's own device."""
 
 import io
 import sys
@@ -12,7 +12,7 @@ rank_device: str | None = None
 
 
 def reduce_argument(value: Any) -> Any:
-    """A recipe that keeps a tensor's gradient and drops its GPU's number, or else None."""
+    """A reduction that keeps a tensor's gradient and drops its GPU's number, or else None."""
     if is_tensor(value) and value.is_leaf and value.grad is not None:
         return _with_gradient, (*value.__reduce_ex__(5), value.grad)
     if is_a(value, "torch", "TypedStorage") or is_a(value, "torch", "UntypedStorage"):
@@ -35,7 +35,7 @@ def _load_on_own_device(saved: bytes) -> Any:
 
 
 def reduce_result(value: Any) -> Any:
-    """A recipe for pickle, or NotImplemented for a value whose own recipe will do."""
+    """A reduction to a tensor's own elements on the CPU, or NotImplemented if its own will do."""
     if is_tensor(value):
         return _reduce_torch(value)
     if type(value).__name__ == "ArrayImpl" and type(value).__module__.startswith("jaxlib"):
@@ -51,7 +51,7 @@ def _reduce_torch(tensor: Any) -> Any:
         or isinstance(tensor, torch.nn.Parameter)
         or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     ):
-        return NotImplemented  # its recipe holds plain tensors, which come here in their turn
+        return NotImplemented  # its reduction holds plain tensors, which come here in their turn
     if tensor.is_meta or (tensor.is_cpu and tensor.is_leaf and not _has_spare_data(tensor)):
         return NotImplemented
     with torch.inference_mode(tensor.is_inference()):

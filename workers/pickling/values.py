@@ -12,9 +12,8 @@ import cloudpickle
 
 from ..calls.randomness import reduce_global
 from ..children.tokens import reduce_cached, with_token
-from ..workflow_state.references import reduce_by_name
 from . import classes
-from .by_value import reduce_part, with_own_globals
+from .special_cases import reduce_by_name, reduce_part, with_own_globals
 from .tensors import reduce_argument
 
 LARGEST_VALUE = 2**31 - 2**20
@@ -46,18 +45,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return classes.guard(value, reduced) if isinstance(value, type) else reduced
 
 
-class OutwardPickler(Pickler):
+class WorkerPickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is threading.local:  # the task's thread takes the place of the workflow's
             return threading.local, (), vars(value)
-        recipe = reduce_argument(value) or reduce_cached(value) or super().reducer_override(value)
-        return with_token(value, recipe)
+        reduction = (
+            reduce_argument(value) or reduce_cached(value) or super().reducer_override(value)
+        )
+        return with_token(value, reduction)
 
 
 def dump_for_workers(value: Any) -> bytes:
-    """Functions and classes of the workflow's script go by value."""
+    """Pickle a value. Functions and classes of the workflow's script go by value."""
     file = io.BytesIO()
-    OutwardPickler(file, 5).dump(value)
+    WorkerPickler(file, 5).dump(value)
     return file.getvalue()
 
 

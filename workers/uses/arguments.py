@@ -2,12 +2,15 @@
 
 import gc
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
+from ranktide.common.introspection import globals_named, nested
 from ranktide.common.loaded_types import is_a
+
+from .callers import Author, author_of
 
 NUMBERS = frozenset({int, float, bool, complex, bytes, type(None)})
 LONGEST_PATH = 4096
@@ -20,7 +23,7 @@ _READ_BY_COMPILED_CODE = (
 
 
 def texts_in(value: Any) -> set[str]:
-    """Strings and paths at any depth. A dict's keys count only if they look like paths."""
+    """The strings and paths at any depth. A dict's keys count only if they look like paths."""
     texts: set[str] = set()
     visited: dict[int, Any] = {}
     pending: list[Iterable[Any]] = [(value,)]
@@ -63,7 +66,7 @@ def _parts(value: Any) -> list[Any] | tuple[Any, ...]:
 
 
 def existing(texts: set[str], folder: str) -> list[str]:
-    """Those that name something, as seen from `folder`."""
+    """The texts that name an existing file or folder, as seen from `folder`."""
     names = [text for text in texts if 0 < len(text) < LONGEST_PATH and "\0" not in text]
     # A parallel file system is asked once, and not for each word.
     if len(names) > MANY and os.access(folder, os.R_OK):
@@ -80,8 +83,8 @@ def _exists(path: str) -> bool:
         return False
 
 
-def data_files_named_by(function: Any, is_users: Callable[[CodeType], bool]) -> set[str]:
-    """Names, in its code and globals, of files in formats that libraries open unobserved."""
+def data_files_named_by(function: Any) -> set[str]:
+    """The files that the code or its globals name, in formats that libraries open unseen."""
     texts: set[str] = set()
     functions, visited = [function], set()
     for current in functions:  # it grows as we go
@@ -89,12 +92,9 @@ def data_files_named_by(function: Any, is_users: Callable[[CodeType], bool]) -> 
         if not isinstance(current, FunctionType) or current in visited:
             continue
         visited.add(current)
-        codes = [current.__code__] if is_users(current.__code__) else []
-        for code in codes:
-            codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-            values = [*code.co_consts, *map(current.__globals__.get, code.co_names)]
-            modules = [vars(value) for value in values if isinstance(value, ModuleType)]
-            values += [module.get(name) for module in modules for name in code.co_names]
+        is_users = author_of(current.__code__.co_filename) is Author.USER
+        for code in nested(current.__code__) if is_users else ():
+            values = [*code.co_consts, *globals_named(code, current.__globals__)]
             functions += [value for value in values if isinstance(value, FunctionType)]
             texts.update(os.fsdecode(v) for v in values if isinstance(v, str | os.PathLike))
     return {text for text in texts if text.lower().endswith(_READ_BY_COMPILED_CODE)}

@@ -1,4 +1,4 @@
-"""Notices that a call may have kept what it read.
+"""Notices that a call may have cached what it read.
 
 A worker opens a cached file for its first call only, though all its calls depend on that file.
 """
@@ -12,6 +12,8 @@ from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from ranktide.common.introspection import globals_named
+
 from ..protocol.use_messages import SHARED, scope_of
 from .exclusions import is_installed
 
@@ -21,7 +23,7 @@ _MEMOISED: Any = type(lru_cache(len))
 _CONTAINERS = (dict, list, set, deque)
 
 
-class _Watch(NamedTuple):
+class _CacheWatch(NamedTuple):
     """If `roots` change, `scope` may hold whatever was read with `reader` on the stack."""
 
     reader: CodeType
@@ -37,11 +39,11 @@ class _Globals(NamedTuple):
     names: tuple[str, ...]
 
 
-class Caches:
+class CacheDetector:
     def __init__(self) -> None:
         self.kept_arguments: Sequence[Any] = ()
-        """Those of the running call that later ones get too."""
-        self._watches: dict[CodeType, list[_Watch]] = {}
+        """The arguments of the running call that later calls get too."""
+        self._watches: dict[CodeType, list[_CacheWatch]] = {}
 
     def watch(self, frames: Sequence[FrameType]) -> None:
         """Note the lasting state that the user's code in `frames` can reach."""
@@ -60,40 +62,35 @@ class Caches:
                 scopes.setdefault(watch.reader, set()).add(watch.scope)
         return scopes
 
-    def _watches_of(self, frame: FrameType, names: frozenset[str]) -> Iterator[_Watch]:
+    def _watches_of(self, frame: FrameType, names: frozenset[str]) -> Iterator[_CacheWatch]:
         code, namespace = frame.f_code, frame.f_globals
         scope, roots = scope_of(code, namespace), _lasting_values(frame)
-        for value in _named_by(code, namespace):
+        for value in globals_named(code, namespace):
             if type(value) is _MEMOISED:
                 roots += _memoised_objects(value)
                 if type(wrapped := value.__wrapped__) is FunctionType:
-                    yield _Watch(wrapped.__code__, scope)
-                    yield _Watch(wrapped.__code__, scope_of(wrapped.__code__, wrapped.__globals__))
+                    yield _CacheWatch(wrapped.__code__, scope)
+                    yield _CacheWatch(
+                        wrapped.__code__, scope_of(wrapped.__code__, wrapped.__globals__)
+                    )
             elif value is linecache.getline:
-                yield _Watch(value.__code__, scope)
+                yield _CacheWatch(value.__code__, scope)
             elif type(value) is FunctionType and _may_be_given_data(helper := value.__code__):
                 its = [_Globals(value.__globals__, helper.co_names)]
                 its_scope = scope_of(helper, value.__globals__)
-                yield _Watch(code, its_scope, its, names, _state(its, names), helper)
+                yield _CacheWatch(code, its_scope, its, names, _state(its, names), helper)
         if kept := self.kept_arguments:
-            yield _Watch(code, SHARED, kept, names, _state(kept, names))
+            yield _CacheWatch(code, SHARED, kept, names, _state(kept, names))
         before = None if _is_memoised(code, namespace) else _state(roots, names)
-        yield _Watch(code, scope, roots, names, before)
+        yield _CacheWatch(code, scope, roots, names, before)
 
 
 def _may_be_given_data(code: CodeType) -> bool:
     return code.co_argcount > 0 and not is_installed(code.co_filename)
 
 
-def _named_by(code: CodeType, namespace: dict[str, Any]) -> list[Any]:
-    """Its globals, and what it may take from those that are modules."""
-    values = [namespace[name] for name in code.co_names if name in namespace]
-    modules = [vars(value) for value in values if type(value) is ModuleType]
-    return values + [module[name] for module in modules for name in code.co_names if name in module]
-
-
 def _lasting_values(frame: FrameType) -> list[Any]:
-    """Its globals, closure and defaults."""
+    """What outlasts the frame: its globals, its closure and its default arguments."""
     code = frame.f_code
     function = frame.f_globals.get(code.co_name)
     defaults = function.__defaults__ or () if type(function) is FunctionType else ()
@@ -103,7 +100,7 @@ def _lasting_values(frame: FrameType) -> list[Any]:
 
 
 def _memoised_objects(function: Any) -> list[Any]:
-    """Those that it has returned so far, which may go on to load more."""
+    """The objects that a memoised function has returned so far, which may go on to load more."""
     if function.cache_info().currsize > _MOST_COMPARED:
         return []
     parts = gc.get_referents(function)
@@ -123,11 +120,11 @@ def _is_memoised(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 def _state(roots: Sequence[Any], names: frozenset[str]) -> list[Any]:
     values = (map(r.namespace.get, r.names) if type(r) is _Globals else [r] for r in roots)
-    return [_outline(value, names, _DEPTH) for some in values for value in some]
+    return [_shallow_state(value, names, _DEPTH) for some in values for value in some]
 
 
-def _outline(value: Any, names: frozenset[str], depth: int) -> Any:
-    """Enough of it to tell that something has been put in."""
+def _shallow_state(value: Any, names: frozenset[str], depth: int) -> Any:
+    """Enough of a value to tell later that something has been put into it."""
     kind = type(value)
     if not depth or kind in (int, float, str):
         return id(value)
@@ -135,7 +132,9 @@ def _outline(value: Any, names: frozenset[str], depth: int) -> Any:
         if len(value) > _MOST_COMPARED:
             return id(value), len(value)
         if issubclass(kind, dict):
-            return id(value), [_outline(held, names, depth - 1) for held in list(value.values())]
+            return id(value), [
+                _shallow_state(held, names, depth - 1) for held in list(value.values())
+            ]
         return id(value), list(map(id, list(value)))
     home = value if issubclass(kind, ModuleType) else sys.modules.get(kind.__module__)
     file = _attributes(home).get("__file__")
@@ -144,11 +143,13 @@ def _outline(value: Any, names: frozenset[str], depth: int) -> Any:
         if kind is not SimpleNamespace:
             return id(value)
     attributes = _attributes(value)
-    return id(value), [_outline(attributes[n], names, depth - 1) for n in names if n in attributes]
+    return id(value), [
+        _shallow_state(attributes[n], names, depth - 1) for n in names if n in attributes
+    ]
 
 
 def _attributes(value: Any) -> Any:
-    """It runs none of the user's code, such as a proxy's `__getattr__`."""
+    """The value's `__dict__`, read without running the user's code, such as a `__getattr__`."""
     kind: Any = type(value)
     if issubclass(kind, type):
         return vars(value)

@@ -1,4 +1,4 @@
-"""Reads the stack: on whose behalf a file or variable is read."""
+"""Inspects the stack, to tell on whose behalf a file or a variable is read."""
 
 import dis
 import os
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ranktide.common.package import PACKAGES, ROOT
 
-from .caches import Caches
+from .caches import CacheDetector
 from .exclusions import is_installed
 
 _OURS = tuple(f"{ROOT / package}{os.sep}" for package in PACKAGES)
@@ -22,7 +22,7 @@ _OUR_READERS = frozenset({"read_table", "open_dataset", "load"})
 _READERS_OF_CODE = frozenset({"importlib._bootstrap", "importlib._bootstrap_external"})
 
 
-class Origin(NamedTuple):
+class ReadOrigin(NamedTuple):
     """For whom something is read. What a worker reads only once counts for all calls in scope."""
 
     code: tuple[CodeType, ...] = ()  # on the stack
@@ -34,7 +34,7 @@ class Origin(NamedTuple):
         return not (self.importing or self.scopes)
 
 
-NOWHERE = Origin()
+NOWHERE = ReadOrigin()
 
 
 class Author(Enum):
@@ -51,7 +51,7 @@ def author_of(file: str) -> Author:
 
 
 def sources_behind(module: ModuleType) -> dict[str, bytes]:
-    """By file: the user's code in it, and in the modules that it has imported from."""
+    """The user's source, by file, in a module and in the modules that it has imported from."""
     files: dict[str, bytes] = {}
     modules = [module]
     for current in modules:  # it grows as we go
@@ -74,11 +74,11 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-class Callers:
+class StackInspector:
     def __init__(self) -> None:
         self.own_package = ""
-        """That of the running task, which is the user's even if it is installed like a library."""
-        self.caches = Caches()
+        """The running task's package, which is the user's even if it is installed."""
+        self.caches = CacheDetector()
 
     def is_users(self, frame: FrameType) -> bool:
         author = author_of(frame.f_code.co_filename)
@@ -86,7 +86,7 @@ class Callers:
         return author is Author.USER or (author is Author.LIBRARY and package == self.own_package)
 
     def opens_for_user(self, frame: FrameType) -> bool:
-        """And not to load or quote code, or for Ranktide's own purposes."""
+        """Whether a file is opened for the user, and not by Ranktide or to load or quote code."""
         ours = None
         for outer in _outwards(frame):
             if self.is_users(outer):
@@ -108,20 +108,20 @@ class Callers:
         askers = (f for f in _outwards(frame) if f.f_globals.get("__name__") not in modules)
         return asker if (asker := next(askers, None)) and self.is_users(asker) else None
 
-    def watch(self, frame: FrameType) -> Origin:
-        """Also notes the lasting state that the user's code on the stack can reach."""
+    def watch(self, frame: FrameType) -> ReadOrigin:
+        """Tell for whom `frame` reads, and note the lasting state in the user's frames."""
         frames = list(filter(self.is_users, _outwards(frame)))
         tops = (frame.f_globals for frame in frames if frame.f_code.co_name == "<module>")
         specs: Iterator[Any] = (top.get("__spec__") for top in tops)
         if importing := [spec.name for spec in specs if getattr(spec, "_initializing", False)]:
-            return Origin(importing=tuple(importing))
+            return ReadOrigin(importing=tuple(importing))
         self.caches.watch(frames)
-        return Origin(tuple(outer.f_code for outer in _outwards(frame)))
+        return ReadOrigin(tuple(outer.f_code for outer in _outwards(frame)))
 
 
 @lru_cache(maxsize=1024)
 def variables_looked_up_in(code: CodeType) -> list[str]:
-    """Its `anything["NAME"]` and `anything.get("NAME")`."""
+    """The names in the code's `anything["NAME"]` and `anything.get("NAME")`."""
     steps = list(dis.get_instructions(code))
     return [
         step.argval

@@ -49,12 +49,12 @@ _SYSTEM = _folders([*_SYSTEM_FOLDERS, sysconfig.get_path("stdlib")])
 
 
 def is_installed(path: str) -> bool:
-    """Whether it is a part of Python or of a library."""
+    """Whether the file is a part of Python or of a library."""
     return bool(_INSTALLED.search(path)) or path.startswith(_SYSTEM[-1])
 
 
 def is_system(path: str) -> bool:
-    """`path` is absolute and normalised."""
+    """Whether an absolute, normalised path belongs to the operating system or to a library."""
     if path.startswith(_SYSTEM) and not path.startswith(_SHARED_TEMPORARY):
         return True
     return _is_a_librarys(path)
@@ -92,7 +92,7 @@ class Exclusions:
         self._job = re.compile(rf"{lead}{re.escape(job)}(?!\d)") if job else None
 
     def leaves_out_file(self, path: str) -> bool:
-        """`path` is absolute and normalised."""
+        """Whether the file at an absolute, normalised path stays out of the record."""
         if path.startswith(self._run_folder) and self._run_folder != self._project:
             return bool(_RANKTIDES_OWN.match(path, len(self._run_folder)))
         if path.startswith(self._caches):

@@ -24,7 +24,7 @@ class Stamp(NamedTuple):
 
     @property
     def settled(self) -> bool:
-        """Whether another write would show in it."""
+        """Whether the file is old enough for another write to give it another stamp."""
         return time.time_ns() - self.changed_ns > self._tick_ns
 
     def await_settling(self) -> None:
@@ -33,11 +33,11 @@ class Stamp(NamedTuple):
 
     @property
     def _tick_ns(self) -> int:
-        """Some file systems count in whole seconds."""
+        """The resolution of the file's times. Some file systems count in whole seconds."""
         return 20_000_000 if self.changed_ns % _SECOND_NS else 2 * _SECOND_NS
 
     def written_since(self, earlier: "Stamp") -> bool:
-        """A new link or mode alters `changed_ns` alone."""
+        """Whether the content may differ. A new link or mode alters `changed_ns` alone."""
         return self[:3] != earlier[:3]
 
 
@@ -45,7 +45,7 @@ _digests: dict[Stamp, bytes] = {}
 
 
 def stamp_of(path: str | bytes | os.PathLike[str]) -> Stamp | None:
-    """None unless it is a regular file, or a link to one."""
+    """The stamp of a regular file, also behind a link. None for anything else."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -56,13 +56,13 @@ def stamp_of(path: str | bytes | os.PathLike[str]) -> Stamp | None:
 
 
 def is_open(path: str) -> bool:
-    """In this process."""
+    """Whether this process has the file open."""
     descriptors = (f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd"))
     return (stamp := stamp_of(path)) is not None and stamp in map(stamp_of, descriptors)
 
 
 def quick_digest(path: str | bytes, stamp: Stamp) -> bytes:
-    """Of a small file's content. Size and time stand in for that of a large or unreadable one."""
+    """The digest of a small file's content, or of a large or unreadable file's size and time."""
     if stamp.large or not os.access(path, os.R_OK):
         return xxh3_128_digest(b"%d %d" % stamp[:2])
     if (digest := _digests.get(stamp)) is None:

@@ -18,6 +18,9 @@ from .callers import Author, author_of
 
 _import_module = importlib.import_module
 _STARTERS = frozenset({"subprocess", "os"})
+_NAMING = frozenset({"os.symlink", "os.link", "sqlite3.connect"})
+_RUNNING = frozenset({"subprocess.Popen", "os.posix_spawn", "os.system", "ctypes.dlopen"})
+_EVENTS = _NAMING | _RUNNING | {"open", "exec"}
 _WRITING = os.O_WRONLY | os.O_TRUNC
 
 
@@ -31,7 +34,7 @@ def install() -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    """Python calls it for every `id()`, so the usual way out comes first."""
+    """The audit hook. Python calls it for every `id()`, so the usual way out comes first."""
     if event not in _EVENTS or (active := recorder.current) is None:
         return
     try:
@@ -55,17 +58,6 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
                 note_own_program()
     except (OSError, ValueError):
         pass  # the call's own attempt raises it next
-
-
-_NAMING = frozenset({"os.symlink", "os.link", "sqlite3.connect"})
-_EVENTS = _NAMING | {
-    "open",
-    "exec",
-    "subprocess.Popen",
-    "os.posix_spawn",
-    "os.system",
-    "ctypes.dlopen",
-}
 
 
 def _without_scheme(name: str) -> str:
@@ -115,9 +107,8 @@ class _ObservedEnvironment(os._Environ[Any]):
         finally:
             if (active := recorder.current) and isinstance(name, str | bytes):
                 if vars(self).get("_listed", {}).pop(name, None) is not name:
-                    active.asked_for(
-                        os.fsdecode(name), None if value is None else os.fsdecode(value)
-                    )
+                    text = None if value is None else os.fsdecode(value)
+                    active.asked_for(os.fsdecode(name), text)
 
 
 _COMPILED_OPENERS = {

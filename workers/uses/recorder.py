@@ -23,55 +23,43 @@ from ..protocol.use_messages import (
     open_in,
 )
 from . import arguments
-from .callers import (
-    NOWHERE,
-    Author,
-    Callers,
-    Origin,
-    author_of,
-    sources_behind,
-    variables_looked_up_in,
-)
-from .children import ChildFindings
+from .callers import NOWHERE, ReadOrigin, StackInspector, sources_behind, variables_looked_up_in
 from .exclusions import Exclusions
 from .files import is_open, quick_digest, stamp_of
-from .programs import Command, Named
-from .reads import Read
+from .programs import CommandScanner, NamedInput
+from .reads import ChildChannel, RecordedRead
 
 MOST_DEFINITIONS = 512
 _MAPPING_CODE = frozenset({"os", "collections.abc", "posixpath"})
 _LOADING_CODE = frozenset({"ctypes"})
 
+Send = Callable[[Used], None]
 current: "Recorder | None" = None
 """Set while a call runs."""
 
 
 class Recorder:
     def __init__(
-        self,
-        cwd: bytes,
-        run_folder: Path,
-        own_folder: Callable[[], Path],
-        send: Callable[[Used], None],
+        self, cwd: bytes, run_folder: Path, own_folder: Callable[[], Path], send: Send
     ) -> None:
-        """`own_folder` gives that of the running attempt."""
+        """`own_folder` gives the folder of the running attempt."""
         self._run_folder, self._own_folder = run_folder, own_folder
-        self.callers = Callers()
+        self.callers = StackInspector()
         self._cwd, self._send = os.fsdecode(cwd), send
         self._exclusions = Exclusions(self._cwd, run_folder)
         self._ticket = self._began_ns = 0
         self._definition = self._shared = 0  # the blobs of the latest call
         self._named_by_code: dict[int, set[str]] = {}
         self._common_texts: set[str] = set()
-        self._reads: dict[str, Read] = {}  # by path, or by a text that can be none
-        self._unreported: dict[str, Read] = {}
+        self._reads: dict[str, RecordedRead] = {}  # by path, or by a text that can be none
+        self._unreported: dict[str, RecordedRead] = {}
         self._outputs: dict[str, bytes] = {}
         self._written: set[bytes] = set()
         self._may_be_created: set[str] = set()  # programs' arguments that named no file yet
         self._saved = False
         self._has_cached = False  # then the controller adds those uses to each later report
         self.has_news = False
-        self._children = ChildFindings()
+        self._children = ChildChannel()
         self._in_child = self._has_children = False
         os.register_at_fork(before=self._before_fork, after_in_child=self._become_child)
 
@@ -84,7 +72,7 @@ class Recorder:
     def note_call(
         self, call: CallRequest, function: Any, own: Sequence[Any], shared: Any = ()
     ) -> None:
-        """`own` are its arguments, apart from the `shared` keywords of a map."""
+        """Note the files that a call names in its `own` arguments, or a map's `shared` keywords."""
         if call.definition != self._definition or call.shared != self._shared:
             self._begin_series(call, function, shared)
         if self._common_texts:
@@ -99,17 +87,15 @@ class Recorder:
         if call.definition not in self._named_by_code:
             if len(self._named_by_code) >= MOST_DEFINITIONS:
                 self._named_by_code.clear()
-            self._named_by_code[call.definition] = arguments.data_files_named_by(
-                function, lambda code: author_of(code.co_filename) is Author.USER
-            )
+            self._named_by_code[call.definition] = arguments.data_files_named_by(function)
         texts = arguments.texts_in(shared)
         if len(texts) > arguments.MANY:  # once for each worker, and not for each item
-            self._note_texts(texts, Origin(scopes=(SHARED,)))
+            self._note_texts(texts, ReadOrigin(scopes=(SHARED,)))
             texts = set()
         self._common_texts = texts | self._named_by_code[call.definition]
 
     def saving(self) -> None:
-        """A checkpoint follows, which depends on all that has been read so far."""
+        """Report before a checkpoint, which depends on all that has been read so far."""
         report = self._report(self._unreported)
         # A missing file is often one that the call goes on to write.
         report.uses = [use for use in report.uses if use.digest or use.kind == "variable"]
@@ -139,7 +125,7 @@ class Recorder:
     # From the hooks.
 
     def opened(self, name: str, writing: bool, must_exist: bool = True) -> None:
-        """The caller's caller is about to open it."""
+        """Note a file that the code above the hook is about to open."""
         folder = "" if os.path.isabs(name) else os.getcwd()
         path = os.path.normpath(os.path.join(folder, name))
         known = path in self._outputs or (path in self._reads and not writing)
@@ -153,30 +139,30 @@ class Recorder:
             self._note_file("file", name, folder, self.callers.watch(frame), must_exist=must_exist)
 
     def loaded(self, source: str) -> None:
-        """A module comes from disk, and so not from the workflow, which sends all that it knows."""
-        self._note_file("file", source, "", Origin(scopes=(FOUND_CODE,)))
+        """Note a module that comes from disk, and so is unknown to the workflow and its keys."""
+        self._note_file("file", source, "", ReadOrigin(scopes=(FOUND_CODE,)))
 
     def imported_by_name(self, module: ModuleType) -> None:
         if self.callers.is_users(frame := sys._getframe(2)):
             for path, source in sources_behind(module).items():
                 use = Use("file", os.fsencode(path), xxh3_128_digest(source))
-                self._add(f"import {path}", Read(use, origin=self.callers.watch(frame)))
+                self._add(f"import {path}", RecordedRead(use, origin=self.callers.watch(frame)))
 
     def asked_for(self, variable: str, value: str | None) -> None:
-        """The caller's caller has looked it up in the environment."""
+        """Note a variable that the code above the hook has looked up in the environment."""
         if f"={variable}" not in self._reads:
             if asker := self.callers.user_behind(sys._getframe(2), _MAPPING_CODE):
                 self._note_variable(variable, value, self.callers.watch(asker))
 
     def copied_environment(self) -> None:
-        """What the caller's caller reads from its copy shows only in its code."""
+        """Note the variables that the code which copies the environment seems to look up."""
         if asker := self.callers.user_behind(sys._getframe(2), _MAPPING_CODE):
             for name in variables_looked_up_in(asker.f_code):
                 if not name.endswith("PATH"):  # which counts by the files that it leads to
                     self._note_variable(name, os.environ.get(name), self.callers.watch(asker))
 
     def ran(self, argv: Sequence[str], cwd: str, env: Mapping[str, str], setup: str = "") -> None:
-        self._note_named(Command(cwd, env).files(argv, setup), env)
+        self._note_named(CommandScanner(cwd, env).files(argv, setup), env)
         paths = (os.path.normpath(os.path.join(cwd, word.rpartition("=")[2])) for word in argv[1:])
         self._may_be_created.update(path for path in paths if not os.path.lexists(path))
         self.has_news |= bool(self._may_be_created)
@@ -184,11 +170,11 @@ class Recorder:
     def loaded_library(self, name: str) -> None:
         # What a library finds on the search path, such as a GPU's driver, is a part of the system.
         if "/" in name or self.callers.user_behind(sys._getframe(3), _LOADING_CODE):
-            self._note_named(Command(os.getcwd(), os.environ).library(name), os.environ)
+            self._note_named(CommandScanner(os.getcwd(), os.environ).library(name), os.environ)
 
     # The record.
 
-    def _note_named(self, named: Iterator[Named], env: Mapping[str, str]) -> None:
+    def _note_named(self, named: Iterator[NamedInput], env: Mapping[str, str]) -> None:
         origin = self.callers.watch(sys._getframe(1))
         with suppress(OSError):
             for kind, name, found_as in named:
@@ -197,11 +183,11 @@ class Recorder:
                 else:
                     self._note_file(kind, name, "", origin, tuple(map(os.fsencode, found_as)))
 
-    def _note_variable(self, name: str, value: str | None, origin: Origin) -> None:
+    def _note_variable(self, name: str, value: str | None, origin: ReadOrigin) -> None:
         if not self._exclusions.leaves_out_variable(name, value):
-            self._add(f"={name}", Read(Use("variable", os.fsencode(name)), origin=origin))
+            self._add(f"={name}", RecordedRead(Use("variable", os.fsencode(name)), origin=origin))
 
-    def _note_texts(self, texts: set[str], origin: Origin = NOWHERE) -> None:
+    def _note_texts(self, texts: set[str], origin: ReadOrigin = NOWHERE) -> None:
         for name in arguments.existing(texts, self._cwd) if texts else ():
             self._note_file("file", name, self._cwd, origin)
 
@@ -210,7 +196,7 @@ class Recorder:
         kind: UseKind,
         name: str,
         folder: str,
-        origin: Origin,
+        origin: ReadOrigin,
         found_as: tuple[bytes, ...] = (),
         must_exist: bool = True,
     ) -> None:
@@ -221,7 +207,7 @@ class Recorder:
         if self._exclusions.leaves_out_file(path):
             if found_as:
                 use = Use(kind, os.fsencode(path), OF_THE_SYSTEM, None, found_as)
-                self._add(path, Read(use, origin=origin))
+                self._add(path, RecordedRead(use, origin=origin))
             return
         if self._exclusions.is_in_an_attempts_folder(path):
             # Links bring a solver's inputs there. What else the call finds in its own, it made.
@@ -239,7 +225,7 @@ class Recorder:
             digest = quick_digest(whole, stamp) if stamp else ABSENT
             staged = self._exclusions.is_staged(path)
             use = Use(kind, stored_name, digest, settled, found_as, staged)
-            self._add(path, Read(use, whole, stamp, origin))
+            self._add(path, RecordedRead(use, whole, stamp, origin))
 
     def _note_written(self, path: str, name: bytes) -> None:
         if not self._is_own(path):
@@ -250,10 +236,10 @@ class Recorder:
         return path.startswith(os.path.join(self._own_folder(), ""))
 
     def _name(self, name: str, folder: str) -> bytes:
-        """A relative name stays so, and follows a project that is moved or copied."""
+        """The name to record. A relative one stays so, and follows a project that is moved."""
         return os.fsencode(name if folder == self._cwd else os.path.join(folder, name))
 
-    def _add(self, key: str, read: Read) -> None:
+    def _add(self, key: str, read: RecordedRead) -> None:
         if not read.origin.is_the_call:  # which may yet read it for itself
             key = f"{read.origin.scopes}{read.origin.importing} {key}"
         self._reads[key] = self._unreported[key] = read
@@ -270,9 +256,9 @@ class Recorder:
         elif earlier and self._saved:  # or a resume would take it for a changed input
             self._send(Used(self._ticket, [], [name], {}))
 
-    def _report(self, reads: dict[str, Read]) -> Used:
-        """Look again at the files of `reads`."""
-        self._hear_children()
+    def _report(self, reads: dict[str, RecordedRead]) -> Used:
+        """The uses that are not yet reported, after checking which of `reads` have been written."""
+        self._receive_from_children()
         for path in filter(stamp_of, list(self._may_be_created)):
             if not self._exclusions.leaves_out_file(path):
                 self._note_written(path, os.fsencode(path))
@@ -294,19 +280,21 @@ class Recorder:
 
     # Child processes.
 
-    def for_spawned_child(self) -> "Inheritance":
+    def for_spawned_child(self) -> "ChildRecording":
         self._before_fork()
         place = os.fsencode(self._cwd), self._run_folder, self._own_folder()
-        return Inheritance(*place, self.callers.own_package, self._began_ns, self._children.address)
+        return ChildRecording(
+            *place, self.callers.own_package, self._began_ns, self._children.address
+        )
 
     def _before_fork(self) -> None:
         self._has_children = self.has_news = True
 
     def _become_child(self, address: str = "") -> None:
         with suppress(OSError):  # a process that has outlived its rank
-            self._children, self._in_child = ChildFindings(address or self._children.address), True
+            self._children, self._in_child = ChildChannel(address or self._children.address), True
 
-    def _hear_children(self) -> None:
+    def _receive_from_children(self) -> None:
         for key, finding in self._children.take(last=current is None) if self._has_children else ():
             if isinstance(finding, bytes):
                 self._outputs[key] = finding
@@ -314,7 +302,7 @@ class Recorder:
                 self._add(key, finding)
 
 
-class Inheritance(NamedTuple):
+class ChildRecording(NamedTuple):
     """What a spawned child needs, to record for the call that started it."""
 
     cwd: bytes

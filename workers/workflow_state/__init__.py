@@ -1,1 +1,4 @@
-"""Gives each call the state of the workflow: globals, library settings and environment."""
+"""The worker's side of the workflow's state: sets globals, settings and variables for each call.
+
+The workflow's side, which finds that state, is `ranktide.orchestrator.workflow_state`.
+"""

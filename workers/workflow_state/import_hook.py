@@ -11,7 +11,7 @@ Callback = Callable[[str], None]
 
 
 class _WatchedSpec(ModuleSpec):
-    """importlib marks a spec while its module runs.
+    """A spec that calls its hooks when importlib marks and unmarks it around the module's code.
 
     Unlike a wrapped loader, that also shows the end of an import which is already under way.
     """

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .import_hook import ImportHook
-from .numeric import TABLES, Settings
-from .overrides import Override, Values
+from .numeric import TABLES, NumericSettings
+from .overrides import Override, PackedValues
 
-Changes = dict[str, dict[str, Any]]
+SettingValues = dict[str, dict[str, Any]]
 """Values of settings, by library and name."""
 
 
 class LibraryState(NamedTuple):
     settings: dict[str, bytes]  # by library, and pickled, since loading them may import it
-    assignments: dict[str, Values]
+    assignments: dict[str, PackedValues]
     imported: frozenset[str]
     """What the workflow has imported. The settings already show what those imports did."""
     named: frozenset[str] | None
@@ -25,7 +25,7 @@ class LibraryState(NamedTuple):
 
 class _Library:
     def __init__(self, name: str) -> None:
-        self.settings = Settings(name)
+        self.settings = NumericSettings(name)
         self.read = self.settings.read
         self.wanted = self._own = self.read()
 
@@ -43,7 +43,7 @@ class _Importing(threading.local):
         self.settings_before: list[dict[str, list[Any]]] = []
 
 
-class Libraries:
+class LibraryOverrides:
     def __init__(self, is_users: Callable[[str], bool]) -> None:
         self._is_users = is_users
         self._state = LibraryState({}, {}, frozenset(), frozenset())
@@ -52,7 +52,7 @@ class Libraries:
         self._overrides: list[Override] = []
         self._importing = _Importing()
         # A module's code runs once, but each task that imports it counts on what it sets.
-        self._set_by_import: dict[str, Changes] = {}
+        self._set_by_import: dict[str, SettingValues] = {}
         self.hook = ImportHook(self._matters, self._after_import, self._before_import)
 
     def choose(self, state: LibraryState) -> None:
@@ -66,7 +66,7 @@ class Libraries:
             self._overrides.append(Override(state.assignments[name]))
 
     def enforce(self) -> None:
-        """Before each call. It only reads, unless something has changed."""
+        """Put the settings in force before a call. It only reads, unless something has changed."""
         for override in self._overrides:
             override.apply()
         for library in self._loaded.values():

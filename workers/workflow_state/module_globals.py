@@ -4,18 +4,18 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .overrides import Override, Values
+from .overrides import Override, PackedValues
 from .variable_paths import VariablePath
 
 
-class Globals(NamedTuple):
-    changed: Values
-    doubtful: Values
-    """Those that the workflow may have changed. They are used where the import gives another."""
+class PackedGlobals(NamedTuple):
+    changed: PackedValues
+    uncertain: PackedValues
+    """Globals that the workflow may have changed. They are used where the worker's own differ."""
     unsendable: dict[VariablePath, str]
-    """Doubtful ones that cannot be pickled, with the error to raise if they differ."""
+    """Uncertain globals that cannot be pickled, with the error to raise if they differ."""
     digests: dict[VariablePath, bytes]
-    """Of all but the changed ones."""
+    """The workflow's digests of all but the changed globals."""
     digest_of: Callable[[Any], bytes]
 
 
@@ -31,12 +31,12 @@ class ModuleGlobals:
         _current = self
 
     def choose(self, pickled: bytes) -> None:
-        """After `release`, make those of a task the ones that `enforce` puts in force."""
+        """After `release`, make a task's globals the ones that `enforce` puts in force."""
         if pickled:
             self._of_task = self._overrides(pickle.loads(pickled))
 
     def enforce(self) -> None:
-        """Before each call."""
+        """Put the task's globals in force before a call, and take out those of the last item."""
         while self._of_call:
             self._of_call.pop().undo()
         for override in self._of_task:
@@ -53,7 +53,7 @@ class ModuleGlobals:
             self._of_call.append(override)
             override.apply()
 
-    def _overrides(self, given: Globals) -> list[Override]:
+    def _overrides(self, given: PackedGlobals) -> list[Override]:
         differing = {
             place
             for place, digest in given.digests.items()
@@ -61,15 +61,15 @@ class ModuleGlobals:
         }
         for place in differing & given.unsendable.keys():
             raise TypeError(given.unsendable[place])
-        for place in differing.difference(given.doubtful.places, self._mentioned):
+        for place in differing.difference(given.uncertain.places, self._mentioned):
             self._mentioned.add(place)
             self._notify(
                 f"{place} has another value in workers than in the workflow, which left it as its "
                 "import made it. Tasks get the workers' own."
             )
         overrides = [Override(given.changed)] if given.changed.places else []
-        if chosen := [n for n, place in enumerate(given.doubtful.places) if place in differing]:
-            overrides.append(Override(given.doubtful, chosen))
+        if chosen := [n for n, place in enumerate(given.uncertain.places) if place in differing]:
+            overrides.append(Override(given.uncertain, chosen))
         return overrides
 
     def _own_digest(self, place: VariablePath, digest_of: Callable[[Any], bytes]) -> bytes:
@@ -81,17 +81,8 @@ class ModuleGlobals:
 _current: ModuleGlobals | None = None
 
 
-class WithGlobals:
-    """An item of a map whose own code uses globals. It is unpickled as just the item."""
-
-    def __init__(self, item: Any, pickled: bytes) -> None:
-        self._parts = item, pickled
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._parts
-
-
-def _arrive(item: Any, pickled: bytes) -> Any:
+def item_with_globals(item: Any, pickled: bytes) -> Any:
+    """Runs as a worker unpickles a map's item whose own code uses changed globals."""
     assert _current is not None
     _current.add_for_call(pickled)
     return item

@@ -32,7 +32,7 @@ class Setting(NamedTuple):
 def _attribute(
     library: Any, path: str, default: Any, effect: Effect = Effect.SLIGHT, *words: str
 ) -> Iterator[Setting]:
-    """Nothing, if this version of the library lacks it."""
+    """The setting that an attribute holds, or nothing if this version of the library lacks it."""
     parent, _, name = path.rpartition(".")
     try:
         owner = attrgetter(parent)(library)
@@ -105,7 +105,7 @@ def _torch(torch: Any) -> Iterator[Setting]:
 
 
 def _torch_precisions(torch: Any) -> Iterator[Setting]:
-    """The general ones come first, since setting one of them also sets those below it."""
+    """The general precisions come first, since setting one also sets those below it."""
     words = ("set_float32_matmul_precision", "allow_tf32", "fp32_precision")
 
     def older(name: str, read: Callable[[], Any], write: Any, default: Any) -> Setting:
@@ -228,8 +228,8 @@ TABLES: dict[str, Callable[[Any], Iterator[Setting]]] = {
 }
 
 
-class Settings:
-    """Those of one loaded library."""
+class NumericSettings:
+    """Reads and writes the settings of one loaded library."""
 
     def __init__(self, library: str) -> None:
         self.table = list(TABLES[library](sys.modules[library]))

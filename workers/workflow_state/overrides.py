@@ -1,5 +1,6 @@
-"""Puts the workflow's values in place of a worker's own, and takes them out again."""
+"""Puts the workflow's values and environment variables in place of a worker's own, and back."""
 
+import os
 import pickle
 from collections.abc import Iterable
 from types import NoneType
@@ -14,15 +15,15 @@ def is_constant(value: Any) -> bool:
     return all(map(is_constant, value)) if type(value) is tuple else isinstance(value, ATOMS)
 
 
-class Values(NamedTuple):
+class PackedValues(NamedTuple):
     places: list[VariablePath]
     pickled: bytes  # a list, so that what is one object in the workflow is one here
     mutable: bool
 
 
 class Override:
-    def __init__(self, values: Values, chosen: Iterable[int] | None = None) -> None:
-        """`chosen` are the positions of the values to use, if not all. It imports their modules."""
+    def __init__(self, values: PackedValues, chosen: Iterable[int] | None = None) -> None:
+        """Import the values' modules. `chosen` are the positions of those to use, if not all."""
         self._values = values
         self._loaded: list[Any] = pickle.loads(values.pickled)
         self._used = False
@@ -34,7 +35,7 @@ class Override:
         self._own = [read(owner, step) for _, owner, step in self._targets]
 
     def apply(self) -> None:
-        """Before each call, since the last may have rebound the values or changed them in place."""
+        """Set the values before each call, since the last may have rebound or changed them."""
         if self._used and self._values.mutable:
             self._loaded = pickle.loads(self._values.pickled)
         self._used = True
@@ -46,3 +47,27 @@ class Override:
         for (_, owner, step), value in zip(self._targets, self._own, strict=True):
             if read(owner, step) is not value:  # an enum refuses even its own member
                 write(owner, step, value)
+
+
+class EnvironmentOverrides:
+    def __init__(self) -> None:
+        self._at_start = dict(os.environb)
+        self.wanted: dict[bytes, bytes | None] = {}
+
+    def choose(self, changes: dict[bytes, bytes | None]) -> None:
+        for name in self.wanted:
+            _set_variable(name, self._at_start.get(name))
+        self.wanted = changes
+        self.enforce()
+
+    def enforce(self) -> None:
+        for name, text in self.wanted.items():
+            if os.environb.get(name) != text:
+                _set_variable(name, text)
+
+
+def _set_variable(name: bytes, text: bytes | None) -> None:
+    if text is None:
+        os.environb.pop(name, None)
+    else:
+        os.environb[name] = text

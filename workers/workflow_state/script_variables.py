@@ -16,7 +16,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from ..errors import Permanent
-from ..pickling.values import OutwardPickler
+from ..pickling.values import WorkerPickler
 from .overrides import is_constant
 from .variable_paths import ABSENT, Step, read, write
 
@@ -42,7 +42,7 @@ class ScriptVariables:
         self._names = [name for name, *_ in mutable]
         self._values = [value for *_, value in mutable]
         self._in_place: dict[int, Any] = {}
-        _Pickler(file := io.BytesIO(), self._in_place).dump(self._values)
+        _LocalPickler(file := io.BytesIO(), self._in_place).dump(self._values)
         self._pickled, self._digest = file.getvalue(), _digest(self._values)
         small = len(self._pickled) <= ALWAYS_COMPARED_BYTES
         self._always_compare = small or not written.isdisjoint(self._names)
@@ -125,7 +125,7 @@ def _find_in_place(identity: int) -> Any:
     return _kept_in_place[identity]
 
 
-class _Pickler(OutwardPickler):
+class _LocalPickler(WorkerPickler):
     """Its pickles load only in this process."""
 
     def __init__(self, file: Any, in_place: dict[int, Any]) -> None:
@@ -144,7 +144,7 @@ class _Pickler(OutwardPickler):
 def _digest(values: list[Any]) -> bytes:
     digest = xxh3_128()
     try:
-        _Pickler(SimpleNamespace(write=digest.update), {}).dump(values)
+        _LocalPickler(SimpleNamespace(write=digest.update), {}).dump(values)
     except Exception:  # a call has put something like an open file there
         return b""
     return digest.digest()

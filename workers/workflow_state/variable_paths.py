@@ -30,7 +30,7 @@ class VariablePath(NamedTuple):
         return VariablePath(self.module, (*self.steps, *steps))
 
     def owner(self) -> Any:
-        """What holds the variable. Its module is imported if need be."""
+        """The object that holds the variable. Its module is imported if need be."""
         owner: Any = importlib.import_module(self.module)
         for step in self.steps[:-1]:
             found = read(owner, step)
@@ -43,7 +43,7 @@ class VariablePath(NamedTuple):
 
 
 def read(owner: Any, step: Step) -> Any:
-    """Methods come as their class holds them, and so can be put back."""
+    """A variable's value, or ABSENT. A method comes as its class holds it, to be put back."""
     try:
         if not isinstance(step, str):
             return owner[step[0]]

@@ -1,4 +1,4 @@
-"""What counts of an array or a tensor: its elements, however they lie in memory."""
+"""Digests an array or a tensor by its elements, however they lie in memory."""
 
 import sys
 from typing import Any
@@ -23,7 +23,7 @@ def digest_elements(array: Any) -> str:
 
 
 def describe_tensor(value: Any) -> tuple[Any, ...] | None:
-    """None unless it is a dense tensor, whose pickle holds a memory address."""
+    """What stands for a dense tensor, whose pickle holds a memory address. Otherwise None."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(value, torch.Tensor) and value.layout == torch.strided):
         return None

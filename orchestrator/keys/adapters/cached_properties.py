@@ -1,19 +1,19 @@
-"""Tells which of an object's `cached_property` values say nothing that the rest of it does not.
+"""Leaves out of a key the `cached_property` values that follow from the rest of their object.
 
-Such a value may also have been assigned, be out of date, or come from a file or a generator. Then
-it counts. So a value is left out only if its code merely computes, and gives the same again.
+A cached value may also have been assigned, be out of date, or come from a file or a generator. So
+it is left out only if its code merely computes, and gives the same value again.
 """
 
 import copy
-import gc
 import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
+from ranktide.common.introspection import closure_of, names_in
+
 from ..user_modules import is_users
-from .inner_functions import nested
 
 _MOST_REMEMBERED = 4096
 # Names by which code reads or changes the world, or draws random numbers.
@@ -23,11 +23,11 @@ _EFFECTS = re.compile(
     r"|today|uuid|rand|rng|rvs|sampl|shuffle|choice|normal|uniform|integers|permut|^next$|^pop",
     re.IGNORECASE,
 )
-_verdicts: dict[tuple[type, object], list[str]] = {}
+_redundant_names: dict[tuple[type, object], list[str]] = {}
 
 
 def without_cached(value: Any, state: Any, describe: Callable[[Any], object]) -> Any:
-    """`describe` gives what is equal for equal values."""
+    """The state without its redundant cached values. `describe` is equal for equal values."""
     kind: type = type(value)
     properties = _properties_of(kind)
     if not properties or type(state) is not dict:
@@ -42,18 +42,18 @@ def without_cached(value: Any, state: Any, describe: Callable[[Any], object]) ->
     if not held:
         return state
     key = kind, describe(value)
-    if (redundant := _verdicts.get(key)) is None:
-        if len(_verdicts) >= _MOST_REMEMBERED:
-            _verdicts.clear()
+    if (redundant := _redundant_names.get(key)) is None:
+        if len(_redundant_names) >= _MOST_REMEMBERED:
+            _redundant_names.clear()
         redundant = []
         for name in reversed(held):  # of two that follow from each other, the earlier stays
-            if _comes_again(value, name, redundant, describe):
+            if _recomputes_equal(value, name, redundant, describe):
                 redundant.append(name)
-        _verdicts[key] = redundant
+        _redundant_names[key] = redundant
     return {name: item for name, item in state.items() if name not in redundant} or None
 
 
-def _comes_again(
+def _recomputes_equal(
     value: Any, name: str, absent: list[str], describe: Callable[[Any], object]
 ) -> bool:
     try:
@@ -83,21 +83,21 @@ def _properties_of(kind: type) -> dict[str, set[str]]:
 
 
 def _names_reached(root: FunctionType, members: dict[str, Any]) -> set[str]:
-    functions, reached = [root], set()
+    functions, reached = [root], set[str]()
     for function in functions:  # it grows as we go
-        names = {name for code in nested(function.__code__) for name in code.co_names}
+        names = names_in(function.__code__)
         reached |= names
         known = [function.__globals__.get(name) for name in names]
-        known += gc.get_referents(*function.__closure__ or ())  # what its cells hold
-        homes = (one for one in known if isinstance(one, ModuleType) and is_users(one.__name__))
-        for namespace in (members, *map(vars, homes)):
+        known += closure_of(function).values()
+        modules = (one for one in known if isinstance(one, ModuleType) and is_users(one.__name__))
+        for namespace in (members, *map(vars, modules)):
             known += [namespace.get(name) for name in names]
         functions += {inner for one in known for inner in _functions_of(one)} - {*functions}
     return reached
 
 
 def _functions_of(thing: Any) -> Iterator[FunctionType]:
-    """The user's, among those that using `thing` may run."""
+    """The user's functions that may run when `thing` is used."""
     parts = vars(thing).values() if isinstance(thing, type) else [thing]
     for part in parts:
         inner = (getattr(part, name, None) for name in ("fget", "func", "__wrapped__"))

@@ -1,18 +1,19 @@
-"""Classes and functions that a library has made or filled in for the user."""
+"""Describes the classes and functions that a library has made or filled in for the user."""
 
 import dataclasses
 import enum
-import gc
 import sys
 from numbers import Number
 from types import FunctionType
 from typing import Any
 
+from ranktide.common.introspection import closure_of
+
 from ..user_modules import is_users
 from .inner_functions import variant_of, writes_of_function
 from .options import text_of, wrapped_by_library
 from .recognition import UNREADABLE, is_librarys_own, on_failure, package_of
-from .state import without_addresses, without_tallies
+from .state import without_addresses, without_counters
 
 _MAKERS_OF_CLASSES = ("abc", "builtins", "types")
 _PYDANTIC_DECORATORS = (
@@ -23,7 +24,7 @@ _PYDANTIC_DECORATORS = (
 
 @on_failure({})
 def replaced_attributes(kind: type, as_format_1: bool) -> dict[str, Any]:
-    """What counts instead of those attributes of a class that differ from start to start."""
+    """Stable stand-ins for the attributes of a class that differ from start to start."""
     attributes = vars(kind)
     replaced: dict[str, Any] = {}
     if "__pydantic_decorators__" in attributes:
@@ -47,7 +48,7 @@ def replaced_attributes(kind: type, as_format_1: bool) -> dict[str, Any]:
 
 
 def has_fixed_hash(value: Any) -> bool:
-    """Whether it hashes alike in every start, so that format 1 was stable where it hung on it."""
+    """Whether the value has one hash in every start, and so a stable place in a set."""
     if isinstance(value, Number) or not sys.flags.hash_randomization:
         return True
     if isinstance(value, tuple | frozenset):
@@ -59,7 +60,7 @@ def has_fixed_hash(value: Any) -> bool:
 
 
 def _pydantic_class(kind: Any) -> dict[str, Any]:
-    """Its schema, validator and serialiser are built from what is kept, and hold addresses."""
+    """Replaces a model's schema and validator, which hold addresses, by their sources."""
     if not kind.__pydantic_complete__ and hasattr(kind, "model_rebuild"):
         kind.model_rebuild(raise_errors=False, _parent_namespace_depth=0)  # as its first use would
     attributes = vars(kind)
@@ -79,7 +80,7 @@ def _pydantic_class(kind: Any) -> dict[str, Any]:
 
 @on_failure(UNREADABLE)
 def hidden_attributes(kind: Any) -> Any:
-    """What a class keeps outside its dict, or None."""
+    """The settings that a msgspec class keeps outside its dict. None for any other class."""
     if package_of(type(kind)) != "msgspec":
         return None
     config = kind.__struct_config__
@@ -89,7 +90,7 @@ def hidden_attributes(kind: Any) -> Any:
 
 
 def is_made_for_user(kind: type) -> bool:
-    """A class from `make_dataclass`, `exec` or a library's decorator, which its module lacks."""
+    """Whether `make_dataclass`, `exec` or a library's decorator made the class for the user."""
     module = kind.__module__
     return (
         (module in _MAKERS_OF_CLASSES or module not in sys.modules or _is_third_party(module))
@@ -99,7 +100,7 @@ def is_made_for_user(kind: type) -> bool:
 
 
 def transformation_of(function: FunctionType) -> str | None:
-    """Which of a library's inner functions it is, as of `grad`, if its own name does not say."""
+    """Names the library's inner function behind a wrapper, as from `grad`, that hides its name."""
     if not _is_third_party(function.__globals__["__name__"]) or is_librarys_own(function):
         return None
     variant = variant_of(function)
@@ -109,7 +110,7 @@ def transformation_of(function: FunctionType) -> str | None:
 
 
 def is_from_text(function: FunctionType) -> bool:
-    """Whether a library wrote its source, which may then spell out the user's options."""
+    """Whether a library generated the function's source, which may spell out the user's options."""
     module = function.__globals__["__name__"]
     return (
         _is_third_party(module)
@@ -120,22 +121,22 @@ def is_from_text(function: FunctionType) -> bool:
 
 @on_failure({})
 def replaced_parts(function: FunctionType, as_format_1: bool) -> dict[str, Any]:
-    """What counts instead of its `__dict__`, or of variables of its closure, by their names."""
+    """Stable stand-ins for the function's `__dict__` and closure variables, by their names."""
     module, attributes = str(function.__globals__.get("__name__")), vars(function)
     replaced: dict[str, Any] = {}
     if module == "functools":
         if "_clear_cache" in attributes and not as_format_1:
             attributes["_clear_cache"]()  # singledispatch's, of the types that it has been given
-        if _closure(function).get("cache_token") is not None:
+        if closure_of(function).get("cache_token") is not None:
             replaced["cache_token"] = 0  # it counts the abstract classes of the whole process
     elif module == "torch._dynamo.eval_frame" and "_torchdynamo_orig_callable" in attributes:
-        closure = _closure(function)
+        closure = closure_of(function)
         replaced |= dict.fromkeys(closure.keys() - {"fn", "callback"})
         replaced["callback"] = _backend_of(closure["callback"])
     own = without_addresses(_without_copied(attributes, as_format_1))
     if not as_format_1 and module in sys.modules and _is_third_party(module):
-        closure, writes = _closure(function), writes_of_function(function)
-        own, unused = without_tallies(own, writes), without_tallies(closure, writes).items()
+        closure, writes = closure_of(function), writes_of_function(function)
+        own, unused = without_counters(own, writes), without_counters(closure, writes).items()
         replaced |= {name: value for name, value in unused if value is not closure[name]}
     return replaced if own is attributes else replaced | {"__dict__": own}
 
@@ -145,13 +146,8 @@ def _is_third_party(module: str) -> bool:
     return package not in sys.stdlib_module_names and package != "ranktide" and not is_users(module)
 
 
-def _closure(function: FunctionType) -> dict[str, Any]:
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: held for name, cell in cells for held in gc.get_referents(cell)}  # or empty
-
-
 def _backend_of(callback: Any) -> Any:
-    """The innermost of the layers that torch.compile puts around it."""
+    """The user's backend, inside the layers that torch.compile puts around it."""
     while (inner := getattr(callback, "_torchdynamo_orig_backend", None)) is not None:
         callback = inner
     return callback

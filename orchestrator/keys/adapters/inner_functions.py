@@ -7,30 +7,25 @@ from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+from ranktide.common.introspection import nested
+
 
 class Writes(NamedTuple):
-    """What a wrapper does to its own state when it is used."""
+    """How a wrapper changes its own state when it is called."""
 
     incremented: frozenset[str]
     stores_items: bool
 
 
-def nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested(constant)
-
-
 def variant_of(function: FunctionType) -> int:
-    """Its place among its maker's inner functions of that name. An option may pick one."""
+    """The position among inner functions of the same name, of which an option may pick one."""
     code = function.__code__
     namesakes = [one for one in _siblings(function) if one.co_qualname == code.co_qualname]
     return namesakes.index(code) if code in namesakes else 0
 
 
 def writes_of_function(function: FunctionType) -> Writes:
-    """Together with those that share its variables."""
+    """The writes of a wrapper, and of the other inner functions that share its variables."""
     return _writes((function.__code__, *_siblings(function)))
 
 

@@ -1,4 +1,4 @@
-"""What an object holds that changes its results, and that keys of format 1 left out."""
+"""Reads an object's options: what changes its results, though keys of format 1 left it out."""
 
 import functools
 import gc
@@ -9,19 +9,20 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     SimpleNamespace,
 )
 from typing import Any
 
+from ranktide.common.introspection import attributes_of
+
 from ..user_modules import is_users
 from .inner_functions import writes_of_class
 from .recognition import UNREADABLE, by_class, is_librarys_own, on_failure, package_of
-from .state import without_tallies
+from .state import without_counters
 
 Options = dict[str, Any]
-"""Only those that differ from their defaults."""
+"""The options that differ from their defaults."""
 
 _WRAPPING_PACKAGES = {"ranktide", "functools", "numba", "jax", "jaxlib"}
 _NUMBA_WITHOUT_EFFECT = {"nopython", "nogil", "cache", "debug"}
@@ -31,14 +32,14 @@ _SERIALS = re.compile(r"(?:#|0x)[0-9a-f]{6,}|___torch_mangle_\d+\.")
 
 
 def wrapped_by_library(value: Any) -> Any:
-    """The function inside a task, a cache or a compiler, whose own state is mostly history."""
+    """The function inside a task, a cache or a compiler's wrapper. None for any other value."""
     wrapped = getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
     known = package_of(type(value)) in _WRAPPING_PACKAGES
     return wrapped if known and not isinstance(value, functools.partial) else None
 
 
 def options_of(value: Any) -> Options:
-    """Those of a wrapper, a tensor, or an object whose pickle is impossible or a mere name."""
+    """The options of a wrapper, a tensor, or an object that pickle refuses or merely names."""
     read = _reader_for(type(value))
     if read is None and not callable(value):
         return {}
@@ -65,26 +66,19 @@ def _public(value: Any) -> Options:
 
 def _options_of_unknown(value: Any) -> Options:
     if (wrapped := wrapped_by_library(value)) is None:
-        attributes = _attributes(value)
+        attributes = dict(sorted(attributes_of(value).items()))
+        attributes.pop("__doc__", None)
         is_wrapper = "__wrapped__" in attributes or any(map(_may_be_users, attributes.values()))
-        return without_tallies(attributes, writes_of_class(type(value))) if is_wrapper else {}
+        return without_counters(attributes, writes_of_class(type(value))) if is_wrapper else {}
     if package_of(type(value)) != "jax":
         return {}
-    # As custom_jvp and custom_vjp hold their rules. The rest was copied from what they wrap.
+    # custom_jvp and custom_vjp hold their rules so. The rest is copied from what they wrap.
     copied = getattr(wrapped, "__dict__", {})
     return {name: item for name, item in _public(value).items() if copied.get(name, ()) is not item}
 
 
-def _attributes(value: Any) -> Options:
-    members = (item for base in type(value).__mro__ for item in vars(base).items())
-    slots = [name for name, member in members if isinstance(member, MemberDescriptorType)]
-    found = {name: getattr(value, name, None) for name in slots if not name.startswith("__")}
-    found |= getattr(value, "__dict__", {})
-    return {name: found[name] for name in sorted(found.keys() - {"__doc__"})}
-
-
 def _may_be_users(held: Any) -> bool:
-    """Whether it is a function, or a wrapper of one, that no library exports."""
+    """Whether `held` is a function, or a wrapper of one, that no library exports."""
     is_function = isinstance(held, FunctionType | MethodType | functools.partial)
     return (is_function or wrapped_by_library(held) is not None) and not is_librarys_own(held)
 
@@ -98,7 +92,7 @@ def _numba(flags: Options, signatures: Iterable[object], local_types: Options) -
 
 
 def _numba_function(function: Any) -> Options:
-    # Unless signatures were given, those that it has only tell how it has been called.
+    # Signatures that the user did not give only tell how the function has been called.
     signatures = () if function._can_compile else function.nopython_signatures
     return _numba(function.targetoptions, signatures, function.locals)
 
@@ -133,12 +127,12 @@ def _ufunc(ufunc: Any) -> Options:
     if not any(package_of(type(part)) == "numba" for part in held):
         return {}
     # numba's target "parallel" keeps only machine code, so the file that made it counts instead.
-    homes = [
+    modules = [
         name
         for name, module in list(sys.modules.items())
         if getattr(module, "__dict__", {}).get(ufunc.__name__) is ufunc and is_users(name)
     ]
-    return {"modules": [sys.modules[name] for name in sorted(homes)], "types": ufunc.types}
+    return {"modules": [sys.modules[name] for name in sorted(modules)], "types": ufunc.types}
 
 
 def _tensor(tensor: Any) -> Options:

@@ -16,7 +16,7 @@ UNREADABLE = os.urandom(16)
 
 
 def on_failure(fallback: Any) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """For an adapter that reads private attributes, which another version may not have."""
+    """Decorates an adapter that reads private attributes, which another version may lack."""
 
     def decorate(adapter: Callable[P, T]) -> Callable[P, T]:
         @wraps(adapter)
@@ -47,7 +47,7 @@ def by_class(table: Mapping[str, T]) -> Callable[[type], T | None]:
 
 
 def is_librarys_own(thing: Any) -> bool:
-    """Whether a library has it under the name that it bears. If not, the user had it made."""
+    """Whether a library exports `thing` under its own name. If not, it was made for the user."""
     module = getattr(thing, "__module__", None)
     if not isinstance(module, str) or is_users(module):
         return False

@@ -1,25 +1,33 @@
-"""Takes out of an object's state what tells only of its process, or of how it has been used."""
+"""Describes an ordinary object by what `__reduce_ex__` gives, without caches and addresses."""
 
 import copy
+import copyreg
 import inspect
 import re
 import sys
 from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
-from .inner_functions import Writes
-from .recognition import by_class
+from ranktide.common.stored.names import entry_with_attributes, stored_reduction
+
+from ..user_modules import is_users
+from .cached_properties import without_cached
+from .inner_functions import Writes, writes_of_class
+from .recognition import by_class, on_failure
 
 Cleaner = Callable[[Any, Any], Any]
-"""From an object and the state in its pickle, the state that it had before any use."""
+"""Takes an object and the state in its pickle, and gives the state from before any use."""
 
+_VIEWS: set[type] = {MappingProxyType, type({}.keys()), type({}.values()), type({}.items())}
 _ATTRS_HASH = "_attrs_cached_hash"
 _CACHE = re.compile(r"(^|_)(cache|memo)$")
 _COUNTER = re.compile(r"_*(calls|call_count|hits|misses|nfev)")
 
 
 def without_addresses(state: Any) -> Any:
-    """Hashes and ids that attrs and torch.compile note on the user's own objects."""
+    """The state without the hashes and ids that attrs and torch.compile put on users' objects."""
     if type(state) is not dict:
         return state
     if _ATTRS_HASH in state:
@@ -29,10 +37,11 @@ def without_addresses(state: Any) -> Any:
     return state
 
 
-def without_tallies(variables: dict[str, Any], writes: Writes) -> dict[str, Any]:
-    """The variables or attributes of a library's wrapper, with its caches and counters unused.
+def without_counters(variables: dict[str, Any], writes: Writes) -> dict[str, Any]:
+    """The variables or attributes of a library's wrapper, with its caches and counters reset.
 
-    One that only has such a name, and that the wrapper does not write to, is an option.
+    One that is only named like a cache or a counter, and that the wrapper never writes, is an
+    option.
     """
     initial: dict[str, Any] = {}
     for name, value in variables.items():
@@ -62,7 +71,7 @@ def _cleaner(absent: str = "", **initial: Any) -> Cleaner:
 
 
 def _masked_array(array: Any, state: Any) -> Any:
-    """Printing one fills in its default `fill_value`."""
+    """Printing a masked array fills in its default `fill_value`."""
     if type(state) is not tuple or state[-1] is None or array.dtype.kind not in "biufc":
         return state
     unset = sys.modules["numpy"].ma.array(array.data[:0] if array.ndim else array.data)
@@ -70,7 +79,7 @@ def _masked_array(array: Any, state: Any) -> Any:
 
 
 def _pydantic_model(model: Any, state: Any) -> Any:
-    """Equal models may differ in which of their defaults were spelt out."""
+    """Equal models may differ in which of their defaults were spelt out. See `SET_FIELDS`."""
     if type(state) is not dict or "__pydantic_fields_set__" not in state:
         return state
     values = vars(model)
@@ -83,7 +92,7 @@ def _pydantic_model(model: Any, state: Any) -> Any:
 
 
 def _is_plainly(value: Any, default: Any) -> bool:
-    """Without calling an `==` that may give an array, or run the user's code."""
+    """Compares only scalars, since another `==` may give an array or run the user's code."""
     if type(default) in (int, float, bool, str):
         return type(value) in (int, float, bool, str) and value == default
     return value is default is None
@@ -102,7 +111,7 @@ def _attrs_choices(_: Any, state: Any) -> Any:
 
 
 def _torch_distribution(distribution: Any, state: Any) -> Any:
-    """What it was given comes before `_event_shape`, and what it has computed since, after."""
+    """A distribution's state has its parameters before `_event_shape`, and its caches after."""
     kind, names = type(distribution), list(state)
     lazy_property = sys.modules["torch"].distributions.utils.lazy_property
     later = names[names.index("_event_shape") :]
@@ -147,7 +156,7 @@ cleaner_for: Callable[[type], Cleaner | None] = by_class(
 
 
 def _unit_registry(registry: Any) -> Any:
-    """Its definitions, but not the prefixed units that it adds as they are asked for."""
+    """A registry's definitions, without the prefixed units that it adds as they are asked for."""
     units = sorted(
         (name, repr(unit.converter), sorted((unit.reference or {}).items()))
         for name, unit in registry._units.items()
@@ -201,3 +210,46 @@ description_for: Callable[[type], Callable[[Any], Any] | None] = by_class(
         "scipy.cKDTree": lambda tree: (tree.data, tree.indices, tree.leafsize, tree.boxsize),
     }
 )
+
+
+@on_failure(None)
+def description_of(value: Any, kind: type, as_format_1: bool) -> tuple[Any, ...] | None:
+    """What stands for an object whose pickle is unstable or impossible. None for any other."""
+    if kind in _VIEWS:
+        return kind.__name__, dict(value) if kind is MappingProxyType else list(value)
+    describe = description_for(kind) or (None if as_format_1 else unused_description_for(kind))
+    return ("described", kind, describe(value)) if describe else None
+
+
+def reduction_of(value: Any, kind: type, as_format_1: bool) -> Any:
+    """What pickle reduces the value to: a tuple or a name. Raises if it cannot be pickled."""
+    reducer = copyreg.dispatch_table.get(kind)
+    if reducer and isinstance(value, BaseException) and not as_format_1:
+        # Importing Dask makes tblib pickle every exception, along with its traceback.
+        reducer = None if reducer.__module__.startswith("tblib") else reducer
+    return reducer(value) if reducer else value.__reduce_ex__(4)
+
+
+def lasting_parts(
+    value: Any, reduction: Any, as_format_1: bool, describe: Callable[[Any], object]
+) -> tuple[Any, ...]:
+    """The reduction without what use has left in it. `describe` is equal for equal values."""
+    kind: type = type(value)
+    if len(reduction) < 3:
+        return tuple(reduction)
+    if entry := entry_with_attributes(kind):
+        reduction = stored_reduction(kind, entry, reduction)
+    state = without_addresses(reduction[2])
+    if not as_format_1:
+        if clean := cleaner_for(kind):
+            with suppress(Exception):  # with another version of its library, all of it counts
+                state = clean(value, state)
+        elif type(state) is dict and "__wrapped__" in state and not is_users(kind.__module__):
+            state = without_counters(state, writes_of_class(kind))
+        state = without_cached(value, state, describe)
+    # The fourth and fifth parts are iterators over its items.
+    return (
+        *reduction[:2],
+        state,
+        *(None if part is None else list(part) for part in reduction[3:5]),
+    )

@@ -1,4 +1,4 @@
-"""Compares a call's recorded uses with the present, and says what a difference means."""
+"""Compares a call's recorded uses with what is there now, and says what a difference means."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -16,7 +16,7 @@ from .overwrites import Overwrites
 
 
 class ChangeKind(IntEnum):
-    """The greatest one decides for a call."""
+    """In rising order of seriousness. `CHANGED` runs a call again, and the others stop the run."""
 
     CHANGED = 0
     CHANGED_AT_REQUEUE = 1
@@ -54,7 +54,7 @@ _DAMAGED = Change(ChangeKind.CHANGED, UseRecord("journal's record", b"of an inpu
 
 
 class ChangeDetector:
-    """It may take long, so the controller's own thread never uses it."""
+    """Compares uses. That may read large files, so it runs on a thread of its own."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class ChangeDetector:
         overwrites: Overwrites,
     ) -> None:
         self.accepted: dict[str, None] = {}
-        """The subjects of those that have been accepted, and not announced yet."""
+        """The subjects of the changes that have been accepted, and not announced yet."""
         self._history, self._journal = history, journal
         self._answers, self._current_digests, self._overwrites = (
             answers,
@@ -84,14 +84,14 @@ class ChangeDetector:
         return _most_serious(map(self._of_entry, ids))
 
     def end_round(self) -> None:
-        """The workflow may write to a file before it submits more."""
+        """Forget what was compared, since the workflow may write a file before it submits more."""
         self._of_uses = {}
         if self._unrecorded:
             self._journal.add_later(Kind.CONFIRMED, NO_KEY, self._unrecorded)
             self._unrecorded = []
 
     def _of_entry(self, entry: bytes) -> Change | None:
-        """A group holds uses, and perhaps one earlier group."""
+        """The change in a use or a group. A group holds uses, and perhaps one earlier group."""
         history, chain = self._history, []
         while entry not in self._of_groups and (group := history.group(entry)):
             chain.append((entry, group))
@@ -112,7 +112,7 @@ class ChangeDetector:
         history = self._history
         if (use := history.use(use_id)) is None:
             return _DAMAGED
-        if self._overwrites.excuses(use_id):
+        if self._overwrites.was_overwritten(use_id):
             return None
         now = self._current_digests.digest(use, self._environment)
         if now != use.digest and now not in history.accepted.get(use_id, ()):

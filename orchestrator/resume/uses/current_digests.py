@@ -1,4 +1,4 @@
-"""What a recorded use would find now."""
+"""Computes the digest that a recorded use would have now."""
 
 import importlib.metadata
 import os
@@ -29,7 +29,7 @@ def variable_digest(name: bytes, environment: Environment) -> bytes:
 
 @cache
 def library_version(name: str) -> bytes:
-    """`name` is the one that is imported. Nothing is imported for it."""
+    """The installed version of the library that is imported as `name`, without importing it."""
     with suppress(importlib.metadata.PackageNotFoundError):
         return importlib.metadata.version(name).encode()
     names = sorted(set(_distributions().get(name, ())))
@@ -45,7 +45,7 @@ class CurrentDigests:
         self._large_files = large_files
 
     def digest(self, use: UseRecord, environment: Environment) -> bytes:
-        """The recorded one, if nothing has changed."""
+        """The use's digest now. It equals the recorded one if nothing has changed."""
         if use.kind == "variable":
             return variable_digest(use.name, environment)
         if use.kind == "library":
@@ -83,7 +83,7 @@ class CurrentDigests:
 
 
 def _search(found_as: tuple[bytes, ...], environment: Environment) -> str | None:
-    """Another PATH or LD_LIBRARY_PATH may lead to another file."""
+    """Find a program or library again, since another PATH or LD_LIBRARY_PATH may lead elsewhere."""
     match list(map(os.fsdecode, found_as)):
         case [program]:
             return shutil.which(program, path=environment.get("PATH", os.defpath))

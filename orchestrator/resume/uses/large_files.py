@@ -14,11 +14,11 @@ from ..journal_reader import JournalReader
 from ..records import NO_KEY, FileDigest, Kind
 
 BACKGROUND_BYTES = 64 << 30
-"""In each start. A file without a digest counts as changed once its time of change differs."""
+"""The most that a start reads. A file left unread counts as changed once its times differ."""
 
 
 class LargeFiles:
-    """Any thread may use it."""
+    """The digests that are known, and a thread that computes more. Any thread may use it."""
 
     def __init__(self, history: JournalReader, journal: Journal) -> None:
         self.digests = history.file_digests
@@ -31,7 +31,7 @@ class LargeFiles:
         )
 
     def digest(self, path: str | Path) -> bytes:
-        """Of any file's whole content."""
+        """The digest of a file's whole content, whatever its size."""
         stamp = stamp_of(path)
         if stamp and (known := self.digests.get(stamp)):
             return known
@@ -45,7 +45,7 @@ class LargeFiles:
         return digest
 
     def digest_later(self, path: str, stamp: Stamp) -> None:
-        """So that a later start can tell a file that was touched or copied from a changed one."""
+        """Digest it in the background, so that a later start can tell a copy from a change."""
         if stamp in self.digests or stamp in self._wanted or stamp.size > self._bytes_left:
             return
         if not self._wanted:

@@ -22,7 +22,7 @@ from .overwrites import Overwrites
 @dataclass(slots=True)
 class CallUses:
     plain_key: bytes
-    """What its code and arguments give. It is filed under another once a use has changed."""
+    """The key from the call's code and arguments. The call gets another once a use has changed."""
     recorded: CallRecord | None = None
     attempt: int = 0
     unrecorded: dict[bytes, None] = field(default_factory=dict)  # ids, of that attempt
@@ -47,7 +47,7 @@ class UseLog:
         self._visible_folders: set[bytes] = set()
 
     def add(self, call: CallUses, attempt: int, ids: Iterable[bytes], report: Used) -> None:
-        """What an attempt has used counts once it stores something. Its outputs count at once."""
+        """Note an attempt's report. Its outputs count at once, and its uses once it stores work."""
         if attempt != call.attempt:
             call.attempt, call.unrecorded = attempt, {}
         call.unrecorded |= dict.fromkeys(ids)
@@ -74,18 +74,16 @@ class UseLog:
 
     def id_of(self, use: Use, environment: Environment) -> bytes:
         if use.kind == "variable":  # a worker's own value may come from its launcher
-            return self._enter(
-                UseRecord(use.kind, use.name, variable_digest(use.name, environment))
-            )
+            digest = variable_digest(use.name, environment)
+            return self._enter(UseRecord(use.kind, use.name, digest))
         record = UseRecord(use.kind, use.name, use.digest, use.stamp, use.found_as, use.staged)
         if use.name.startswith(self._shared_folders):
             record.from_run_folder = os.path.relpath(use.name, os.fsencode(self._folder.root))
         elif os.path.isabs(use.name) and use.digest and not self._can_see(use.name):
             record.staged = True  # on a node's own disk
         if use.stamp and use.stamp.large:
-            self._large_files.digest_later(
-                os.fsdecode(os.path.join(self._cwd, use.name)), use.stamp
-            )
+            path = os.fsdecode(os.path.join(self._cwd, use.name))
+            self._large_files.digest_later(path, use.stamp)
         self._overwrites.note_use(use_id := self._enter(record), use.name)
         return use_id
 

@@ -16,33 +16,33 @@ from ..records import Kind
 
 
 class Overwrites:
-    """Any thread may use it."""
+    """The outputs of calls, and the uses that read them. Any thread may use it."""
 
     def __init__(self, cwd: Path, history: JournalReader, journal: Journal) -> None:
         self._cwd, self._journal = os.path.join(os.fsencode(cwd), b""), journal
         self._outputs = history.outputs
         self._overwritten = history.overwritten
-        self._unreached: dict[bytes, set[bytes]] = {}  # of those, by file
-        self._readers: dict[bytes, set[bytes]] = {}  # of each output's present content
+        self._unreached: dict[bytes, set[bytes]] = {}  # overwritten uses not yet met, by file
+        self._readers: dict[bytes, set[bytes]] = {}  # uses of each output's present content
         self._lock = threading.Lock()
         self.rewind()
 
     def rewind(self) -> None:
-        """The workflow has not come to any of its calls yet."""
+        """Begin again, as before the workflow has submitted any call."""
         with self._lock:
             self._readers.clear()
             for use_id, file in self._overwritten.items():
                 self._unreached.setdefault(file, set()).add(use_id)
 
     def note_outputs(self, changed: Iterable[bytes], written: Iterable[bytes]) -> None:
-        """A file that has only `changed` during calls may be an input that the user edits."""
+        """Only `written` files are known as outputs. A user may have edited the `changed`."""
         with self._lock:
             for file in map(self._id_of, written):
                 if file not in self._outputs:
                     self._outputs.add(file)
                     self._journal.add_later(Kind.OUTPUT, file, None)
             for file in map(self._id_of, changed):
-                # These come later in the workflow, and so would read what has just been written.
+                # These uses come later in the workflow, and so would read the new content.
                 for use_id in self._unreached.pop(file, ()):
                     self._mark(use_id, None)
                 for use_id in self._readers.pop(file, ()):
@@ -56,7 +56,7 @@ class Overwrites:
                 if use_id in self._overwritten:
                     self._mark(use_id, None)
 
-    def excuses(self, use_id: bytes) -> bool:
+    def was_overwritten(self, use_id: bytes) -> bool:
         """Whether one call wrote what this use found, and a later one wrote over it."""
         with self._lock:
             if file := self._overwritten.get(use_id):

@@ -1,28 +1,26 @@
 """Follows the workflow's changes into the globals that other modules computed from them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from ranktide.workers.workflow_state.variable_paths import VariablePath
 
-if TYPE_CHECKING:
-    from .baselines import Baseline
+from .static_analysis import ModuleSource
 
 
-class Effects:
-    """It reads no source until a task needs the answer, which keeps imports quick."""
+class DerivedGlobals:
+    """The globals that follow from some changes. No source is parsed until a task needs them."""
 
     def __init__(
-        self, changes: "dict[Baseline, set[str]]", modules: "Mapping[str, Baseline]"
+        self, changes: dict[ModuleSource, set[str]], modules: Mapping[str, ModuleSource]
     ) -> None:
         """`modules` may grow. They are in the order in which their imports ended."""
         self.changes = changes
         self._modules = modules
-        self._followed: list[Baseline] = []
+        self._followed: list[ModuleSource] = []
         self._affected: dict[str, set[str]] = {}
 
-    def on(self, module: "Baseline") -> set[str]:
-        """Its globals that depend on a change in another module."""
+    def on(self, module: ModuleSource) -> set[str]:
+        """The module's globals that depend on a change in another module."""
         if not self.changes:
             return set()
         if (modules := list(self._modules.values())) != self._followed:
@@ -30,7 +28,7 @@ class Effects:
             self._follow(modules)
         return self._depending(module, set())
 
-    def _follow(self, modules: "list[Baseline]") -> None:
+    def _follow(self, modules: list[ModuleSource]) -> None:
         self._affected, growing = {}, True
         while growing:  # imports inside functions, and cycles, go against the order
             growing = False
@@ -39,10 +37,10 @@ class Effects:
                 if new := self._depending(module, self.changes.get(module, set())) - known:
                     self._affected[module.name], growing = known | new, True
 
-    def _depending(self, module: "Baseline", changed: set[str]) -> set[str]:
+    def _depending(self, module: ModuleSource, changed: set[str]) -> set[str]:
         names = (name.rpartition(".")[2].encode() for name in self._affected)
         may_import = b"from ." in module.source or any(name in module.source for name in names)
-        return module.outline.depending(self._reach, changed) if changed or may_import else set()
+        return module.depending(self._reach, changed) if changed or may_import else set()
 
     def _reach(self, place: VariablePath) -> bool:
         names = self._affected.get(place.module, set())

@@ -5,23 +5,23 @@ import pickle
 import sys
 import weakref
 from functools import lru_cache
-from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
 from xxhash import xxh3_128
 
+from ranktide.common.introspection import closure_of
 from ranktide.common.loaded_types import is_a, is_tensor
 from ranktide.orchestrator.keys.adapters.options import options_of
 from ranktide.orchestrator.keys.bytecode import analyse
 from ranktide.orchestrator.keys.user_modules import is_users
 from ranktide.orchestrator.keys.value_digest import Walker, digest_of
-from ranktide.workers.workflow_state.variable_paths import read
 
 _CODE = (FunctionType, BuiltinFunctionType, type, ModuleType)
 
 
 def digest_contents(value: Any) -> bytes | None:
-    """It holds only in this process, but is quick enough to take of all globals at each import.
+    """A digest that holds only in this process, but is quick enough for all globals at each import.
 
     None if there is no telling, as of a value that is nested too deeply.
     """
@@ -31,7 +31,7 @@ def digest_contents(value: Any) -> bytes | None:
 
 
 def portable_digest(value: Any) -> bytes:
-    """To compare with a worker's value. Keys' digests know code only by name, as `<lambda>`."""
+    """A digest to compare with a worker's. It includes code, which `Walker` knows only by name."""
     walker = Walker(lenient=True)
     digests, seen = [walker.digest(value)], set()
     for code in walker.code:  # it grows as we go
@@ -40,36 +40,26 @@ def portable_digest(value: Any) -> bytes:
         seen.add(id(code))
         parts: list[Any] = [getattr(code, "__module__", None)]
         if isinstance(code, FunctionType) and is_users(code.__module__):
-            cells = [read(cell, "cell_contents") for cell in code.__closure__ or ()]
+            cells = closure_of(code)
             parts += analyse(code.__code__).digest, code.__defaults__, code.__kwdefaults__, cells
         digests.append(walker.digest(tuple(parts)))
     return xxh3_128(b"".join(digests)).digest()
 
 
 def _digest(value: Any, lenient: bool) -> bytes | None:
-    sink = _Sink()
-    pickler = (_LenientPickler if lenient else _Pickler)(sink, 5, buffer_callback=sink.take)
+    digest, pickler = xxh3_128(), _LenientPickler if lenient else _ContentPickler
     try:
-        pickler.dump(value)
+        pickler(SimpleNamespace(write=digest.update), 5).dump(value)
     except Exception:
         return None
-    return sink.hash.digest()
-
-
-class _Sink:
-    def __init__(self) -> None:
-        self.hash = xxh3_128()
-        self.write = self.hash.update
-
-    def take(self, buffer: pickle.PickleBuffer) -> None:
-        self.hash.update(buffer.raw())
+    return digest.digest()
 
 
 def _token(*_: Any) -> None:
-    """Stands in a pickle that is never loaded."""
+    """Stands for an object in a pickle that is only hashed, and never loaded."""
 
 
-class _Pickler(pickle.Pickler):
+class _ContentPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is _token:
             return NotImplemented
@@ -83,8 +73,8 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-class _LenientPickler(_Pickler):
-    """For a value that holds a lock, a file, or the like."""
+class _LenientPickler(_ContentPickler):
+    """Also pickles a value that holds a lock, a file, or the like."""
 
     def reducer_override(self, value: Any) -> Any:
         if (reduced := super().reducer_override(value)) is not NotImplemented or value is _token:
@@ -113,7 +103,7 @@ def _is_from_library(kind: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def _singletons(kind: type) -> frozenset[int]:
-    """Objects that a library holds itself, such as `mpmath.mp`, are no state of the user's."""
+    """The ids of objects such as `mpmath.mp`, which are a library's state and not the user's."""
     if kind.__module__ == "builtins" or is_users(kind.__module__):
         return frozenset()
     homes = map(sys.modules.get, (kind.__module__, str(kind.__module__).partition(".")[0]))

@@ -7,13 +7,17 @@ a module computed at its import from a module that the workflow had changed.
 import ast
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from functools import cache, cached_property
+from pathlib import Path
 from types import FunctionType, ModuleType, NoneType
 from typing import NamedTuple
 
+from ranktide.orchestrator.keys.module_settings import variables_in
+from ranktide.orchestrator.keys.user_modules import module_file
 from ranktide.workers.workflow_state.variable_paths import VariablePath
 
-from ..script import Chain, Mention, bound_by, mentions_in, place_of, script
+from ..script import Chain, Mention, bound_by, mentions_in, parse, place_of, script
 
 _PER_PROCESS = re.compile(
     r"(mpi4py|socket|platform|time|datetime|uuid|tempfile|os\.(getpid|environ|getenv|uname)"
@@ -22,72 +26,38 @@ _PER_PROCESS = re.compile(
 _IMMUTABLE = (NoneType, int, float, complex, str, bytes, type, FunctionType, ModuleType)
 
 
-def possibly_changed(
-    trees: dict[str, ast.Module], so_far: Iterable[Mention]
-) -> dict[str, set[str]]:
-    """The names in each module that the script so far, or the other imports, may have changed."""
-    mentions = list(so_far)
-    for name, tree in trees.items():
-        aliases = _aliases(tree, name)
-        for statement in tree.body:
-            found = mentions_in(statement, aliases, _package(name))
-            acts = isinstance(statement, ast.Expr) or hasattr(statement, "decorator_list")
-            mentions += (m for m in found if not m.in_function and (m.assigns or acts))
-    names: dict[str, set[str]] = {module: set() for module in trees}
-    if _note(mentions, trees, names):  # any function of theirs may have run
-        for module, tree in trees.items():
-            names[module].update(written_by_functions(tree, module))
-            _note(_writes_to_others(tree, module), trees, names)
-    return names
-
-
-def _note(
-    mentions: Iterable[Mention], trees: dict[str, ast.Module], names: dict[str, set[str]]
-) -> bool:
-    """Add to `names` what the mentions may change, and tell whether they may run code."""
-    calls = False
-    for mention in mentions:
-        place = mention.place()
-        if place is None or place.module not in trees:
-            continue
-        namespace = vars(sys.modules[place.module])
-        if not place.steps or place.steps[0] == "__dict__":  # as in setattr(config, name, value)
-            names[place.module].update(_any_of(place.module, trees[place.module]))
-            continue
-        value = namespace.get(first := str(place.steps[0]))
-        mutable = _is_mutable(value)
-        if mention.assigns or mutable:
-            names[place.module].add(first)
-        calls = calls or (not mention.assigns and (callable(value) or mutable))
-    return calls
-
-
 class _Statement(NamedTuple):
     defines: list[str]
     reads: set[str]  # names in its own module
     mentions: set[Chain]  # of other modules
 
 
-class Outline:
-    """What each of a module's globals is made from."""
+class ModuleSource:
+    """The source of one of the user's imported modules. It is parsed only when it is needed."""
 
-    def __init__(self, tree: ast.Module, module: str) -> None:
-        aliases = _aliases(tree, module)
-        self._statements = [
-            _Statement([name], set(), {chain}) for name, chain in aliases.items() if chain[1:]
-        ]
-        self.always_imported: dict[str, Chain] = {}
-        for statement in tree.body:
-            if isinstance(statement, ast.ImportFrom):
-                self.always_imported.update(bound_by(statement, _package(module)))
-            chains = {one.chain for one in mentions_in(statement, aliases, _package(module))}
-            reads = set(_names(statement, ast.Load))
-            self._statements.append(_Statement(_defined_by(statement), reads, chains))
+    def __init__(self, name: str) -> None:
+        self.name, self.module = name, sys.modules[name]
+        self.source = Path(module_file(name) or "").read_bytes()
+        self._package = self.module.__package__ or ""
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return parse(self.source)
+
+    @cached_property
+    def imports(self) -> set[str]:
+        return {path.module for path in map(place_of, self._aliases.values()) if path}
+
+    @cached_property
+    def always_imported(self) -> dict[str, Chain]:
+        """The names that a `from` statement at its top level binds."""
+        imports = (node for node in self.tree.body if isinstance(node, ast.ImportFrom))
+        return {name: chain for node in imports for name, chain in bound_by(node, self._package)}
 
     def depending(
         self, picks: Callable[[VariablePath], bool], names: Iterable[str] = ()
     ) -> set[str]:
-        """`names`, and those whose definitions use them, or what `picks` picks in other modules."""
+        """`names`, and the globals that are made from them or from what `picks` picks elsewhere."""
         found, pending = set(names), []
         for statement in self._statements:
             places = filter(None, map(place_of, statement.mentions))
@@ -100,52 +70,85 @@ class Outline:
             found.update(*(one.defines for one in ready))
         return found
 
+    def any_setting(self) -> set[str]:
+        """The globals that a computed name could mean: not a rank, a device or a time."""
+        own = self.depending(lambda place: bool(_PER_PROCESS.match(str(place))))
+        return vars(self.module).keys() - (own - script().words)
 
-def imported_modules(tree: ast.Module, module: str) -> set[str]:
-    places = map(place_of, _aliases(tree, module).values())
-    return {place.module for place in places if place}
+    def actions_at_import(self) -> Iterator[Mention]:
+        """What its top level assigns, calls or decorates with in other modules."""
+        aliases = dict(self._aliases)
+        for statement in self.tree.body:
+            found = mentions_in(statement, aliases, self._package)
+            acts = isinstance(statement, ast.Expr) or hasattr(statement, "decorator_list")
+            yield from (m for m in found if not m.in_function and (m.assigns or acts))
+
+    def writes_to_itself(self) -> Set[str]:
+        """The globals that its functions may change."""
+        functions = (node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
+        by_name = any("globals" in variables_in(function, ast.Load) for function in functions)
+        return written_by_functions(self.tree) | (self.any_setting() if by_name else set())
+
+    def writes_to_others(self) -> Iterator[Mention]:
+        """Mere reads are left out, or a device that a function names would be the workflow's."""
+        aliases = dict(self._aliases)
+        yield from (one for one in mentions_in(self.tree, aliases, self._package) if one.assigns)
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Expr) and (target := _target_of(node)):
+                # `config.setup()` is no way to write to any global of `config`.
+                is_method = getattr(getattr(node.value, "func", None), "value", None) is target
+                for one in mentions_in(target, aliases, self._package):
+                    if (place := one.place()) and (place.steps or not is_method):
+                        yield one
+
+    @cached_property
+    def _aliases(self) -> dict[str, Chain]:
+        imports = (n for n in ast.walk(self.tree) if isinstance(n, ast.Import | ast.ImportFrom))
+        return {name: chain for node in imports for name, chain in bound_by(node, self._package)}
+
+    @cached_property
+    def _statements(self) -> list[_Statement]:
+        aliases = dict(self._aliases)
+        found = [_Statement([name], set(), {chain}) for name, chain in aliases.items() if chain[1:]]
+        for node in self.tree.body:
+            chains = {one.chain for one in mentions_in(node, aliases, self._package)}
+            found.append(_Statement(_defined_by(node), set(variables_in(node, ast.Load)), chains))
+        return found
+
+
+def possibly_changed(
+    modules: Mapping[str, ModuleSource], so_far: Iterable[Mention]
+) -> dict[str, set[str]]:
+    """The names in each module that the script so far, or the other imports, may have changed."""
+    names: dict[str, set[str]] = {module: set() for module in modules}
+
+    def note(mention: Mention) -> bool:
+        """Add to `names` what the mention may change, and tell whether it may run code."""
+        if (place := mention.place()) is None or place.module not in modules:
+            return False
+        if not place.steps or place.steps[0] == "__dict__":  # as in setattr(config, name, value)
+            names[place.module] |= modules[place.module].any_setting()
+            return False
+        value = vars(modules[place.module].module).get(first := str(place.steps[0]))
+        mutable = not issubclass(type(value), _IMMUTABLE)
+        if mention.assigns or mutable:
+            names[place.module].add(first)
+        return not mention.assigns and (callable(value) or mutable)
+
+    at_import = (mention for one in modules.values() for mention in one.actions_at_import())
+    if sum(map(note, [*so_far, *at_import])):  # any function of theirs may have run
+        for module in modules.values():
+            names[module.name] |= module.writes_to_itself()
+            for mention in module.writes_to_others():
+                note(mention)
+    return names
 
 
 def _defined_by(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return [statement.name]
     imported = (one.asname or one.name for one in ast.walk(statement) if isinstance(one, ast.alias))
-    return [*_names(statement, ast.Store), *_changed_in_place(statement), *imported]
-
-
-def _any_of(module: str, tree: ast.Module) -> set[str]:
-    """What code could mean that sets names which it computes: not a rank, a device or a time."""
-    own = Outline(tree, module).depending(lambda place: bool(_PER_PROCESS.match(str(place))))
-    return vars(sys.modules[module]).keys() - (own - script().words)
-
-
-def _aliases(tree: ast.Module, module: str) -> dict[str, Chain]:
-    imports = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
-    return {name: chain for node in imports for name, chain in bound_by(node, _package(module))}
-
-
-def _package(module: str) -> str:
-    return getattr(sys.modules.get(module), "__package__", None) or ""
-
-
-def _is_mutable(value: object) -> bool:
-    return not issubclass(type(value), _IMMUTABLE)
-
-
-def _writes_to_others(tree: ast.Module, module: str) -> Iterator[Mention]:
-    """Mere reads are left out, or a device that a function names would be the workflow's."""
-    aliases = _aliases(tree, module)
-    yield from (one for one in mentions_in(tree, aliases, _package(module)) if one.assigns)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Expr) and (target := _target_of(node)):
-            for one in mentions_in(target, aliases, _package(module)):
-                # `config.setup()` is no way to write to any global of `config`.
-                if (place := one.place()) and (place.steps or not _is_method_call(node, target)):
-                    yield one
-
-
-def _is_method_call(statement: ast.Expr, target: ast.expr) -> bool:
-    return getattr(getattr(statement.value, "func", None), "value", None) is target
+    return [*variables_in(statement, ast.Store), *_changed_in_place(statement), *imported]
 
 
 def _target_of(node: ast.AST) -> ast.expr | None:
@@ -162,12 +165,11 @@ def _target_of(node: ast.AST) -> ast.expr | None:
     return None
 
 
-def written_by_functions(tree: ast.Module, module: str) -> frozenset[str]:
+@cache
+def written_by_functions(tree: ast.Module) -> frozenset[str]:
     """The variables that the functions in `tree` visibly rebind, or may change in place."""
     names: set[str] = set()
     for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
-        if "globals" in _names(function, ast.Load):
-            names |= _any_of(module, tree)
         names.update(*(node.names for node in ast.walk(function) if isinstance(node, ast.Global)))
         names.update(_changed_in_place(function))
     return frozenset(names)
@@ -179,7 +181,3 @@ def _changed_in_place(tree: ast.AST) -> Iterator[str]:
             root = root.value
         if isinstance(root, ast.Name):
             yield root.id
-
-
-def _names(tree: ast.AST, use: type) -> list[str]:
-    return [n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, use)]

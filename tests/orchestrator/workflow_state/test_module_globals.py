@@ -12,7 +12,7 @@ import pytest
 from studies import Study
 
 from ranktide.orchestrator import Run, task
-from ranktide.orchestrator.workflow_state.modules.baselines import Baseline, baseline_of
+from ranktide.orchestrator.workflow_state.modules.snapshots import ModuleSnapshot, snapshot_of
 
 CONFIG = """
     import os, threading, types
@@ -89,7 +89,7 @@ def additions(run, function):
 
 def test_changes_of_every_kind_arrive_and_can_be_taken_back(run, module):
     config = module(CONFIG)
-    original, mesh = config.seen(), config.MESH
+    initial, mesh = config.seen(), config.MESH
     changes = [
         lambda: setattr(config, "MESH", config.build(6)),
         lambda: config.MESH.fill(7),
@@ -102,13 +102,13 @@ def test_changes_of_every_kind_arrive_and_can_be_taken_back(run, module):
         lambda: setattr(config.Solver, "tolerance", 1e-6),
         lambda: setattr(config, "MODE", config.EXACT),
     ]
-    assert run.submit(config.seen).result() == original
+    assert run.submit(config.seen).result() == initial
     for change in changes:
         before = config.seen()
         change()
         assert run.submit(config.seen).result() == config.seen() != before
     config.MESH = mesh
-    assert run.submit(config.seen).result()["mesh"] == original["mesh"]
+    assert run.submit(config.seen).result()["mesh"] == initial["mesh"]
     del config.GONE
     config.NEW = {"a"}
     assert run.submit(config.names).result() == [None, {"a"}]
@@ -225,7 +225,7 @@ def test_watching_does_not_break_an_import(module):
     """)
     config.x = 2
     formula = module(f"from {config.__name__} import x\nSUM = x{' + x' * 1200}")
-    assert baseline_of(formula.__name__).doubtful == {"x", "SUM"}
+    assert snapshot_of(formula.__name__).uncertain == {"x", "SUM"}
 
 
 def test_importing_a_large_package_reads_each_global_a_few_times(module, tmp_path, monkeypatch):
@@ -237,10 +237,10 @@ def test_importing_a_large_package_reads_each_global_a_few_times(module, tmp_pat
     for n in range(1, 60):
         (package / f"m{n}.py").write_text(f"from . import m{n - 1}\nX, Y = m{n - 1}.X, 0\nZ = 0")
     looks = []
-    monkeypatch.setattr(Baseline, "changed_names", spy(Baseline.changed_names, looks))
+    monkeypatch.setattr(ModuleSnapshot, "changed_names", spy(ModuleSnapshot.changed_names, looks))
     module("import large_package")
     assert 0 < looks.count(config.__name__) <= 3
-    assert baseline_of("large_package.m59").doubtful == {"X", "Y"}
+    assert snapshot_of("large_package.m59").uncertain == {"X", "Y"}
 
 
 def spy(method, names):
@@ -257,9 +257,9 @@ def test_using_a_librarys_object_is_no_change(module):
     config.UNITS("3 km").to("mile")
     config.LOG.debug(config.randint(0, 9))
     with config.mp.workdps(50):
-        assert not baseline_of(config.__name__).changed_names()
+        assert not snapshot_of(config.__name__).changed_names()
     config.UNITS.force_ndarray = True
-    assert baseline_of(config.__name__).changed_names() == {"UNITS"}
+    assert snapshot_of(config.__name__).changed_names() == {"UNITS"}
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.uses import large_files
 from ranktide.workers.uses.arguments import data_files_named_by, existing, texts_in
-from ranktide.workers.uses.caches import Caches
+from ranktide.workers.uses.caches import CacheDetector
 from ranktide.workers.uses.exclusions import Exclusions
 from ranktide.workers.uses.files import LARGE_BYTES
-from ranktide.workers.uses.programs import Command
+from ranktide.workers.uses.programs import CommandScanner
 
 
 @dataclasses.dataclass(slots=True)
@@ -78,7 +78,7 @@ def helper():
 
 
 def test_files_that_compiled_code_opens_are_found_by_their_names_in_the_code():
-    found = data_files_named_by(lambda: (helper(), "grid.msh"), lambda code: True)
+    found = data_files_named_by(lambda: (helper(), "grid.msh"))
     assert found == {"forcing.nc", "grid.msh"}
 
 
@@ -107,7 +107,7 @@ def test_a_script_leads_to_the_programs_that_it_names(tmp_path, line):
     text = f"#!/bin/sh\n# not {tools}/unused\n{line.format(tools=tools)} > {tools}/output\n"
     (tools / "run.sh").write_text(text)
     path = f"{tools}:/usr/bin" if "time" in line else "/usr/bin"
-    command = Command(str(tmp_path), {"TOOLS": str(tools), "PATH": path})
+    command = CommandScanner(str(tmp_path), {"TOOLS": str(tools), "PATH": path})
     named = command.files(["/bin/sh", "tools/run.sh"])
     found = {os.path.normpath(name) for kind, name, _ in named if kind != "variable"}
     assert found == {str(tools / "run.sh"), str(tools / "solver")}
@@ -122,7 +122,9 @@ def test_a_script_leads_to_the_programs_that_it_names(tmp_path, line):
 )
 def test_a_script_reads_variables_by_name_too(tmp_path, script, text):
     (tmp_path / script).write_text(text)
-    named = Command(str(tmp_path), os.environ | {"GIVEN": "1"}).files(["/usr/bin/env", script])
+    named = CommandScanner(str(tmp_path), os.environ | {"GIVEN": "1"}).files(
+        ["/usr/bin/env", script]
+    )
     assert [name for kind, name, _ in named if kind == "variable"] == ["FIRST", "SECOND"]
 
 
@@ -140,14 +142,14 @@ def test_a_python_program_leads_to_the_modules_of_its_packages(tmp_path, argumen
     for name, text in sources.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    named = Command(str(tmp_path), {"PYTHONPATH": "."}).files([sys.executable, *arguments])
+    named = CommandScanner(str(tmp_path), {"PYTHONPATH": "."}).files([sys.executable, *arguments])
     found = {os.path.relpath(name, tmp_path) for _, name, _ in named}
     assert found | {"bin/run.py"} == sources.keys() - {"model/unused.py"}
 
 
 def test_a_program_is_found_once_it_has_been_installed(tmp_path):
     def found():
-        command = Command("/", {"PATH": str(tmp_path)})
+        command = CommandScanner("/", {"PATH": str(tmp_path)})
         return [named.name for named in command.files(["/bin/bash", "-ec", "cd /; solver"])]
 
     os.utime(tmp_path, (0, 0))
@@ -163,7 +165,7 @@ def test_looking_for_caches_runs_none_of_the_users_code():
         def __getattr__(self, name):
             raise RuntimeError("nothing is bound yet")
 
-    proxy, loaded, caches = Proxy(), {}, Caches()
+    proxy, loaded, caches = Proxy(), {}, CacheDetector()
 
     def load():
         caches.watch([sys._getframe()])

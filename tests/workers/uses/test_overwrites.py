@@ -40,7 +40,7 @@ def test_only_a_content_that_a_call_wrote_is_excused(start):
         files.note_use(SECOND, b"/study/model")
         files.note_outputs([b"./model"], [])
     with start() as files:
-        assert (files.excuses(FIRST), files.excuses(SECOND)) == (False, True)
+        assert (files.was_overwritten(FIRST), files.was_overwritten(SECOND)) == (False, True)
 
 
 @pytest.mark.parametrize("reader_comes_first", [True, False])
@@ -50,10 +50,10 @@ def test_a_reader_follows_a_writer_that_has_run_again_before_it(start, reader_co
         files.note_use(FIRST, b"model")
         files.note_outputs([b"model"], [b"model"])
     with start() as files:
-        assert not reader_comes_first or files.excuses(FIRST)
+        assert not reader_comes_first or files.was_overwritten(FIRST)
         files.note_outputs([b"model"], [b"model"])
     with start() as files:
-        assert files.excuses(FIRST) == reader_comes_first
+        assert files.was_overwritten(FIRST) == reader_comes_first
 
 
 def test_an_input_that_is_edited_while_calls_run_excuses_none(start):
@@ -62,7 +62,7 @@ def test_an_input_that_is_edited_while_calls_run_excuses_none(start):
         files.note_use(FIRST, b"mesh")
         files.note_outputs([b"mesh"], [])
     with start() as files:
-        assert not files.excuses(FIRST)
+        assert not files.was_overwritten(FIRST)
 
 
 def train_named(round):

@@ -1,6 +1,5 @@
-"""Remembers the user's modules as their imports left them, to tell what the workflow changed."""
+"""Takes snapshots of the user's modules as their imports left them, to tell what has changed."""
 
-import ast
 import sys
 from functools import cached_property
 from inspect import getattr_static
@@ -8,32 +7,34 @@ from pathlib import Path
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ranktide.orchestrator.keys.user_modules import is_users, module_file
+from ranktide.orchestrator.keys.user_modules import is_users
 from ranktide.workers.workflow_state.import_hook import ImportHook, is_being_imported
 from ranktide.workers.workflow_state.variable_paths import ABSENT, VariablePath, read
 
-from ..script import parse, script
-from .derived_globals import Effects
+from ..script import script
+from .derived_globals import DerivedGlobals
 from .digests import digest_contents
-from .static_analysis import Outline, imported_modules, possibly_changed
+from .static_analysis import ModuleSource, possibly_changed
 
 
-class Original(NamedTuple):
+class InitialValue(NamedTuple):
     identity: int
     digest: bytes | None
     code: object  # kept alive, since its digest is its address
 
     @classmethod
-    def of(cls, value: Any) -> "Original":
+    def of(cls, value: Any) -> "InitialValue":
         return cls(id(value), digest_contents(value), value if callable(value) else None)
 
 
-class Owner:
+class Namespace:
     """A module, class, function or closure cell, with the variables that it had."""
 
     def __init__(self, place: VariablePath, target: Any) -> None:
         self.place, self.target = place, target
-        self.originals = {name: Original.of(value) for name, value in self.variables().items()}
+        self.initial_values = {
+            name: InitialValue.of(value) for name, value in self.variables().items()
+        }
 
     def variables(self) -> dict[str, Any]:
         target = self.target
@@ -46,68 +47,54 @@ class Owner:
         return found
 
     def differs(self, name: str, value: Any) -> bool:
-        if (original := self.originals.get(name)) is None:
+        if (initial := self.initial_values.get(name)) is None:
             return value is not ABSENT and _counts(name, value)
-        return digest_contents(value) != original.digest
+        return digest_contents(value) != initial.digest
 
 
 def _counts(name: str, value: Any) -> bool:
-    """Python, enum and pydantic keep caches under special names, and packages gain submodules."""
+    """Whether a variable is the user's, and not a submodule or a cache of enum or pydantic."""
     if name.startswith("_") and name.endswith("_"):
         return name.startswith("__") and name != "__wrapped__" and type(value) is FunctionType
     is_submodule = type(value) is ModuleType and value.__name__.endswith(f".{name}")
     return name != "_abc_impl" and not is_submodule
 
 
-class Baseline:
-    def __init__(self, name: str, effects: Effects, watched: bool) -> None:
-        self.name = name
-        self.effects = effects
-        """Of the changes that came before its import."""
-        self.module = sys.modules[name]
+class ModuleSnapshot(ModuleSource):
+    def __init__(self, name: str, derived: DerivedGlobals, watched: bool) -> None:
+        super().__init__(name)
+        self.derived = derived
+        """What follows from the changes that the workflow made before this import."""
         self.spec = self.module.__spec__
-        self.source = Path(module_file(name) or "").read_bytes()
         self.watched = watched
-        """Whether it was taken as the import ended, and not later."""
-        self.suspected: set[str] = set()
-        """Names that code may have changed before that."""
-        self.owners: dict[int, Owner] = {}
+        """Whether the snapshot was taken as the import ended, and not later."""
+        self.changed_early: set[str] = set()
+        """Names that code may have changed before a late snapshot."""
+        self.namespaces: dict[int, Namespace] = {}
         self.take()
 
     @cached_property
-    def doubtful(self) -> set[str]:
-        """Names that may have differed from the start from what a worker's import gives."""
-        return self.suspected | self.effects.on(self)
-
-    @cached_property
-    def outline(self) -> Outline:
-        return Outline(self.tree, self.name)
-
-    @cached_property
-    def tree(self) -> ast.Module:
-        return parse(self.source)
-
-    @cached_property
-    def imports(self) -> set[str]:
-        return imported_modules(self.tree, self.name)
+    def uncertain(self) -> set[str]:
+        """Names whose values in the snapshot may differ from what a worker's import gives."""
+        return self.changed_early | self.derived.on(self)
 
     def take(self) -> None:
-        self.owners = {}
+        self.namespaces = {}
         self._add(VariablePath(self.name, ()), self.module)
 
     def changed_names(self) -> set[str]:
         """The globals that have changed, or whose class or function has."""
         return {
             str(owner.place.then(name).steps[0])
-            for owner in self.owners.values()
+            for owner in self.namespaces.values()
             for name, value in owner.variables().items()
             if owner.differs(name, value)
         }
 
     def _add(self, place: VariablePath, target: Any) -> None:
-        if id(target) in self.owners:
+        if id(target) in self.namespaces:
             return
-        owner = self.owners[id(target)] = Owner(place, target)
+        owner = self.namespaces[id(target)] = Namespace(place, target)
         for name, value in owner.variables().items():
             self._look_into(place.then(name), value)
         if isinstance(target, FunctionType):
@@ -125,30 +112,30 @@ class Baseline:
             self._look_into(place.then("__wrapped__"), wrapped)
 
 
-_baselines: dict[str, Baseline] = {}
+_snapshots: dict[str, ModuleSnapshot] = {}
 
 
-def baseline_of(name: str) -> Baseline | None:
-    """None for the script, whose globals travel with its functions, and for compiled modules."""
-    known, module = _baselines.get(name), sys.modules.get(name)
+def snapshot_of(name: str) -> ModuleSnapshot | None:
+    """A module's snapshot. None for a compiled module, and for the script, which travels."""
+    known, module = _snapshots.get(name), sys.modules.get(name)
     if known and known.module is module and known.spec is module.__spec__:
         return known
     if not _has_source(name):
         return None
     _take_late([name])
-    return _baselines[name]
+    return _snapshots[name]
 
 
-def owner_of(target: object) -> tuple[Baseline, Owner] | None:
-    for baseline in list(_baselines.values()):
-        owner = baseline.owners.get(id(target))
-        if owner and baseline_of(baseline.name) is baseline:
-            return baseline, owner
+def namespace_of(target: object) -> tuple[ModuleSnapshot, Namespace] | None:
+    for snapshot in list(_snapshots.values()):
+        owner = snapshot.namespaces.get(id(target))
+        if owner and snapshot_of(snapshot.name) is snapshot:
+            return snapshot, owner
     return None
 
 
 def watch_modules(hook: ImportHook) -> None:
-    """Catch up with the imports that came before `hook`."""
+    """Take late snapshots of the modules that were imported before `hook` was installed."""
     finished = []
     for name, module in list(sys.modules.items()):
         if is_users(name) and _has_source(name):
@@ -162,57 +149,57 @@ def watch_modules(hook: ImportHook) -> None:
 def note_import(name: str) -> None:
     if not (is_users(name) and _has_source(name)):
         return
-    for other in list(_baselines.values()):
+    for other in list(_snapshots.values()):
         # Whoever imports a submodule runs this package first, with what it does to the submodule.
         if other.name.startswith(f"{name}.") and other.module is sys.modules.get(other.name):
             other.take()
-    _baselines.pop(name, None)
-    _baselines[name] = Baseline(name, _history.before_import_of(name), watched=True)
+    _snapshots.pop(name, None)
+    _snapshots[name] = ModuleSnapshot(name, _history.before_import_of(name), watched=True)
 
 
 def _take_late(names: list[str]) -> None:
-    effects = _history.now()
-    new = {name: Baseline(name, effects, watched=False) for name in names}
+    derived = _history.now()
+    new = {name: ModuleSnapshot(name, derived, watched=False) for name in names}
     script().read_new_cells()
     line = script().line_reached()
     mentions = (mention for mention in script().mentions if mention.line <= line)
-    for name, found in possibly_changed({n: one.tree for n, one in new.items()}, mentions).items():
-        new[name].suspected = found
-    _baselines.update(new)
-    effects = _history.now()  # they may have built on each other's changes
+    for name, found in possibly_changed(new, mentions).items():
+        new[name].changed_early = found
+    _snapshots.update(new)
+    derived = _history.now()  # they may have built on each other's changes
     for one in new.values():
-        one.effects = effects
+        one.derived = derived
 
 
-class _History:
+class _ChangeHistory:
     """All that has been changed so far. A change that was taken back may have left its effects."""
 
     def __init__(self) -> None:
-        self._effects = Effects({}, _baselines)
+        self._derived = DerivedGlobals({}, _snapshots)
         self._under_way: list[ModuleType] = []
 
-    def now(self) -> Effects:
-        changes = {}
-        for name, one in list(_baselines.items()):
+    def now(self) -> DerivedGlobals:
+        changes: dict[ModuleSource, set[str]] = {}
+        for name, one in list(_snapshots.items()):
             if one.module is sys.modules.get(name):
-                earlier = self._effects.changes.get(one, set())
-                if names := earlier | one.suspected | one.changed_names():
+                earlier = self._derived.changes.get(one, set())
+                if names := earlier | one.changed_early | one.changed_names():
                     changes[one] = names
-        if changes != self._effects.changes:
-            self._effects = Effects(changes, _baselines)
-        return self._effects
+        if changes != self._derived.changes:
+            self._derived = DerivedGlobals(changes, _snapshots)
+        return self._derived
 
-    def before_import_of(self, name: str) -> Effects:
-        """The modules that a package loads in one go share one look, which reads all globals."""
+    def before_import_of(self, name: str) -> DerivedGlobals:
+        """The changes so far. That reads all globals, so a package's modules share one look."""
         if any(map(is_being_imported, self._under_way)):
-            return self._effects
+            return self._derived
         prefix = name.partition(".")[0] + "."
-        family = (m for other, m in list(sys.modules.items()) if f"{other}.".startswith(prefix))
-        self._under_way = list(filter(is_being_imported, family))
+        siblings = (m for other, m in list(sys.modules.items()) if f"{other}.".startswith(prefix))
+        self._under_way = list(filter(is_being_imported, siblings))
         return self.now()
 
 
-_history = _History()
+_history = _ChangeHistory()
 
 
 def _has_source(name: str) -> bool:
