@@ -112,7 +112,7 @@ def test_a_new_attribute_is_stored_only_where_it_is_not_the_default():
         units: str = ""
         size: int = 0
 
-    entry = names.Entry(Row("old:Name", attributes="capacity=size"))
+    entry = names.TableEntry(Row("old:Name", attributes="capacity=size"))
     entry.current = names.Name(__name__, "Grown")
     states = [
         names.stored_reduction(Grown, entry, value.__reduce_ex__(4))[2]

@@ -8,6 +8,8 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import logging
+import threading
 import typing
 import weakref
 
@@ -283,6 +285,23 @@ def flag(other):
 def nested_sets(other):
     a, b, c = (enum.Enum(name, ["ON", "OFF"], module=__name__) for name in "ABC")
     return {a.ON, b.ON, frozenset({"x", c.OFF if other else c.ON, (b.OFF, "y")}), double, triple}
+
+
+@made_by()
+def trained_state(other):
+    @dataclasses.dataclass
+    class Config:
+        names: frozenset = frozenset("abcdef")
+
+    class Net(torch.nn.Linear):
+        @torch.no_grad()
+        def forward(self, x):
+            return super().forward(x) if x in {"p", "q", "r"} else None
+
+    torch.nn.init.constant_((net := Net(2, 2, bias=False)).weight, 1 + other)
+    state = Config(), enum.Enum("E", "A B").A, {"x", "y", "z"}, net, threading.Lock()
+    state += torch.ones(3, dtype=torch.bfloat16), logging.getLogger("x")
+    return functools.cache(lambda: state)
 
 
 class Cell:

@@ -3,7 +3,6 @@ import enum
 import functools
 import importlib
 import os
-import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -57,44 +56,6 @@ def test_equal_values_agree_however_they_lie_in_memory():
     point, grid = Point(1, 2), np.arange(12.0).reshape(3, 4)
     assert digest([point, point]) == digest([Point(1, 2), Point(1, 2)])
     assert digest(grid[:, ::2]) == digest(np.asfortranarray(grid[:, ::2]))
-
-
-@pytest.mark.slow
-def test_digests_are_the_same_in_every_process(tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        textwrap.dedent("""
-        import dataclasses, enum, functools, logging, threading, torch
-        from ranktide.orchestrator.keys.fingerprint import Fingerprint
-
-        @dataclasses.dataclass
-        class Config:
-            names: frozenset = frozenset("abcdef")
-
-        class Net(torch.nn.Linear):
-            @torch.no_grad()
-            def forward(self, x):
-                return super().forward(x) if x in {"p", "q", "r"} else None
-
-        torch.manual_seed(0)
-        STATE = Config(), enum.Enum("E", "A B").A, {"x", "y", "z"}, Net(2, 2), threading.Lock()
-        STATE += torch.ones(3, dtype=torch.bfloat16), logging.getLogger("x")
-
-        @functools.cache
-        def work():
-            return STATE
-
-        print(Fingerprint(work).digest.hex())
-        """)
-    )
-    processes = [
-        subprocess.Popen(
-            [sys.executable, script], stdout=subprocess.PIPE, env=os.environ | {"PYTHONHASHSEED": n}
-        )
-        for n in "12"
-    ]
-    first, second = (process.communicate(timeout=100)[0] for process in processes)
-    assert len(first) > 30 and first == second
 
 
 MODULES = {

@@ -103,7 +103,8 @@ def test_rerun_takes_dependants_along_and_fresh_deletes_nothing(study):
 
 def test_a_torn_tail_loses_only_its_record(study):
     [segment] = study.run_folder.glob("journal/*.log")
-    segment.write_bytes(segment.read_bytes()[:-3])
+    end_record = records.RECORD_HEADER.size + records.BODY_OFFSET + 9
+    segment.write_bytes(segment.read_bytes()[: -end_record - 3])
     again = study.run()
     assert (again.ran, again.stdout) == (["bystander"], "10\n")
     assert "torn" in again.stderr
@@ -175,13 +176,21 @@ def kinds_in(segment):
 def test_the_stored_run_folders_have_all_that_a_journal_can_hold(stored):
     segments = list(stored.glob("journal/*.log"))
     shutil.unpack_archive(FIXTURES / "project-2.tar.gz", later := stored.parent / "later")
-    both = [*segments, *later.glob("stored/journal/*.log")]
+    both = [*segments, *later.glob("stored/journal/*.log"), FIXTURES / "ended-start-2.segment"]
     assert {kind for segment in both for kind in kinds_in(segment)} == set(records.Kind)
     for function in (values.workflow_attribute, values.rebuild_exception, classes.set_state):
         assert any(function.__name__.encode() in segment.read_bytes() for segment in segments)
     history = JournalReader(stored)
     ledgers = [one for key in history.ledger_counts for one in history.ledgers(key).values()]
     assert {fate for ledger in ledgers for fate in ledger.members[::17]} == set(records.Fate)
+
+
+def test_a_stored_segment_tells_how_long_its_start_lived(tmp_path):
+    (tmp_path / "journal").mkdir()
+    shutil.copy(FIXTURES / "ended-start-2.segment", tmp_path / "journal/000001.log")
+    with closing(JournalReader(tmp_path)) as history:
+        lived = [history.was_running_at(records.NO_KEY, time_ns) for time_ns in (999, 1500, 2001)]
+    assert lived == [False, True, False]
 
 
 STORED_ANSWERS = """\
@@ -219,22 +228,3 @@ def test_a_journal_from_a_later_release_is_refused_and_left_as_it_was(stored, re
     with pytest.raises(RunError, match=r"000003\.log has journal format 3, .* Upgrade Ranktide"):
         Run(stored)
     assert {path: path.read_bytes() for path in before} == before
-
-
-@pytest.mark.slow
-def test_the_scripts_precision_and_a_tasks_own_classes_arrive(tmp_path):
-    study = Study(
-        tmp_path,
-        """
-    import collections, torch
-    torch.set_default_dtype(torch.float64)
-
-    def make():
-        return collections.namedtuple("Made", "dtype")(str(torch.ones(1).dtype))
-
-    @workflow
-    def study(run: Run):
-        print(run.submit(make).result())
-    """,
-    )
-    assert study.run().stdout == "Made(dtype='torch.float64')\n"

@@ -113,7 +113,7 @@ def test_assignments_to_a_library_and_what_imports_set(tmp_path):
 def test_torch_and_jax(tmp_path):
     study = Study(tmp_path, "")
     source = """
-        import json, jax, torch
+        import collections, json, jax, torch
         jax.config.update("jax_enable_x64", True)
         jax.config.update("jax_debug_key_reuse", True)
         from ranktide.orchestrator import Run, task
@@ -156,6 +156,8 @@ def test_torch_and_jax(tmp_path):
             before = seen()
             change()
             assert run.submit(seen).result() == seen() != before
+            make = lambda: collections.namedtuple("Made", "dtype")(str(torch.ones(1).dtype))
+            assert str(run.submit(make).result()) == "Made(dtype='torch.float64')"
     """
     study.path.write_text(textwrap.dedent(source))
     found = json.loads(study.run().stdout)
