@@ -65,6 +65,7 @@ class Loaded:
         self.classes = ClassStates()
         self.library_state: LibraryState = pickle.loads(definition.library_state)
         self.function: Callable[..., Any] | None = None
+        self.script_code: list[Any] = []
         self.script_variables: ScriptVariables | None = None
 
 
@@ -98,7 +99,6 @@ class CodeCache:
 
     def function(self, loaded: Loaded, call: CallRequest | None = None) -> Callable[..., Any]:
         """Before each call. It also takes back what the last call did to the workflow's state."""
-        is_first = loaded.function is None
         if loaded is not self._active:
             self._active = None  # if this fails halfway, nobody's settings are in force
             self._activate(loaded)
@@ -106,8 +106,11 @@ class CodeCache:
         if self._environment.wanted:
             self._environment.enforce()
         self._globals.enforce()
-        if loaded.script_variables and not is_first:
+        if loaded.script_variables:
             loaded.script_variables.reset()
+        elif loaded.script_code and call:
+            name, written = loaded.definition.name, loaded.definition.written_names
+            loaded.script_variables = ScriptVariables(name, loaded.script_code, written)
         if self._disturbed:
             self._libraries.enforce()
         # Reading the settings takes microseconds, so it is skipped after a call that was inert.
@@ -135,11 +138,7 @@ class CodeCache:
             if loaded.function is None:
                 for path, lines in pickle.loads(definition.script_lines).items():
                     _quote_from(path, lines)
-                function, of_script = pickle.loads(definition.function)
-                if of_script:
-                    name, written = definition.name, definition.written_names
-                    loaded.script_variables = ScriptVariables(name, of_script, written)
-                loaded.function = function
+                loaded.function, loaded.script_code = pickle.loads(definition.function)
             self._globals.choose(definition.module_globals)
         finally:
             loaded.classes.recording = False

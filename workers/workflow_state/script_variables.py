@@ -1,7 +1,7 @@
 """Takes back what a call has done to the variables of the workflow's script.
 
 A worker keeps one copy of a task's functions and classes for all its calls. Their globals,
-closures, default arguments and class attributes are compared with the workflow's values before
+closures, default arguments and attributes are compared with the workflow's values before
 each call, which also finds a write through an alias or a method.
 """
 
@@ -62,16 +62,17 @@ class ScriptVariables:
         return self._calls >= 2 * self._compared_after or time.monotonic() >= self._due
 
     def _compare(self) -> None:
-        began, digest = time.monotonic(), _digest(self._values)
+        began = time.monotonic()
+        unchanged = self._digest and _digest(self._values) == self._digest
         unchecked, self._compared_after = self._calls - self._compared_after - 1, self._calls
         self._due = began + (time.monotonic() - began) * RUNNING_PER_COMPARING
-        if digest and digest == self._digest:
+        if unchanged:
             return
-        self._always_compare = True
+        # Later calls will most likely change them too, so they get new copies without comparing.
+        self._always_compare, self._digest = True, b""
         _kept_in_place.update(self._in_place)
         self._values = pickle.loads(self._pickled)
         _kept_in_place.clear()
-        self._digest = _digest(self._values)
         for (owner, step), value in zip(self._mutable, self._values, strict=True):
             self._bindings[id(owner), step] = owner, step, value
         if unchecked:
@@ -83,11 +84,11 @@ class ScriptVariables:
 
 
 def _variables_of(code: FunctionType | type) -> Iterator[_Variable]:
+    for name, value in vars(code).items():
+        is_internal = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
+        if not (is_internal or hasattr(type(value), "__get__")):
+            yield name, code, name
     if isinstance(code, type):
-        for name, value in vars(code).items():
-            is_internal = name == "_abc_impl" or (name.startswith("_") and name.endswith("_"))
-            if not (is_internal or hasattr(type(value), "__get__")):
-                yield name, code, name
         return
     # A function that came by value has only the globals that the task's code names.
     yield from ((n, code.__globals__, (n,)) for n in code.__globals__ if not n.startswith("__"))

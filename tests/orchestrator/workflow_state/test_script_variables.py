@@ -56,6 +56,7 @@ def run(tmp_path_factory):
         "def member(_): s = Solver; s.options['cfl'] /= 2; s.order += 1; return s.options, s.order",
         "def member(_, given=[1], *, named=[1]): return grown(given), grown(named)",
         "def member(_, mode=FAST): return grown(ALIAS), mode is FAST",
+        "def member(_): member.count += 1; return member.count\nmember.count = 1",
         "member = (lambda held: lambda _: grown(held))([1])",
     ],
 )
