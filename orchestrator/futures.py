@@ -1,51 +1,76 @@
 """The future that `Run.submit` returns."""
 
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ranktide.common.stored import pickles
 from ranktide.workers.calls.arguments import bound
 
+from .control.calls.call import Call, CallOwner, Result, Stage
 from .control.calls.failure import CallFailure
-from .ensemble import WAKE_EVERY_S
+from .control.controller import Controller
 from .errors import Stopped
-from .frontend.deadlock_check import StreamDependencies, UntimedWait
+from .frontend.deadlock_check import WAKE_EVERY_S, StreamDependencies, UntimedWait
+from .keys.fingerprint import Fingerprint
 from .keys.value_digest import Placeholder
 from .resume.records import Stored
-
-if TYPE_CHECKING:
-    from .control.calls.call import Blob, Call
-    from .control.controller import Controller
-    from .keys.fingerprint import Fingerprint
 
 R = TypeVar("R")
 _UNDECODED: Any = object()
 
 
+class FutureOwner(Result, CallOwner):
+    """The side of a future that the frontend and the controller see."""
+
+    # These two are dropped with the outcome, since both point back here.
+    call: Call | None = None
+    future: "TaskFuture[Any] | None" = None
+
+    def __init__(
+        self,
+        controller: Controller,
+        name: str,
+        number: int,
+        dependencies: StreamDependencies,
+        code: tuple[Fingerprint, ...],
+    ) -> None:
+        """`code` has the user's functions and classes that the result may hold."""
+        self.controller, self.name, self.number = controller, name, number
+        self.dependencies, self.code = dependencies, code
+
+    def resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> None:
+        if not isinstance(outcome, bytes):
+            return self.abandon(call, outcome)
+        self.value, self.lineage = outcome, call.lineage or call.key
+        try:
+            self._release().set_result(_UNDECODED)
+        except InvalidStateError:  # the workflow has just cancelled it
+            self.value, self.failure = None, CallFailure.cancellation()
+
+    def abandon(self, call: Call | None, failure: CallFailure) -> None:
+        self.failure, future = failure, self._release()
+        if not failure.cancelled:
+            with suppress(InvalidStateError):
+                return future.set_exception(failure.error)
+            failure.mark_seen()
+        future._mark_cancelled()
+
+    def _release(self) -> "TaskFuture[Any]":
+        future, self.future, self.call = self.future, None, None
+        assert future is not None
+        return future
+
+
 class TaskFuture(Future[R], Placeholder):
-    """It stays pending, to the base class, while its task runs: that lets `cancel` stop it."""
+    """To the base class it stays pending while its task runs, which lets `cancel` stop the task."""
 
-    _keeps_bytes = True
-    _code: "tuple[Fingerprint, ...]" = ()
-    """The user's functions and classes that its result may hold."""
-
-    def __init__(self, controller: "Controller", name: str, ties: StreamDependencies) -> None:
+    def __init__(self, owner: FutureOwner, identity: bytes, call: Call) -> None:
         super().__init__()
-        self._controller = controller
-        self._name = name
-        self._ties = ties
-        self._number = 0
+        self.owner, self._identity = owner, identity
         self._decoded: R = _UNDECODED
-        # From here on, only the controller's thread writes.
-        self._call: Call | None = None
-        self._value: bytes | None = None
-        self._flaw: CallFailure | None = None
-        self._lineage = b""
-        self._dependants: list[Call] = []
-        self._blob: weakref.ref[Blob] | None = None
+        owner.future, owner.call = self, call
 
     def result(self, timeout: float | None = None) -> R:
         if (error := self.exception(timeout)) is not None:
@@ -54,7 +79,7 @@ class TaskFuture(Future[R], Placeholder):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if timeout is None and not self.done():
-            wait = UntimedWait(self._ties, self._name)
+            wait = UntimedWait(self.owner.dependencies, self.owner.name)
             while not self.done():
                 wait.check()
                 with self._condition:
@@ -62,21 +87,21 @@ class TaskFuture(Future[R], Placeholder):
         error = super().exception(timeout)
         if isinstance(error, Stopped):  # taken for a failure, it would let the workflow go on
             raise error
-        if error is not None and self._flaw:
-            self._flaw.excuse()
+        if error is not None and self.owner.failure:
+            self.owner.failure.mark_seen()
         return error
 
     def running(self) -> bool:
-        call = self._call
-        return call is not None and call.is_running() and not self.done()
+        call = self.owner.call
+        return call is not None and call.stage is Stage.RUNNING and not self.done()
 
     def cancel(self) -> bool:
         """Also stops the task if it is running."""
-        call = self._call
+        call = self.owner.call
         if not self._mark_cancelled():
             return False
         if call is not None:
-            self._controller.post(lambda book: book.cancel(call))
+            self.owner.controller.post(lambda state: state.calls.cancel(call))
         return True
 
     def add_done_callback(self, fn: Callable[[Future[R]], object]) -> None:
@@ -84,22 +109,22 @@ class TaskFuture(Future[R], Placeholder):
         if self.done():
             super().add_done_callback(fn)
         else:
-            super().add_done_callback(self._controller.callbacks.add(fn, self))
+            super().add_done_callback(self.owner.controller.callbacks.add(fn, self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return bound, ("result", self._number)
+        return bound, ("result", self.owner.number)
 
     def __repr__(self) -> str:
         state = "running" if self.running() else "pending"
         if self.done():
-            state = "cancelled" if self.cancelled() else "failed" if self._flaw else "done"
-        return f"<future of {self._name}: {state}>"
+            state = "cancelled" if self.cancelled() else "failed" if self.owner.failure else "done"
+        return f"<future of {self.owner.name}: {state}>"
 
     @property
     def _result(self) -> R:
         """Unpickled on first use. From Python 3.15, asyncio reads this and not `result()`."""
-        if self._decoded is _UNDECODED and self._value is not None:
-            self._decoded = pickles.loads(self._value)
+        if self._decoded is _UNDECODED and self.owner.value is not None:
+            self._decoded = pickles.loads(self.owner.value)
         return self._decoded
 
     @_result.setter
@@ -111,22 +136,3 @@ class TaskFuture(Future[R], Placeholder):
             if not self.cancelled() and super().cancel():
                 self.set_running_or_notify_cancel()  # wakes concurrent.futures.wait
             return self.cancelled()
-
-    def _accept(self, call: "Call", value: bytes, stored: Stored | None) -> None:
-        self._value, self._lineage, self._call = value, call.lineage or call.key, None
-        try:
-            self.set_result(_UNDECODED)
-        except InvalidStateError:
-            self._value, self._flaw = None, CallFailure.cancellation()
-
-    def _abandon(self, call: "Call", flaw: CallFailure) -> None:
-        self._dependants, call.gang = [], None
-        self._refuse(call, flaw)
-
-    def _refuse(self, call: "Call", flaw: CallFailure) -> None:
-        self._flaw, self._call = flaw, None
-        if not flaw.cancelled:
-            with suppress(InvalidStateError):
-                return self.set_exception(flaw.error)
-            flaw.excuse()
-        self._mark_cancelled()

@@ -91,10 +91,10 @@ class Run:
         except BaseException:
             lease.release(folder)
             raise
-        self._preparer = CallBuilder(
+        self._builder = CallBuilder(
             self._controller, no_gpus, has_pools=bool(platform.group.pool_names)
         )
-        self._streams = StreamFactory(self._preparer, folder)
+        self._streams = StreamFactory(self._controller, self._builder, folder)
         self._folder = folder
         self._ending = False
         self._pid = os.getpid()
@@ -104,7 +104,7 @@ class Run:
     def submit(self, task: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
         """Run `task(*args, **kwargs)`. Futures among them stand for their results."""
         self._check_open()
-        future, call = self._preparer.submission(task, args, kwargs)
+        future, call = self._builder.submission(task, args, kwargs)
         self._controller.post(call)
         return future
 
@@ -113,7 +113,7 @@ class Run:
     ) -> Ensemble[Item, R]:
         """Run `task(item, **shared)` for each item. Items are read as workers need them."""
         self._check_open()
-        feeder = MapFeeder(self._controller, self._preparer.map_call(task, shared), items)
+        feeder = MapFeeder(self._controller, self._builder.map_call(task, shared), items)
         feeder.start()
         return feeder.ensemble
 
@@ -165,7 +165,7 @@ class Run:
         from .analysis.dask_client import dask_client
 
         self._check_open()
-        return dask_client(self._controller, self._preparer, self._folder, cpus, timeout)
+        return dask_client(self._controller, self._builder, self._folder, cpus, timeout)
 
     def status(self) -> Status:
         """Progress, and why each waiting task waits. Print it, or read its fields."""
@@ -189,7 +189,7 @@ class Run:
         except BaseException as error:
             self._abandon(error)
             raise
-        unseen = [flaw for flaw in controller.book.flaws if not flaw.seen]
+        unseen = [failure for failure in controller.failures if not failure.seen]
         halt = controller.halted_by
         first = (unseen[0].root or unseen[0]).error if unseen else None
         if first is not None:
@@ -255,7 +255,7 @@ class Run:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        finished = self._controller.book.idle
+        finished = self._controller.idle
         if not finished:
             self._display.notice("Python is exiting with the run open, so its tasks are cancelled.")
         self._end("finished" if finished else "cancelled")

@@ -14,6 +14,7 @@ import distributed
 import msgspec
 
 from ranktide.common.durations import seconds
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
 from ranktide.streams.buffers import whole_number
 from ranktide.workers.protocol import messages as p
@@ -22,8 +23,8 @@ from ..control.calls.internal_calls import InternalCallSpec
 from ..control.controller import Controller
 from ..errors import RunError
 from ..frontend.call_builder import CallBuilder
-from ..frontend.deadlock_check import THREAD_PREFIX
-from ..task import Task
+from ..scheduling.events import Demand
+from ..scheduling.resources import Shape
 from .certificate import private_security
 from .worker import NO_DASHBOARD, OVERRIDES, Terms, serve
 from .worker_slots import DaskWorkers
@@ -83,10 +84,8 @@ def _posts(builder: CallBuilder, total: int, cpus: int | None) -> list[InternalC
         raise ValueError(f"Dask cannot borrow {cpus} CPUs from a run that has {total}.")
     posts = []
     for priority, count in ((_FIRST, cpus or 1), (_LAST, 0 if cpus else total - 1)):
-        task = Task(serve, {"priority": priority, "fresh_process": True}, is_command=False)
-        task.name = NAME
-        _, call = builder.submission(task, (), {})
-        posts += [InternalCallSpec(call.plan, builder.numbers)] * count
+        spec = builder.internal_call(NAME, serve, Demand(Shape(fresh=True), priority))
+        posts += [spec] * count
     return posts
 
 
@@ -153,7 +152,7 @@ class _Watch:
                 return self._end_waits(verdict)
             if waited_s > _NOTICE_AFTER_S and not noticed and not self._loan.holds_slots:
                 noticed = True
-                self._controller.book.notice("Dask waits for a slot, as the run's tasks hold all.")
+                self._controller.notice("Dask waits for a slot, as the run's tasks hold all.")
 
     def _end_waits(self, verdict: BaseException) -> None:
         self.verdict, client = verdict, self._client
@@ -168,7 +167,7 @@ class _Watch:
         controller, loan = self._controller, self._loan
         if controller.halted_by and controller.ended.is_set():
             return controller.halted_by.error
-        last = f" The last to end: {loan.last_flaw.summary}" if loan.last_flaw else ""
+        last = f" The last to end: {loan.last_failure.summary}" if loan.last_failure else ""
         if loan.exhausted:
             return RunError(f"Dask's workers keep dying, so none is left.{last}")
         if waited_s <= self._timeout_s:

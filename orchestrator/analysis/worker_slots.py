@@ -2,11 +2,14 @@
 
 import threading
 import time
+from dataclasses import dataclass
+from functools import partial
 
 from ..control.calls.call import Stage
-from ..control.calls.failure import CallFailure
-from ..control.calls.internal_calls import RESTARTS, InternalCall, InternalCallSpec
-from ..control.calls.table import CallTable
+from ..control.calls.failure import CallFailure, Ending
+from ..control.calls.internal_calls import InternalCall, InternalCallSpec
+from ..control.state import ControlState
+from ..control.streams.consumer import INTERNAL_RESTARTS
 from .worker import Terms
 
 PATIENCE_S = 3
@@ -15,98 +18,80 @@ STEADY_S = 120
 """A worker that lasted this long starts its slot's count of deaths again."""
 
 
-class Slot(InternalCall):
-    def __init__(self, book: CallTable, post: InternalCallSpec, loan: "DaskWorkers") -> None:
-        super().__init__(book, post)
-        self.wanted = True
-        self.given_up = False
-        self._loan = loan
-        self._started_at = 0.0
+@dataclass(eq=False)
+class _WorkerSlot:
+    worker: InternalCall
+    wanted: bool = True
+    deaths: int = 0
+    started_at: float = 0.0
 
     @property
     def running(self) -> bool:
-        return self.call is not None and self.call.stage is Stage.DISPATCHED
-
-    def settle(self) -> None:
-        """Start or stop its worker, as is wanted."""
-        if not self.wanted or self._loan.ending:
-            self._stop()
-        elif self.call is None and not self.given_up:
-            self._started_at = time.monotonic()
-            self._start(self._loan.terms)
-        self._loan.note_change()
-
-    def succeeded(self) -> None:
-        self.lost(CallFailure(RuntimeError("A Dask worker was closed, or lost its scheduler.")))
-
-    def interrupted(self) -> None:
-        self.call = None
-        self.settle()
-
-    def failed(self, flaw: CallFailure) -> None:
-        self.lost(flaw)
-
-    def lost(self, flaw: CallFailure) -> None:
-        steady = time.monotonic() - self._started_at > STEADY_S
-        self._losses = 1 if steady else self._losses + 1
-        self.given_up = self._losses > RESTARTS
-        self._loan.last_flaw = flaw
-        self.interrupted()
+        call = self.worker.call
+        return call is not None and call.stage in (Stage.DISPATCHED, Stage.RUNNING)
 
 
 class DaskWorkers:
-    """Other threads only read its attributes, and post its methods."""
+    """Other threads post its methods, and read only its public attributes."""
 
-    def __init__(self, posts: list[InternalCallSpec], terms: Terms) -> None:
-        self.terms = terms
-        self.ending = False
+    def __init__(self, specs: list[InternalCallSpec], terms: Terms) -> None:
         self.returned = threading.Event()
-        self.last_flaw: CallFailure | None = None
-        self._posts = posts
-        self._slots: list[Slot] = []
+        self.last_failure: CallFailure | None = None
+        self.exhausted = self.holds_slots = False
+        self._specs, self._terms = specs, terms
+        self._ending = False
+        self._slots: list[_WorkerSlot] = []
         self._moving_at = time.monotonic()
 
-    @property
-    def exhausted(self) -> bool:
-        return bool(self._slots) and all(slot.given_up for slot in self._slots)
+    def begin(self, state: ControlState) -> None:
+        for place, spec in enumerate(self._specs):
+            worker = InternalCall(state.queue, spec, partial(self._on_end, place))
+            self._slots.append(_WorkerSlot(worker))
+        self._settle(self._slots)
 
-    @property
-    def holds_slots(self) -> bool:
-        return any(slot.running for slot in self._slots)
+    def end(self, state: ControlState) -> None:
+        self._ending = True
+        self._settle(self._slots)
 
-    def begin(self, book: CallTable) -> None:
-        self._slots = [Slot(book, post, self) for post in self._posts]
-        self._settle()
-
-    def end(self, book: CallTable) -> None:
-        self.ending = True
-        self._settle()
-
-    def note_change(self) -> None:
-        if self.ending and not any(slot.call for slot in self._slots):
-            self.returned.set()
-
-    def tick(self, book: CallTable) -> None:
+    def tick(self, state: ControlState) -> None:
         """Give way to tasks that could otherwise never start, as the workflow may wait for one."""
-        dispatcher, now = book.dispatcher, time.monotonic()
-        blocked = next((call for call in dispatcher.queued.values() if not call.plan.servant), None)
+        queue, now = state.queue, time.monotonic()
+        blocked = next((call for call in queue.queued.values() if not call.plan.internal), None)
         if blocked is None or any(
-            gang.ending or (gang.head and not gang.head.plan.servant and gang.blocked_on is None)
-            for gang in dispatcher.gangs.values()
+            gang.ending or (gang.head and not gang.head.plan.internal and gang.blocked_on is None)
+            for gang in queue.gangs.values()
         ):
             self._moving_at = now
+        running = [slot for slot in self._slots if slot.running]
         if blocked is None:
             for slot in self._slots:
                 slot.wanted = True
-        elif now - self._moving_at > PATIENCE_S and self.holds_slots:
-            self._moving_at, shape = now, blocked.plan.demand.shape
-            book.notice(f"Dask gives way to {blocked.plan.name}, and gets the slots back later.")
-            running = [slot for slot in self._slots if slot.running]
+        elif now - self._moving_at > PATIENCE_S and running:
+            self._moving_at, shape, name = now, blocked.plan.demand.shape, blocked.plan.name
+            state.calls.notice(f"Dask gives way to {name}, and gets the slots back later.")
             kept = set(running[: max(0, len(running) - shape.ranks * shape.cpus)])
             for slot in self._slots:
                 slot.wanted = slot in kept
-        self._settle()
+        self._settle(self._slots)
+        self.holds_slots = any(slot.running for slot in self._slots)
 
-    def _settle(self) -> None:
-        for slot in self._slots:
-            slot.settle()
+    def _on_end(self, place: int, ending: Ending, failure: CallFailure | None) -> None:
+        slot = self._slots[place]
+        if ending is not Ending.INTERRUPTED:
+            steady = time.monotonic() - slot.started_at > STEADY_S
+            slot.deaths = 1 if steady else slot.deaths + 1
+            closed = RuntimeError("A Dask worker was closed, or lost its scheduler.")
+            self.last_failure = failure or CallFailure(closed)
+            self.exhausted = all(each.deaths > INTERNAL_RESTARTS for each in self._slots)
+        self._settle([slot])
+
+    def _settle(self, slots: list[_WorkerSlot]) -> None:
+        """Start or stop the workers of these slots, as is wanted."""
+        for slot in slots:
+            if not slot.wanted or self._ending:
+                slot.worker.stop()
+            elif slot.worker.call is None and slot.deaths <= INTERNAL_RESTARTS:
+                slot.started_at = time.monotonic()
+                slot.worker.start(self._terms)
+        if self._ending and not any(slot.worker.call for slot in self._slots):
+            self.returned.set()

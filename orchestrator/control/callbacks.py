@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from ..frontend.deadlock_check import THREAD_PREFIX, StreamDependencies
+from ranktide.common.package import THREAD_PREFIX
 
 STANDSTILL_S = 3.0
 
@@ -24,7 +24,7 @@ class Callbacks:
     def __init__(self) -> None:
         self._queue: queue.Queue[_Callback | None] = queue.Queue()
         self._unfinished: set[_Callback] = set()
-        self._awaited: StreamDependencies | None = None  # by the one that is running
+        self._obstacles: Callable[[], object] | None = None  # to the running callback's wait
         self._last_ended_at = 0.0
         self._thread = threading.Thread(
             target=self._serve, name=f"{THREAD_PREFIX}callbacks", daemon=True
@@ -37,15 +37,15 @@ class Callbacks:
         self._unfinished.add(callback)
         return lambda _: self._queue.put(callback)
 
-    def could_act(self, awaited: StreamDependencies, idle_s: float) -> bool:
-        """Whether one could yet run, and so close a stream, while the caller waits for that.
+    def could_act(self, obstacles: Callable[[], object], idle_s: float) -> bool:
+        """Whether a callback could yet run, and so close a stream, while the caller waits for that.
 
-        `idle_s` is how long no task has been able to go on, and so to end.
+        `obstacles` gives what the wait still lacks. `idle_s` is how long no task has made progress.
         """
         if threading.current_thread() is self._thread:
-            self._awaited = awaited
+            self._obstacles = obstacles
             return False
-        if (running := self._awaited) and running.obstacles():
+        if (running := self._obstacles) and running():
             return False
         unfinished = self._unfinished.copy()
         if min(idle_s, time.monotonic() - self._last_ended_at) < STANDSTILL_S:
@@ -67,7 +67,7 @@ class Callbacks:
                 logging.getLogger("concurrent.futures").exception(
                     "A callback of %r failed", callback.future
                 )
-            self._awaited, self._last_ended_at = None, time.monotonic()
+            self._obstacles, self._last_ended_at = None, time.monotonic()
             self._unfinished.discard(callback)
             del callback
             self._queue.task_done()

@@ -1,7 +1,8 @@
-"""The controller's thread. It alone touches calls, gangs and the journal; others post to it."""
+"""The controller's thread. Other threads post to it, and read only what it publishes."""
 
 import itertools
 import os
+import secrets
 import shutil
 import signal
 import threading
@@ -12,16 +13,14 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import zmq
 
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
 from ranktide.workers.protocol import messages as p
 
-from ..ensemble import Ensemble
 from ..errors import RunError, Stopped
-from ..frontend.deadlock_check import THREAD_PREFIX
 from ..monitoring.console import ProgressDisplay
 from ..monitoring.metrics_log import MetricsLog
 from ..monitoring.snapshot import Snapshots
@@ -37,12 +36,17 @@ from ..status import Status, save
 from .callbacks import Callbacks
 from .calls.call import Blob, Call, Plan
 from .calls.failure import CallFailure
+from .calls.map_results import MapResults
 from .calls.table import CallTable
+from .gangs.call_queue import CallQueue
 from .gangs.dispatcher import Dispatcher
+from .hangs.deadlock_breaker import DeadlockBreaker
 from .mailbox import Mailbox
 from .nodes.registry import NodeGone, NodeRegistry
 from .periodic_io import PeriodicIO
-from .streams.deadlock_breaker import Stalls
+from .state import ControlState
+from .stream_driver import StreamDriver
+from .streams.coordinator import StreamCoordinator
 
 TICK_S = 1.0
 GATHER_S = 0.001
@@ -50,7 +54,7 @@ BACKLOG_WORTH_GATHERING = 32
 GANGS_SURVEYED_PER_TICK = 4000
 """A status visits each gang, so a run with more than these takes one less often."""
 
-Errand = Callable[[CallTable], object]
+Request = Callable[[ControlState], object]
 
 
 class Superseded(RunError):
@@ -73,6 +77,11 @@ class Controller:
         self.cpus = sum(node.cpus for node in platform.group.nodes)
         self.reruns = history.reruns.__getitem__
         self.has_format_1 = history.has_format_1
+        self.notice = display.notice
+        # These are published for other threads, as is `latest_status`.
+        self.idle = True  # no call and no keeper is left
+        self.standstill_s = 0.0  # see DeadlockBreaker
+        self.failures: tuple[CallFailure, ...] = ()  # as of the last `wait_until_idle`
         self.halted_by: CallFailure | None = None
         self.ended = threading.Event()
         self.state = "running"
@@ -84,40 +93,46 @@ class Controller:
         self._stop: Stop | None = None
         self._stop_at = float("inf")
         self._agent_steps = 0
-        self._ensembles: weakref.WeakSet[Ensemble[Any, Any]] = weakref.WeakSet()
+        self._maps: weakref.WeakSet[MapResults] = weakref.WeakSet()
         self._on_idle: list[threading.Event] = []
         self._on_status: list[threading.Event] = []
-        self._fleet = NodeRegistry(folder, platform, os.fsencode(self.cwd), node_timeout_s)
-        self._mail: Mailbox[Call | Errand] = Mailbox()
+        self._journal, self._history = journal, history
+        registry = NodeRegistry(folder, platform, os.fsencode(self.cwd), node_timeout_s)
+        self._registry = registry
+        self._mail: Mailbox[Call | Request] = Mailbox()
         self._metrics = MetricsLog(folder)
         self._timeline = Timeline(folder, platform)
-        self.book = CallTable(
-            folder, self.cwd, journal, history, answers, self.new_blob, display.notice, self.post
-        )
-        self._dispatcher = self.book.dispatcher = Dispatcher(
-            folder, self.book, self._fleet, self._metrics, self._timeline
-        )
-        self._stalls = Stalls(self.book, self._dispatcher)
+        self._queue = queue = CallQueue(folder, registry)
+        streams = StreamCoordinator(queue.scheduler.shortage, history.claims, secrets.token_bytes)
+        self._calls = calls = CallTable(
+            folder, self.cwd, journal, history, answers, streams, queue, self.new_blob,
+            self.notice, self.post,
+        )  # fmt: skip
+        self.inputs = calls.lookup.inputs
+        self._stream_driver = StreamDriver(streams, calls, queue)
+        self._tables = tables = ControlState(streams, queue, calls, self._stream_driver)
+        self._dispatcher = Dispatcher(folder, tables, registry, self._metrics, self._timeline)
+        self._deadlock_breaker = DeadlockBreaker(tables)
         self.callbacks = Callbacks()
         self.time_limit = TimeLimitMonitor(folder, platform, self._ask_to_stop)
-        self._snapshots = Snapshots(folder, platform, self.book, self._dispatcher, self._fleet)
+        self._snapshots = Snapshots(folder, platform, tables, self._dispatcher, registry)
         self.latest_status = self._snapshot()
-        self._clerk = PeriodicIO(folder, journal, lambda: self.latest_status, self.halt)
-        self._clerk.start()
+        self._periodic_io = PeriodicIO(folder, journal, lambda: self.latest_status, self.halt)
+        self._periodic_io.start()
         threading.Thread(target=self._run, name=f"{THREAD_PREFIX}controller", daemon=True).start()
 
     # For other threads.
 
-    def post(self, work: Call | Errand) -> None:
-        """Done in the order of posting, once the nodes are known."""
+    def post(self, work: Call | Request) -> None:
+        """Calls and requests are taken in the order of posting, once the nodes are known."""
         if not self._mail.post(work):
-            self._turn_away(work)
+            self._refuse(work)
 
-    def begin_ensemble(self, ensemble: Ensemble[Any, Any], plan: Plan) -> None:
-        self._ensembles.add(ensemble)
-        self.post(lambda book: book.begin_ensemble(ensemble, plan))
+    def begin_map(self, plan: Plan, results: MapResults) -> None:
+        self._maps.add(results)
+        self.post(lambda state: state.calls.begin_map(plan, results))
         if self.halted_by:
-            ensemble._abandon(None, self.halted_by)
+            results.abandon(None, self.halted_by)
 
     def new_blob(self, data: bytes) -> Blob:
         blob = Blob(next(self._blob_ids), data)
@@ -131,7 +146,11 @@ class Controller:
             self._on_status.append(taken)
 
         # Behind what this thread has submitted, unless that has to wait for the nodes.
-        if self._mail.post(lambda _: take()) if self._fleet.ready else self._mail.post_urgent(take):
+        if (
+            self._mail.post(lambda _: take())
+            if self._registry.ready
+            else self._mail.post_urgent(take)
+        ):
             while not taken.wait(0.1) and not self.ended.is_set():
                 pass
         return self.latest_status
@@ -142,13 +161,12 @@ class Controller:
     def wait_until_idle(self) -> None:
         """Callbacks may submit more, so wait until a round of both finds nothing new."""
         while not self.ended.is_set():
-            idle = threading.Event()
+            idle, posted = threading.Event(), self._mail.posted + 1
             self._mail.post(lambda _, idle=idle: self._on_idle.append(idle))  # type: ignore[misc]
             while not idle.wait(0.1) and not self.ended.is_set():
                 pass
-            posted = self._mail.posted
             self.callbacks.wait()
-            if self._mail.posted == posted and self.book.idle:
+            if self._mail.posted == posted:
                 return
 
     def halt(self, error: BaseException, state: str = "failed") -> None:
@@ -168,11 +186,11 @@ class Controller:
     def _ask_to_stop(self, stop: Stop) -> None:
         self._mail.post_urgent(lambda: self._begin_stopping(stop))
 
-    def _turn_away(self, work: Call | Errand) -> None:
+    def _refuse(self, work: Call | Request) -> None:
         """The controller has ended."""
         assert self.halted_by is not None
         if isinstance(work, Call):
-            work.sink._abandon(work, self.halted_by)
+            work.owner.abandon(work, self.halted_by)
 
     # The thread.
 
@@ -187,11 +205,13 @@ class Controller:
             self._wind_up()
         finally:
             assert self.halted_by is not None
-            self.book.halt(self.halted_by)
+            self._calls.halt(self.halted_by)
+            self._stream_driver.halt(self.halted_by)
+            self.idle, self.failures = True, tuple(self._calls.failures)
             for work in self._mail.close():
-                self._turn_away(work)
-            for ensemble in list(self._ensembles):
-                ensemble._abandon(None, self.halted_by)
+                self._refuse(work)
+            for results in list(self._maps):
+                results.abandon(None, self.halted_by)
             self.callbacks.close()
             self.ended.set()
         if self.time_limit.terminated:
@@ -199,47 +219,51 @@ class Controller:
 
     def _serve(self) -> None:
         poller = zmq.Poller()
-        poller.register(self._fleet.socket, zmq.POLLIN)
+        poller.register(self._registry.socket, zmq.POLLIN)
         poller.register(self._mail.fd, zmq.POLLIN)
-        book, dispatcher, fleet = self.book, self._dispatcher, self._fleet
+        calls, dispatcher, registry = self._calls, self._dispatcher, self._registry
+        stream_driver = self._stream_driver
         tick_s = min(TICK_S, self._node_timeout_s / 5)
         next_tick, ticks = time.monotonic() + tick_s, 0
         while True:
             poller.poll(max(0, int((next_tick - time.monotonic()) * 1000) + 1))
-            for errand in self._mail.take_urgent():
-                errand()
+            for request in self._mail.take_urgent():
+                request()
             if self.halted_by:
                 return
-            for node, message in fleet.received():
+            for node, message in registry.received():
                 self._handle(node, message)
             if time.monotonic() >= next_tick:
                 self._tick(tick_s)
                 next_tick, ticks = time.monotonic() + tick_s, ticks + 1
-            if fleet.ready:
-                dispatcher.step()  # so that the book's questions about room see every node
+            if registry.ready:
+                dispatcher.step()  # so that stream control's questions about room see every node
                 for work in self._mail.take():
                     if type(work) is Call:
-                        book.admit(work)
+                        calls.admit(work)
                     else:
-                        work(book)  # type: ignore[operator]
-                while book.streams.settle() | dispatcher.step() | book.deliver():
+                        stream_driver.perform()
+                        work(self._tables)  # type: ignore[operator]
+                while stream_driver.settle() | dispatcher.step() | calls.deliver():
                     pass
                 self._check_steps()
             if self._forgotten:
-                fleet.forget([self._forgotten.popleft() for _ in range(len(self._forgotten))])
-            fleet.flush()
+                registry.forget([self._forgotten.popleft() for _ in range(len(self._forgotten))])
+            registry.flush()
             # Only now does each waiting call have its reason.
-            if ticks * GANGS_SURVEYED_PER_TICK > len(dispatcher.gangs):
+            if ticks * GANGS_SURVEYED_PER_TICK > len(self._queue.gangs):
                 self._publish()
                 ticks = 0
             if self._on_status:
                 self._answer()
-            while self._on_idle and book.idle:
+            self.idle = calls.idle and not stream_driver.keeping
+            while self._on_idle and self.idle:
+                self.failures = tuple(calls.failures)
                 self._on_idle.pop().set()
-            if self._stop and self._has_drained():
+            if self._stop and self._has_drained(warned=not self._stop.for_steps):
                 self.halted_by = CallFailure(Stopped(""))
                 return
-            if len(book.unresolved) >= BACKLOG_WORTH_GATHERING:
+            if len(calls.unresolved) >= BACKLOG_WORTH_GATHERING:
                 time.sleep(GATHER_S)  # a round for each call would cost more than a short call
 
     def _handle(self, node: str, message: p.ToController | e.NodeUp | NodeGone) -> None:
@@ -247,9 +271,9 @@ class Controller:
             case p.Heartbeat():
                 pass
             case e.NodeUp():
-                self._dispatcher.tell(message)
+                self._queue.events.append(message)
             case NodeGone(why, for_good):
-                self._display.notice(f"The node {node} {why}. Its work starts again.")
+                self.notice(f"The node {node} {why}. Its work starts again.")
                 self._dispatcher.lose_node(node, why, for_good)
             case p.Hello(step=step):
                 earlier = step + 1 - self._dispatcher.steps_used  # a replacement follows gangs
@@ -262,7 +286,7 @@ class Controller:
                 self._dispatcher.handle(node, message)
 
     def _tick(self, elapsed_s: float) -> None:
-        lost = self._fleet.overdue(elapsed_s)
+        lost = self._registry.overdue(elapsed_s)
         if lost and not self._stop and self._is_cut_off():
             raise Superseded(
                 f"The controller is cut off from {self._platform.name} and from the other nodes. "
@@ -270,12 +294,13 @@ class Controller:
             )
         for node, gone in lost:
             self._handle(node, gone)
-        for node in self._fleet.given_up():
-            self._dispatcher.tell(e.NodeLost(node))
+        for node in self._registry.given_up():
+            self._queue.events.append(e.NodeLost(node))
         self._dispatcher.tick()
         if not self._stop:
-            self._stalls.tick()
-            self._fleet.replace_agents(elapsed_s)
+            self._deadlock_breaker.tick()
+            self.standstill_s = self._deadlock_breaker.idle_s
+            self._registry.replace_agents(elapsed_s)
         self._metrics.flush()
 
     def _publish(self) -> None:
@@ -289,43 +314,43 @@ class Controller:
             self._on_status.pop().set()
 
     def _is_cut_off(self) -> bool:
-        return self._fleet.seems_cut_off() and ask_briefly(self._platform.is_cut_off, True)
+        return self._registry.seems_cut_off() and ask_briefly(self._platform.is_cut_off, True)
 
     def _check_steps(self) -> None:
         dispatcher = self._dispatcher
-        if dispatcher.steps_used and dispatcher.queued and not self._stop:
+        if dispatcher.steps_used and self._queue.queued and not self._stop:
             used = self._agent_steps + dispatcher.steps_used
-            if self._fleet.steps_run_short(used, dispatcher.gangs.values()):
+            if self._registry.steps_run_short(used, self._queue.gangs.values()):
                 reason = f"its job is near {self._platform.step_limit_name}"
                 self._begin_stopping(Stop(reason, float("inf"), for_steps=True))
 
     def _begin_stopping(self, stop: Stop) -> None:
         if self._stop is None:
-            self._display.notice(f"The run starts no more tasks, because {stop.reason}.")
+            self.notice(f"The run starts no more tasks, because {stop.reason}.")
         if self._stop is None or self._stop.for_steps:
             self._stop = stop
         self.state = "stopping"
         self._stop_at = min(self._stop_at, time.monotonic() + stop.grace_s)
-        self._dispatcher.tell(e.Halt())
+        self._queue.events.append(e.Halt())
         if not stop.for_steps:
-            self._dispatcher.verdicts.excusing = True
-            self._fleet.broadcast(p.Stopping())
+            self._dispatcher.ignore_failures()
+            self._registry.broadcast(p.Stopping())
 
-    def _has_drained(self) -> bool:
+    def _has_drained(self, warned: bool) -> bool:
         """With no work left, the workflow may be about to end, and gets the grace too."""
         if time.monotonic() >= self._stop_at:
             return True
-        return bool(self.book.unresolved) and self._stalls.everything_waits()
+        return bool(self._calls.unresolved) and self._deadlock_breaker.everything_waits(warned)
 
     def _wind_up(self) -> None:
         assert self.halted_by is not None
-        error, folder, journal = self.halted_by.error, self._folder, self.book.journal
+        error, folder, journal = self.halted_by.error, self._folder, self._journal
         superseded = isinstance(error, Superseded) or folder.next_lease.exists()
         if superseded:
-            self._clerk.stop()
-        self._fleet.shut_down(tell_agents=not superseded)
-        self.book.lookup.close(patiently=self.state == "finished" and not superseded)
-        self._clerk.stop()
+            self._periodic_io.stop()
+        self._registry.shut_down(tell_agents=not superseded)
+        self._calls.lookup.close(patiently=self.state == "finished" and not superseded)
+        self._periodic_io.stop()
         if isinstance(error, Stopped):
             self.state = "stopped"
         elif self.state in ("running", "stopping"):
@@ -333,9 +358,9 @@ class Controller:
         self.note_error(error)
         self.latest_status = self._snapshot()
         if not superseded:
-            for chore in (journal.flush, journal.sync, self._metrics.flush):
+            for action in (journal.flush, journal.sync, self._metrics.flush):
                 with suppress(OSError, RunError):
-                    chore()
+                    action()
             with suppress(OSError):
                 save(self.latest_status, folder)
             self._timeline.close(self.latest_status)
@@ -345,17 +370,19 @@ class Controller:
                 folder.scratch.parent.rmdir()
             lease.release(folder)
         journal.close()
-        self.book.history.close()
+        self._history.close()
         if isinstance(error, Superseded):
-            self._display.notice(str(error))
+            self.notice(str(error))
             self._await_successor()
-            self._fleet.end_agents(patiently=False)  # an srun that was cut off would stay for ever
+            self._registry.end_agents(
+                patiently=False
+            )  # an srun that was cut off would stay for ever
         elif isinstance(error, Stopped) and self._stop:
             outlook = self._platform.continue_run(
-                self._stop.for_steps, self._max_requeues, self._display.notice
+                self._stop.for_steps, self._max_requeues, self.notice
             )
             error.message = f"The run stopped, because {self._stop.reason}. {outlook}"
-            self._display.notice(error.message)
+            self.notice(error.message)
 
     def _await_successor(self) -> None:
         """If the script ended now, its job would end before the agents could queue one."""

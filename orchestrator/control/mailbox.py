@@ -10,7 +10,7 @@ Work = TypeVar("Work")
 
 
 class Mailbox(Generic[Work]):
-    """It takes no lock, and a burst of posts costs one system call."""
+    """Posting takes no lock, and a burst of posts costs one system call."""
 
     def __init__(self) -> None:
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -19,7 +19,7 @@ class Mailbox(Generic[Work]):
         self.posted = 0
         self._work: deque[Work] = deque()
         self._urgent: deque[Callable[[], object]] = deque()
-        self._rung = False
+        self._signalled = False
         self._closed = False
 
     def post(self, work: Work) -> bool:
@@ -32,19 +32,19 @@ class Mailbox(Generic[Work]):
             except ValueError:
                 return True  # `close` gave it to the controller
             return False
-        self._ring()
+        self._wake()
         return True
 
-    def post_urgent(self, errand: Callable[[], object]) -> bool:
-        self._urgent.append(errand)
-        self._ring()
+    def post_urgent(self, request: Callable[[], object]) -> bool:
+        self._urgent.append(request)
+        self._wake()
         return not self._closed
 
     def take_urgent(self) -> Iterator[Callable[[], object]]:
         """Call it first, on each waking."""
         try:
             os.eventfd_read(self.fd)
-            self._rung = False
+            self._signalled = False
         except BlockingIOError:
             pass
         while self._urgent:
@@ -62,7 +62,7 @@ class Mailbox(Generic[Work]):
         except IndexError:
             pass
 
-    def _ring(self) -> None:
-        if not self._rung:
-            self._rung = True
+    def _wake(self) -> None:
+        if not self._signalled:
+            self._signalled = True
             os.eventfd_write(self.fd, 1)

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
 
 from ..errors import RunError
-from ..frontend.deadlock_check import THREAD_PREFIX
 from ..resume import lease
 from ..resume.journal import Journal
 from ..status import Status, save
@@ -28,12 +28,12 @@ class PeriodicIO:
         self._folder, self._journal = folder, journal
         self._status, self._on_error = status, on_error
         self._ended = threading.Event()
-        # Apart, so that a slow fsync cannot let the lease expire.
+        # Two threads, so that a slow fsync cannot let the lease expire.
         self._threads = [
             threading.Thread(
-                target=self._repeat, args=duty, name=f"{THREAD_PREFIX}clerk", daemon=True
+                target=self._repeat, args=arguments, name=f"{THREAD_PREFIX}periodic-io", daemon=True
             )
-            for duty in (
+            for arguments in (
                 (lambda: lease.renew(folder), lease.RENEW_EVERY_S / RENEWALS_PER_PERIOD),
                 (self._write, WRITE_EVERY_S),
             )
@@ -48,11 +48,11 @@ class PeriodicIO:
         for thread in self._threads:
             thread.join(60)
 
-    def _repeat(self, chore: Callable[[], None], every_s: float) -> None:
+    def _repeat(self, action: Callable[[], None], every_s: float) -> None:
         while not self._ended.is_set():
             try:
                 with suppress(OSError):  # a file server's hiccup; the next round may work
-                    chore()
+                    action()
             except RunError as error:
                 return self._on_error(error)
             self._ended.wait(every_s)

@@ -17,7 +17,7 @@ from ranktide.workers.calls.batches import items_among
 from ..control.calls.call import Call, Definition, Plan
 from ..control.calls.internal_calls import InternalCallSpec
 from ..control.controller import Controller
-from ..futures import TaskFuture
+from ..futures import FutureOwner, TaskFuture
 from ..keys.additions import merge_additions
 from ..keys.bytecode import analyse
 from ..keys.call_key import KeyBasis, Option
@@ -28,32 +28,31 @@ from ..randomness.shared_generators import SharedGenerators
 from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..resume.training_mode import TrainingMode
 from ..scheduling.events import Demand
-from ..scheduling.resources import Shape
-from ..stream import Stream, StreamEnd
 from ..task import Task
 from .arguments import Arguments
 from .batching import pack
 from .deadlock_check import StreamDependencies
 from .definitions import Definitions, dump
-from .map_call import MapCall, SeedGroup
+from .map_call import MapCall, RunContext, SeedGroup
+from .stream_handle import StreamEnd, StreamHandle
 
 Planned = tuple[Plan, StreamDependencies, KeyBasis]
 
 
 class CallBuilder:
     def __init__(self, controller: Controller, no_gpus: bool, has_pools: bool) -> None:
-        self.controller = controller
+        self._controller = controller
         self.definitions = Definitions(
             controller.cwd,
             controller.reruns,
             controller.new_blob,
-            controller.book.lookup.inputs,
+            controller.inputs,
             controller.has_format_1,
         )
         self.numbers = itertools.count(1)
-        self.generators = SharedGenerators()
+        self._run = RunContext(controller, self.definitions, SharedGenerators(), self.numbers)
         self._no_gpus, self._has_pools = no_gpus, has_pools
-        self._families: defaultdict[object, SeedGroup] = defaultdict(SeedGroup)
+        self._seed_groups: defaultdict[object, SeedGroup] = defaultdict(SeedGroup)
         self._plain_task: Task[..., Any] | None = None
         self._last_planned: tuple[object, Planned] | None = None
 
@@ -62,10 +61,10 @@ class CallBuilder:
     ) -> tuple[TaskFuture[Any], Call]:
         task = self._as_task(function)
         what = f"An argument of {task.name}"
-        arguments = Arguments(self, what, (task.name, args, _sorted(kwargs)))
+        arguments = self._run.arguments(what, (task.name, args, _sorted(kwargs)))
         items = _batch_of_call(task, args, kwargs, arguments) if task._batch else None
         payload = dump((args, kwargs), what, arguments.plain)
-        plan, ties, basis = self._plan_of_call(task, arguments, list(kwargs))
+        plan, dependencies, basis = self._plan_of_call(task, arguments, list(kwargs))
         rng_use = plan.definition.rng_use
         if not arguments.plain:
             rng_use = arguments.rng_use("the argument ", CallArguments(task.function, args, kwargs))
@@ -74,55 +73,56 @@ class CallBuilder:
             self._register_rngs(task, rng_use, CallArguments(task.function, args, kwargs).by_name())
         # A result that is yet to come may be anything, such as a distribution.
         seeding = workflow_seed() if rng_use.draws or arguments.needs else b""
-        seed = self._families[task.name, _own_code(task)].seeds.draw(arguments.digest)
-        future: TaskFuture[Any] = TaskFuture(self.controller, task.name, ties)
-        future._identity = arguments.digest + seed.to_bytes(4)
-        future._number = next(self.numbers)
-        key, former = basis.keys(future._identity, seed_additions(seeding) if seeding else {})
-        future._call = Call(future._number, plan, payload, seed, key, future, 0, arguments.needs)
-        future._call.former, future._call.seeding = former, seeding
-        future._code = plan.definition.code
+        seed = self._seed_groups[task.name, _own_code(task)].seeds.draw(arguments.digest)
+        number, identity = next(self.numbers), arguments.digest + seed.to_bytes(4)
+        key, former = basis.keys(identity, seed_additions(seeding) if seeding else {})
+        code = plan.definition.code
         if arguments.needs:
-            future._call.rng_use = rng_use
-            future._code += tuple(one.root for one in arguments.inherited)
-        kept = any(stream._shelf for stream in arguments.streams("writer"))
+            code += tuple(one.root for one in arguments.inherited)
+        owner = FutureOwner(self._controller, task.name, number, dependencies, code)
+        call = Call(number, plan, payload, seed, key, owner, 0, arguments.needs)
+        call.former, call.seeding = former, seeding
+        call.rng_use = rng_use if arguments.needs else None
+        kept = any(stream.dataset for stream in arguments.streams("writer"))
         if items is not None:
-            future._call.count = len(items)
-            future._call.parameters = (
-                encode(describe_batch(*pack(list(items))[1:])) if kept else b""
-            )
+            call.count = len(items)
+            call.parameters = encode(describe_batch(*pack(list(items))[1:])) if kept else b""
         elif kept:
-            future._call.parameters = _parameters_of_call(task, args, kwargs)
-        return future, future._call
+            call.parameters = _parameters_of_call(task, args, kwargs)
+        return TaskFuture(owner, identity, call), call
 
-    def post(self, name: str, function: Callable[..., None], fresh: bool) -> InternalCallSpec:
+    def internal_call(
+        self, name: str, function: Callable[..., None], demand: Demand
+    ) -> InternalCallSpec:
         task = Task(function, {}, is_command=False)
         task.name = name
-        plan, _, _ = self._plan_of_call(task, Arguments(self, name, ()), [])
-        plan.demand = Demand(Shape(cpus=0, fresh=fresh), kind=name, partners=())
-        return InternalCallSpec(plan, self.numbers)
+        plan, _, _ = self._plan_of_call(task, self._run.arguments(name, ()), [])
+        demand = demand._replace(kind=name)
+        return InternalCallSpec(replace(plan, demand=demand, internal=True), self.numbers)
 
     def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> MapCall:
         task = self._as_task(function)
         what = f"A shared argument of {task.name}"
-        arguments = Arguments(self, what, (task.name, _sorted(shared)))
+        arguments = self._run.arguments(what, (task.name, _sorted(shared)))
         for stream in arguments.streams("reader"):
             raise StreamError(f"One task reads the stream {stream.name!r}; use submit, not map.")
         data = dump(self._apart(shared, what) if task._batch else shared, what, arguments.plain)
         definition = self.definitions.of(task, arguments.code, arguments.inherited)
-        plan, ties, basis = self._plan(task, definition, arguments, list(shared), data)
+        plan, dependencies, basis = self._plan(task, definition, arguments, list(shared), data)
         rng_use = arguments.rng_use(
             "the shared argument ", CallArguments(task.function, (), shared)
         )
         rng_use.merge(plan.definition.rng_use)
-        family = self._families[arguments.digest, _own_code(task)]
+        seed_group = self._seed_groups[arguments.digest, _own_code(task)]
         rng_lists = []
         if rng_use.draws and rng_use.generators and not task._batch:
             item = set(CallArguments(task.function, (None,), {}).by_name())
             rng_lists = take_generator_lists(
                 rng_use, self.definitions.fingerprint(task.function), shared, item
             )
-        return MapCall(self, plan, ties, basis, arguments, rng_use, family, rng_lists)
+        return MapCall(
+            self._run, plan, dependencies, basis, arguments, rng_use, seed_group, rng_lists
+        )
 
     def _register_rngs(
         self, task: Task[..., Any], rng_use: RandomUse, arguments: Mapping[str, Any]
@@ -132,11 +132,13 @@ class CallBuilder:
         fingerprint = self.definitions.fingerprint(task.function)
         for rng_list in take_generator_lists(own, fingerprint, arguments, set(arguments)):
             own.generators += rng_list.chosen(arguments)
-        self.generators.register(task.name, own.generators, own.reseeded)
+        self._run.generators.register(task.name, own.generators, own.reseeded)
 
     def _apart(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
         """The keywords that a worker keeps, and a pickle of those that hold a stream's end."""
-        ends = {name: value for name, value in shared.items() if Arguments(self, what, value).ends}
+        ends = {
+            name: value for name, value in shared.items() if self._run.arguments(what, value).ends
+        }
         return shared | dict.fromkeys(ends), dump(ends, what)
 
     def _as_task(self, function: Callable[..., Any]) -> Task[..., Any]:
@@ -158,8 +160,8 @@ class CallBuilder:
         if last is None or last[0] != inputs:
             last = inputs, self._plan(task, definition, arguments, keywords, None)
             self._last_planned = last
-        plan, ties, basis = last[1]
-        return replace(plan), ties, basis
+        plan, dependencies, basis = last[1]
+        return replace(plan), dependencies, basis
 
     def _plan(
         self,
@@ -172,11 +174,11 @@ class CallBuilder:
         """Also gives the part of the key that is not about the arguments' values."""
         reads, writes = arguments.streams("reader"), arguments.streams("writer")
         _check_ends(task.name, reads, writes)
-        ties = StreamDependencies.of_task(
-            task.name, (f._ties for f in arguments.needs), {*reads}, {*writes}
+        dependencies = StreamDependencies.of_task(
+            task.name, (f.dependencies for f in arguments.needs), {*reads}, {*writes}
         )
         for stream in reads:
-            stream._has_reader = True
+            stream.has_reader = True
         shape = task._shape
         if shape.gpus or shape.pool or self.definitions.generation:
             shape = shape._replace(
@@ -192,24 +194,24 @@ class CallBuilder:
             restarts=task._restarts,
             timeout_s=task._timeout_s,
             stall_timeout_s=task._stall_timeout_s,
-            shared=None if shared is None else self.controller.new_blob(shared),
-            reads=tuple(stream._state for stream in reads),
-            writes=tuple(stream._state for stream in writes),
+            shared=None if shared is None else self._controller.new_blob(shared),
+            reads=tuple(stream.reader for stream in reads),
+            writes=tuple(stream.spec for stream in writes),
             batch=task._batch,
         )
-        if task._batch and self.controller.has_format_1:
+        if task._batch and self._controller.has_format_1:
             called = (self.definitions.fingerprint(task.function), *arguments.code)
             needs = arguments.needs
             plan.training_mode = TrainingMode(
-                called, arguments.objects, lambda: [need._value for need in needs]
+                called, arguments.objects, lambda: [need.value for need in needs]
             )
-        options: list[Option] = [stream._reader_option() for stream in reads]
-        options += [stream._writer_option() for stream in writes]
+        options: list[Option] = [stream.reader_option() for stream in reads]
+        options += [stream.writer_option() for stream in writes]
         if definition.sees_keyword_order:
             options += [(keyword,) for keyword in keywords]
         code = definition.recipe.digest + arguments.code_digest
         additions = merge_additions(definition.additions, arguments.additions)
-        return plan, ties, KeyBasis(code, options, additions, self.controller.has_format_1)
+        return plan, dependencies, KeyBasis(code, options, additions, self._controller.has_format_1)
 
 
 def _batch_of_call(
@@ -250,22 +252,22 @@ def _sorted(keywords: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     return tuple((name, keywords[name]) for name in sorted(keywords)) if keywords else ()
 
 
-def _check_ends(name: str, reads: list[Stream], writes: list[Stream]) -> None:
+def _check_ends(name: str, reads: list[StreamHandle], writes: list[StreamHandle]) -> None:
     for stream in reads:
-        if stream._has_reader:
+        if stream.has_reader:
             raise StreamError(
                 f"The stream {stream.name!r} has a reader already, so {name} cannot read it too. "
                 + (
                     "Call run.replay again."
-                    if stream._data
+                    if stream.replay_of
                     else "Have the writers put their samples on two streams."
                 )
             )
     for stream in writes:
-        if stream._data:
+        if stream.replay_of:
             raise StreamError(f"{name} cannot write to a replay, whose samples come from disk.")
     for stream in (*reads, *writes):
-        if stream._closed and not stream._data:
+        if stream.closed and not stream.replay_of:
             raise StreamError(
                 f"The stream {stream.name!r} is closed. Submit {name} inside its `with` block."
             )

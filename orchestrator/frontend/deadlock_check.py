@@ -5,22 +5,22 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.streams.errors import StreamError
 
-if TYPE_CHECKING:
-    from ..stream import Stream
+from .stream_handle import Moment, StreamHandle
 
-THREAD_PREFIX = "ranktide-"
+WAKE_EVERY_S = 1
+"""If a signal reaches another thread, its handler runs only once the main thread wakes."""
 
 
 @dataclass(frozen=True)
 class StreamDependencies:
     """What must happen to streams before a task can end, through its dependencies too."""
 
-    reads: frozenset["Stream"] = frozenset()  # they must be closed, and their writers must end
-    writes: frozenset["Stream"] = frozenset()  # their readers must start
+    reads: frozenset[StreamHandle] = frozenset()  # they must be closed, and their writers must end
+    writes: frozenset[StreamHandle] = frozenset()  # their readers must start
 
     def __bool__(self) -> bool:
         return bool(self.reads or self.writes)
@@ -30,15 +30,15 @@ class StreamDependencies:
         cls,
         name: str,
         needs: Iterable["StreamDependencies"],
-        reads: set["Stream"],
-        writes: set["Stream"],
+        reads: set[StreamHandle],
+        writes: set[StreamHandle],
     ) -> "StreamDependencies":
-        earlier = [ties for ties in needs if ties]
+        earlier = [needed for needed in needs if needed]
         if not (earlier or reads or writes):
-            return NO_TIES
-        written_first = frozenset().union(*(ties.writes for ties in earlier))
-        ties = cls(frozenset(reads).union(*(t.reads for t in earlier)), written_first | writes)
-        for stream in writes & ties._all_read():
+            return NO_DEPENDENCIES
+        written_first = frozenset().union(*(needed.writes for needed in earlier))
+        needed = cls(frozenset(reads).union(*(t.reads for t in earlier)), written_first | writes)
+        for stream in writes & needed.all_read():
             raise StreamError(
                 f"{name} writes the stream {stream.name!r} and also needs its reader, which ends "
                 "only after its writers. Write to another stream."
@@ -49,55 +49,55 @@ class StreamDependencies:
                 "writers, which start only after the reader. Compute that in a separate task."
             )
         read_first = frozenset().union(*(t.reads for t in earlier))
-        starts = {(stream, "start") for stream in ties.writes}
-        waits = {(s, "end"): starts | {(read, "end") for read in ties.reads} for s in writes}
+        starts = {(stream, "start") for stream in needed.writes}
+        waits = {(s, "end"): starts | {(read, "end") for read in needed.reads} for s in writes}
         waits |= {(s, "start"): starts | {(read, "end") for read in read_first} for s in reads}
         _add_waits(name, waits)
         for stream in writes:
-            stream._fed_by |= ties.reads
-            stream._written_with |= ties.writes
-        return ties
+            stream.fed_by |= needed.reads
+            stream.written_with |= needed.writes
+        return needed
 
-    def obstacles(self) -> dict["Stream", str]:
+    def obstacles(self) -> dict[StreamHandle, str]:
         """The streams that the workflow has yet to act on, each with what is amiss."""
         found = {
             stream: "has no reader yet. Submit a task with its .reader first."
             for stream in self.writes
-            if not (stream._closed or stream._has_reader or stream._shelf)
+            if not (stream.closed or stream.has_reader or stream.dataset)
         }
         return found | {
             stream: "is still open. Wait after its `with` block or close(), or give a timeout."
-            for stream in self._all_read()
-            if not stream._closed
+            for stream in self.all_read()
+            if not stream.closed
         }
 
-    def _all_read(self) -> set["Stream"]:
+    def all_read(self) -> set[StreamHandle]:
         found, fresh = set(self.reads), set(self.reads)
-        while fresh := {upstream for stream in fresh for upstream in stream._fed_by} - found:
+        while fresh := {upstream for stream in fresh for upstream in stream.fed_by} - found:
             found |= fresh
         return found
 
 
 class UntimedWait:
-    """The workflow's wait for something with these ties. Call `check` until the wait is over."""
+    """A wait for something that may depend on streams. Call `check` until the wait is over."""
 
-    def __init__(self, ties: StreamDependencies, name: str) -> None:
-        self._ties, self._name = ties, name
+    def __init__(self, needed: StreamDependencies, name: str) -> None:
+        self._dependencies, self._name = needed, name
         self._began = time.monotonic()
-        self._in_doubt = bool(ties)
+        self._may_deadlock = bool(needed)
 
     def check(self) -> None:
         """Raise if nobody is left who could end the wait."""
-        if not self._in_doubt:
+        if not self._may_deadlock:
             return
-        ties = self._ties
-        controller = next(iter(ties.reads | ties.writes))._controller
-        idle_s = min(controller.book.streams.idle_s, time.monotonic() - self._began)
+        needed = self._dependencies
+        controller = next(iter(needed.reads | needed.writes)).controller
+        idle_s = min(controller.standstill_s, time.monotonic() - self._began)
         # Whoever could act is looked for first, since they may act and be gone at any moment.
-        callback_could_act = controller.callbacks.could_act(ties, idle_s)
-        unattended = [s for s in ties.obstacles() if not _another_thread_could_act(s)]
-        self._in_doubt = bool(unattended)
-        for stream, obstacle in ties.obstacles().items():
+        callback_could_act = controller.callbacks.could_act(needed.obstacles, idle_s)
+        unattended = [s for s in needed.obstacles() if not _another_thread_could_act(s)]
+        self._may_deadlock = bool(unattended)
+        for stream, obstacle in needed.obstacles().items():
             if stream in unattended and not callback_could_act:
                 raise StreamError(
                     f"Waiting for {self._name} would never end, because the stream "
@@ -105,10 +105,7 @@ class UntimedWait:
                 )
 
 
-NO_TIES = StreamDependencies()
-
-Moment = tuple["Stream", str]
-"""The "start" of a stream's reader, or the "end" of its writers."""
+NO_DEPENDENCIES = StreamDependencies()
 
 
 def _add_waits(name: str, waits: dict[Moment, set[Moment]]) -> None:
@@ -116,7 +113,7 @@ def _add_waits(name: str, waits: dict[Moment, set[Moment]]) -> None:
     for moment in waits:
         seen: set[Moment] = set()
         fresh = {moment}
-        while fresh := {m for f in fresh for m in f[0]._waits[f[1]] | waits.get(f, set())} - seen:
+        while fresh := {m for f in fresh for m in f[0].waits[f[1]] | waits.get(f, set())} - seen:
             seen |= fresh
         if moment in seen:
             names = " and ".join(sorted({repr(stream.name) for stream, _ in seen}))
@@ -125,10 +122,10 @@ def _add_waits(name: str, waits: dict[Moment, set[Moment]]) -> None:
                 "ever. Let one task read both streams, or give each stream its own writers."
             )
     for (stream, kind), awaited in waits.items():
-        stream._waits[kind] |= awaited
+        stream.waits[kind] |= awaited
 
 
-def _another_thread_could_act(stream: "Stream") -> bool:
+def _another_thread_could_act(stream: StreamHandle) -> bool:
     """Daemon threads that are older than the stream belong to a notebook or a library."""
     # One `.compute()` leaves these idle for good.
     dask_pool = getattr(sys.modules.get("dask.threaded"), "default_pool", None)
@@ -137,6 +134,6 @@ def _another_thread_could_act(stream: "Stream") -> bool:
         and thread not in getattr(dask_pool, "_threads", ())
         and not type(thread).__module__.startswith("tqdm")
         and not thread.name.startswith((THREAD_PREFIX, "IPythonHistory"))
-        and (thread is stream._opener or not thread.daemon or thread not in stream._older_threads)
+        and (thread is stream.opener or not thread.daemon or thread not in stream.older_threads)
         for thread in threading.enumerate()
     )

@@ -2,8 +2,9 @@
 
 import pickle
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from msgspec.msgpack import encode
 from xxhash import xxh3_128_digest
@@ -13,28 +14,25 @@ from ranktide.streams.errors import StreamError
 
 from ..control.calls.call import Call, Plan
 from ..control.calls.failure import CallFailure
-from ..ensemble import Ensemble
-from ..futures import TaskFuture
+from ..control.calls.map_results import MapResults
+from ..control.controller import Controller
+from ..futures import FutureOwner
 from ..keys.additions import KeyAdditions, merge_additions
 from ..keys.call_key import KeyBasis
 from ..keys.seeds import Seeds
 from ..randomness.generator_lists import GeneratorList
 from ..randomness.random_use import RandomUse
+from ..randomness.shared_generators import SharedGenerators
 from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..scheduling.events import Demand
 from .arguments import Arguments
 from .batching import Packed
 from .deadlock_check import StreamDependencies
-from .definitions import dump
-
-if TYPE_CHECKING:
-    from .call_builder import CallBuilder
+from .definitions import Definitions, dump
 
 SCALARS = frozenset({int, float, str})
-EncodedItem = tuple[
-    bytes, bytes, bytes, tuple[TaskFuture[Any], ...], bytes, KeyAdditions, RandomUse
-]
-"""Its pickle, the digests of its value and code, its futures, parameters, additions and reach."""
+EncodedItem = tuple[bytes, bytes, bytes, tuple[FutureOwner, ...], bytes, KeyAdditions, RandomUse]
+"""Its pickle, the digests of its value and code, its futures, parameters, additions and RNG use."""
 
 
 @dataclass
@@ -45,23 +43,35 @@ class SeedGroup:
     last_feeding: dict[Demand, threading.Event] = field(default_factory=dict)
 
 
+class RunContext(NamedTuple):
+    """What all calls of a run are made with."""
+
+    controller: Controller
+    definitions: Definitions
+    generators: SharedGenerators
+    numbers: Iterator[int]
+
+    def arguments(self, what: str, value: Any) -> Arguments:
+        return Arguments(self.controller, self.definitions, what, value)
+
+
 class MapCall:
     def __init__(
         self,
-        preparer: "CallBuilder",
+        run: RunContext,
         plan: Plan,
-        ties: StreamDependencies,
+        dependencies: StreamDependencies,
         basis: KeyBasis,
         shared: Arguments,
         rng_use: RandomUse,
-        family: SeedGroup,
+        seed_group: SeedGroup,
         rng_lists: list[GeneratorList],
     ) -> None:
-        self.plan, self.ties, self.family = plan, ties, family
-        self._preparer = preparer
+        self.plan, self.dependencies, self.seed_group = plan, dependencies, seed_group
+        self._run = run
         self._basis = basis
         self._shared = shared
-        self._kept = any(stream._shelf for stream in shared.streams("writer"))
+        self._kept = any(stream.dataset for stream in shared.streams("writer"))
         self._what = f"An item for {plan.name}"
         self._rng_use, self._rng_lists = rng_use, rng_lists
         self._seeding = workflow_seed()  # now, since items are read while the workflow goes on
@@ -72,7 +82,7 @@ class MapCall:
         if self._rng_use.draws and size != 0:
             to_many = size is None or size > (self.plan.batch or 1)
             rng_use = self._rng_use
-            self._preparer.generators.register(
+            self._run.generators.register(
                 self.plan.name, rng_use.generators, rng_use.reseeded, to_many
             )
 
@@ -80,7 +90,7 @@ class MapCall:
         for rng_list in self._rng_lists:
             try:
                 chosen = rng_list.chosen({rng_list.parameter: item})
-                self._preparer.generators.register(self.plan.name, chosen, self._rng_use.reseeded)
+                self._run.generators.register(self.plan.name, chosen, self._rng_use.reseeded)
             except ValueError as error:
                 return CallFailure(error)
         if type(item) in SCALARS:  # their pickles are as stable as any digest
@@ -88,14 +98,15 @@ class MapCall:
             return payload, payload, b"", (), self._parameters(item), {}, self._rng_use
         try:
             value, canonical = (item[1:], item.canonical()) if self.plan.batch else (item, item)
-            arguments = Arguments(self._preparer, self._what, canonical)
+            arguments = self._run.arguments(self._what, canonical)
             if arguments.ends:
                 raise StreamError("Pass a stream's writer as a keyword of map, not in an item.")
             if needs := arguments.needs:
                 writes = {*self._shared.streams("writer")}
-                StreamDependencies.of_task(self.plan.name, (f._ties for f in needs), set(), writes)
+                earlier = (need.dependencies for need in needs)
+                StreamDependencies.of_task(self.plan.name, earlier, set(), writes)
             if arguments.code or arguments.inherited:
-                value, added = self._preparer.definitions.with_globals(
+                value, added = self._run.definitions.with_globals(
                     self.plan.definition, value, arguments.code, arguments.inherited
                 )
                 if added:
@@ -115,22 +126,20 @@ class MapCall:
             rng_use,
         )
 
-    def call(
-        self, item: EncodedItem | CallFailure, ensemble: Ensemble[Any, Any], index: int
-    ) -> Call:
-        number = next(self._preparer.numbers)
+    def call(self, item: EncodedItem | CallFailure, owner: MapResults, index: int) -> Call:
+        number = next(self._run.numbers)
         if isinstance(item, CallFailure):
-            return Call(number, self.plan, b"", 0, bytes(16), ensemble, index, (), stillborn=item)
+            return Call(number, self.plan, b"", 0, bytes(16), owner, index, (), pickling_error=item)
         payload, digest, code, needs, parameters, additions, rng_use = item
         identity = xxh3_128_digest(self._shared.digest + digest)
-        seed = self.family.seeds.draw(identity)
+        seed = self.seed_group.seeds.draw(identity)
         needs = self._shared.needs + needs
         seeding = self._seeding if rng_use.draws or needs else b""
         if seeding and self._seed_additions:
             additions = additions | self._seed_additions
         key, former = self._basis.keys(identity + seed.to_bytes(4) + code, additions)
         return Call(
-            number, self.plan, payload, seed, key, ensemble, index, needs, None, parameters, former,
+            number, self.plan, payload, seed, key, owner, index, needs, None, parameters, former,
             seeding, rng_use if needs else None,
         )  # fmt: skip
 
@@ -144,7 +153,7 @@ class MapCall:
         rng_use.merge(self._rng_use)
         if rng_use.draws:
             generators = own if self._rng_use.draws else rng_use.generators  # see `expect`
-            self._preparer.generators.register(self.plan.name, generators, rng_use.reseeded)
+            self._run.generators.register(self.plan.name, generators, rng_use.reseeded)
         return rng_use
 
     def _parameters(self, item: Any) -> bytes:

@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequen
 from types import GeneratorType
 from typing import Any, cast
 
-from ..batch_ensemble import BatchEnsemble
+from ranktide.common.package import THREAD_PREFIX
+
 from ..control.calls.call import Call
 from ..control.calls.failure import CallFailure
+from ..control.calls.map_results import MapResults
 from ..control.controller import Controller
 from ..ensemble import Ensemble
 from .batching import batches_from, batches_of, is_array
-from .deadlock_check import THREAD_PREFIX
 from .generator_guard import guarded, may_block, outer_values
 from .map_call import SCALARS, EncodedItem, MapCall
 
@@ -101,9 +102,10 @@ class MapFeeder:
         self._read: list[Any] | None = [] if known is None else None
         lookup = self._read if known is None else known
         assert lookup is not None
-        about = controller, map_call.plan.name, lookup, size, map_call.ties
-        self.ensemble: Ensemble[Any, Any]
-        self.ensemble = BatchEnsemble(*about, width=width) if width else Ensemble(*about)
+        self._results = MapResults(size)
+        self.ensemble: Ensemble[Any, Any] = Ensemble(
+            controller, map_call.plan.name, lookup, width, self._results, map_call.dependencies
+        )
         if width and self._read is not None:
             self._iterator = batches_from(self._iterator, width, self._read)
         elif width:
@@ -114,71 +116,71 @@ class MapFeeder:
         self._ended = threading.Event()
 
     def start(self) -> None:
-        ensemble, plan, family = self.ensemble, self._map.plan, self._map.family
-        self._controller.begin_ensemble(ensemble, plan)
+        results, plan, seed_group = self._results, self._map.plan, self._map.seed_group
+        self._controller.begin_map(plan, results)
         # Maps that draw from the same seeds take turns, so that no race decides who gets which.
-        earlier = family.last_feeding.get(plan.demand)
-        if ensemble._size is not None:
-            family.last_feeding[plan.demand] = self._ended
+        earlier = seed_group.last_feeding.get(plan.demand)
+        if results.size is not None:
+            seed_group.last_feeding[plan.demand] = self._ended
         its_turn = earlier is None or earlier.is_set()
-        if self._is_urgent or (its_turn and ensemble._size is not None):
+        if self._is_urgent or (its_turn and results.size is not None):
             if self._feed(inline=True):
                 return
         name = f"{THREAD_PREFIX}feeder"
         threading.Thread(target=self._feed_all, args=[earlier], name=name, daemon=True).start()
 
     def _feed_all(self, earlier: threading.Event | None) -> None:
-        ensemble = self.ensemble
-        while earlier and not earlier.wait(0.1) and not ensemble._cancelled:
+        results = self._results
+        while earlier and not earlier.wait(0.1) and not results.cancelled:
             pass
         while not self._feed(inline=False):
-            with ensemble._changed:
-                ensemble._changed.wait_for(lambda: ensemble._cancelled or self._room() > 0)
+            with results.changed:
+                results.changed.wait_for(lambda: results.cancelled or self._room() > 0)
 
     def _room(self) -> int:
-        """How many items to read now. None until half is free, which makes for large batches."""
-        ensemble = self.ensemble
-        ahead = len(ensemble._outcomes) - len(ensemble._finish_order)
-        held = self._payload_bytes - ensemble._settled_payload_bytes
+        """How many items to read now. It is 0 until half is free, so that blocks are large."""
+        results = self._results
+        ahead = results.unfinished
+        held = self._payload_bytes - results.settled_payload_bytes
         if 2 * ahead > self._ahead or (held > AHEAD_BYTES and ahead > 2 * self._controller.cpus):
             return 0
         return self._ahead - ahead
 
     def _feed(self, inline: bool) -> bool:
         """Tell whether the items have ended."""
-        ensemble = self.ensemble
-        flaw = None
+        results = self._results
+        failure = None
         try:
             self._read_some(self._at_once + 1 if inline else self._room())
-            if not ensemble._cancelled:
+            if not results.cancelled:
                 return False
         except StopIteration:
             pass
         except BaseException as error:
             error.add_note(f"It was raised while reading the items for {self._map.plan.name}.")
-            flaw = CallFailure(error)
+            failure = CallFailure(error)
         self._ended.set()
-        if not ensemble._cancelled:
-            self._controller.post(lambda book: book.end_ensemble(ensemble, flaw))
-        if flaw and inline:
-            raise flaw.look()
+        if not results.cancelled:
+            self._controller.post(lambda state: state.calls.end_map(self._map.plan, failure))
+        if failure and inline:
+            raise failure.reveal()
         return True
 
     def _read_some(self, count: int) -> None:
-        ensemble, map_call, read, frozen = self.ensemble, self._map, self._read, self._frozen
+        results, map_call, read, frozen = self._results, self._map, self._read, self._frozen
         # An iterator may take long over its next item, and must not hold back those before it.
         block_size = 1 if read is not None else max(1, READ_AT_ONCE // (map_call.plan.batch or 1))
-        first, size = len(ensemble._outcomes), 0
+        first, size = len(results.outcomes), 0
         block: list[Call] = []
         try:
             for index in range(first, first + count):
-                if ensemble._cancelled or size > MOST_BYTES_AT_ONCE:
+                if results.cancelled or size > MOST_BYTES_AT_ONCE:
                     break
                 item = next(self._iterator)
                 if read is not None and not map_call.plan.batch:
                     read.append(item)
                 call = map_call.call(
-                    frozen.popleft() if frozen else map_call.encode(item), ensemble, index
+                    frozen.popleft() if frozen else map_call.encode(item), results, index
                 )
                 if map_call.plan.batch:
                     call.count = item.size
@@ -192,10 +194,10 @@ class MapFeeder:
             self._hand_over(block)
 
     def _hand_over(self, block: list[Call]) -> None:
-        ensemble = self.ensemble
-        # Under the lock, so that a cancel cannot close the books between these lines.
-        with ensemble._changed:
-            if block and not ensemble._cancelled:
-                ensemble._fed = block[-1].first + block[-1].count
-                ensemble._outcomes += [None] * len(block)
-                self._controller.post(lambda book: list(map(book.admit, block)))
+        results = self._results
+        # Under the lock, so that a cancel cannot end the map between these lines.
+        with results.changed:
+            if block and not results.cancelled:
+                results.fed = block[-1].first + block[-1].count
+                results.outcomes += [None] * len(block)
+                self._controller.post(lambda state: list(map(state.calls.admit, block)))

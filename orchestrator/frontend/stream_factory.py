@@ -4,35 +4,39 @@ import os
 import pickle
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
 from ranktide.common.run_folder import RunFolder
-from ranktide.streams.buffers import Buffer, whole_number
+from ranktide.streams.buffers import Buffer, Fifo, whole_number
 from ranktide.streams.checks.finite_option import parse_finite
 from ranktide.streams.datasets.settings import Keep
 
 from ..control.calls.internal_calls import KEEPER, LOADER, InternalCallSpec
-from ..control.streams.keeper import DatasetTarget, Keeping
-from ..control.streams.loader import Loader
-from ..control.streams.state import StreamState
+from ..control.controller import Controller
+from ..control.stream_driver import DatasetProgress
+from ..control.streams.commands import KeeperSpec, ReaderSpec, Replay, StreamSpec
+from ..scheduling.events import Demand
+from ..scheduling.resources import Shape
 from ..stream import Stream
 from .call_builder import CallBuilder
+from .stream_handle import StreamHandle
 
 if TYPE_CHECKING:
     from ranktide.streams.datasets.dataset import Dataset
 
-    from ..control.calls.table import CallTable
-
+DEFAULT_BUFFER = Fifo(1024)
+DEFAULT_BUFFER_BYTES = 256 << 20
 SALVAGE_S = 20.0
 
 
 class StreamFactory:
-    def __init__(self, preparer: CallBuilder, folder: RunFolder) -> None:
-        self._preparer, self._controller, self._folder = preparer, preparer.controller, folder
-        self._by_name: dict[str, Stream] = {}
+    def __init__(self, controller: Controller, builder: CallBuilder, folder: RunFolder) -> None:
+        self._builder, self._controller, self._folder = builder, controller, folder
+        self._by_name: dict[str, StreamHandle] = {}
         self._replays: Counter[str] = Counter()
 
     def open(
@@ -57,19 +61,19 @@ class StreamFactory:
             raise TypeError(f"atomic is True or False, not {atomic!r}.")
         limit = whole_number("max_failures", max_failures, 0)
         atomic = limit > 0 if atomic is None else atomic
-        state, shelf = (
-            StreamState(name, _checked(buffer), limit, atomic, parse_finite(finite)),
-            None,
-        )
-        if keep:
+        size, checked = _sized(buffer), parse_finite(finite)
+        settings = Keep() if keep is True else keep or None
+        directory = self._directory(name) if settings else None
+        spec = StreamSpec(name, limit, atomic, checked, directory, settings)
+        progress = DatasetProgress() if settings else None
+        if progress:
             from ranktide.workers.internal_calls import keeper  # it brings h5py
 
-            shelf = self._shelf(name, Keep() if keep is True else keep)
-            book, post = self._controller.book, self._preparer.post(KEEPER, keeper.keep, True)
-            state.keep = Keeping(book, post, state, shelf)
-            state.loader = Loader(book, self._loader_post(), state, state.keep.source_of)
-        stream = self._by_name[name] = Stream(self._controller, state, shelf)
-        return stream
+            internal = self._internal_call(KEEPER, keeper.keep, fresh=True)
+            self._controller.post(
+                lambda state: state.stream_driver.add_keeper(KeeperSpec(spec), internal, progress)
+            )
+        return self._add(StreamHandle(self._controller, ReaderSpec(spec, *size), progress))
 
     def replay(
         self,
@@ -81,9 +85,7 @@ class StreamFactory:
         from ranktide.streams.datasets.dataset import Dataset, catalogue_of, open_dataset
         from ranktide.streams.datasets.settings import read_finite
 
-        from ..control.streams.dataset_replay import ReplayState
-
-        buffer, epochs = _checked(buffer), whole_number("epochs", epochs, 1)
+        size, epochs = _sized(buffer), whole_number("epochs", epochs, 1)
         if isinstance(dataset, str | os.PathLike):
             dataset = open_dataset(dataset)
         elif not isinstance(dataset, Dataset):
@@ -100,52 +102,57 @@ class StreamFactory:
         self._replays[name] += 1
         if (count := self._replays[name]) > 1:
             name += f" ({count})"
-        state = ReplayState(name, buffer, labels, epochs, checked)
-        source = pickle.dumps(dataset)
-        state.loader = Loader(self._controller.book, self._loader_post(), state, lambda _: source)
-        stream = self._by_name[name] = Stream(self._controller, state, data=data)
-        return stream
+        replay = Replay(pickle.dumps(dataset), labels, epochs)
+        reader = ReaderSpec(StreamSpec(name, finite=checked), *size, replay)
+        return self._add(StreamHandle(self._controller, reader, replay_of=data))
 
     def close(self) -> None:
-        for stream in self._by_name.values():
-            stream.close()
+        for handle in self._by_name.values():
+            Stream(handle).close()
 
     def salvage(self) -> None:
         """The run is ending early. Let the keepers store the members that have succeeded."""
-        controller = self._controller
-        shelves = [k.shelf for k in controller.book.streams.keeping if k.has_unsealed]
-        if not shelves:
-            return
-        controller.post(_wind_up_keepers)
+        controller, handles = self._controller, list(self._by_name.values())
+        behind = [each.dataset for each in handles if each.dataset and each.dataset.has_unsealed]
+        if behind:
+            controller.post(lambda state: state.streams.on_run_ending())
         deadline = time.monotonic() + SALVAGE_S
-        for shelf in shelves:
-            while not (shelf.over.wait(0.05) or controller.ended.is_set()):
+        for progress in behind:
+            while not (progress.over.wait(0.05) or controller.ended.is_set()):
                 if time.monotonic() > deadline:
                     return
 
-    def _shelf(self, name: str, settings: Keep) -> DatasetTarget:
+    def _add(self, handle: StreamHandle) -> Stream:
+        loader = None
+        if handle.dataset or handle.replay_of:
+            from ranktide.workers.internal_calls.loader import load  # it brings h5py
+
+            loader = self._internal_call(LOADER, load, fresh=False)
+        self._by_name[handle.name] = handle
+        self._controller.post(lambda state: state.stream_driver.add_consumer(handle.reader, loader))
+        return Stream(handle)
+
+    def _directory(self, name: str) -> Path:
         directory = self._folder.dataset(name)
         for other in self._by_name.values():
             # Some file systems ignore case.
-            if other._shelf and other.directory.name.lower() == directory.name.lower():
+            if (taken := other.spec.directory) and taken.name.lower() == directory.name.lower():
                 raise ValueError(
                     f"The streams {other.name!r} and {name!r} would both be kept in {directory}. "
                     "Choose names that differ more."
                 )
-        return DatasetTarget(directory, settings)
+        return directory
 
-    def _loader_post(self) -> InternalCallSpec:
-        from ranktide.workers.internal_calls import loader
-
-        return self._preparer.post(LOADER, loader.load, False)
-
-
-def _wind_up_keepers(book: "CallTable") -> None:
-    for keeping in book.streams.keeping:
-        keeping.wind_up()
+    def _internal_call(
+        self, name: str, function: Callable[..., None], fresh: bool
+    ) -> InternalCallSpec:
+        """Keepers and loaders take no slot."""
+        demand = Demand(Shape(cpus=0, fresh=fresh), partners=())
+        return self._builder.internal_call(name, function, demand)
 
 
-def _checked(buffer: Buffer | None) -> Buffer | None:
+def _sized(buffer: Buffer | None) -> tuple[Buffer, int | None]:
+    """A reader's buffer, and any limit on its bytes."""
     if not isinstance(buffer, Buffer | None):
         raise TypeError(f"A stream's buffer is a Fifo, a Firo or a Reservoir, not {buffer!r}.")
-    return buffer
+    return (buffer, None) if buffer else (DEFAULT_BUFFER, DEFAULT_BUFFER_BYTES)

@@ -9,13 +9,13 @@ from .latest_values import MOST_METRICS
 
 
 class DivergenceNotices:
-    """One for each metric of a task, however many members, ranks and attempts log it."""
+    """One notice for each metric of a task, however many members, ranks and attempts log it."""
 
     def __init__(self, notice: Callable[[str], None]) -> None:
         self._notice = notice
         self._told: dict[str, set[str]] = {}
 
-    def hear(self, logged: Metrics) -> None:
+    def on_report(self, logged: Metrics) -> None:
         if all(map(math.isfinite, logged.values.values())):
             return
         told = self._told.setdefault(logged.task, set())

@@ -9,10 +9,11 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import encodable, first_line
 
 from ..control.calls.internal_calls import PREFIX
-from ..control.calls.table import CallTable
 from ..control.gangs.dispatcher import Dispatcher
 from ..control.nodes.registry import NodeRegistry
-from ..control.streams.state import Phase, StreamState
+from ..control.state import ControlState
+from ..control.streams.phases import Phase
+from ..control.streams.reader import Reader
 from ..platforms.base import Platform
 from ..scheduling.pending_reasons import Survey
 from ..scheduling.resources import WHOLE_GPU
@@ -28,22 +29,23 @@ class Snapshots:
         self,
         folder: RunFolder,
         platform: Platform,
-        book: CallTable,
+        tables: ControlState,
         dispatcher: Dispatcher,
-        fleet: NodeRegistry,
+        registry: NodeRegistry,
     ) -> None:
         self._folder, self._group = folder, platform.group
-        self._book, self._dispatcher, self._fleet = book, dispatcher, fleet
+        self._tables, self._dispatcher, self._registry = tables, dispatcher, registry
+        self._streams, self._queue, self._calls, _ = tables
         self._began = time.time()
         self._flows: defaultdict[tuple[str, str], Meter] = defaultdict(
             lambda: Meter(STREAM_WINDOW_S)
         )
 
     def take(self, state: str, reason: str) -> Status:
-        book, dispatcher, now = self._book, self._dispatcher, time.monotonic()
+        table, dispatcher, now = self._calls, self._dispatcher, time.monotonic()
         running: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         busy: Counter[str] = Counter()
-        for gang in dispatcher.gangs.values():
+        for gang in self._queue.gangs.values():
             if (call := gang.head) and gang.shape.cpus:
                 if not call.resolved:
                     running[call.plan.name].append((call.count, now - gang.head_since))
@@ -51,7 +53,7 @@ class Snapshots:
                     busy[node] += len(slots)
         tasks = {
             name: _completed(tally, sum(calls for calls, _ in running[name]))
-            for name, tally in book.tallies.items()
+            for name, tally in table.tallies.items()
             if not name.startswith(PREFIX)
         }
         status = Status(
@@ -65,10 +67,10 @@ class Snapshots:
             deadline=self._group.deadline,
             tasks=tasks,
             nodes=self._nodes(busy),
-            streams=[self._stream(stream, now) for stream in book.streams.states],
+            streams=[self._stream(reader, now) for reader in self._streams.readers.values()],
             metrics=dispatcher.latest.metrics(),
             checkpoints=dispatcher.latest.checkpoints(),
-            failures=book.failures.causes_first(),
+            failures=table.failure_groups.causes_first(),
         )
         if not status.live:  # the scheduler may have been cut off halfway through a step
             return at_rest(status)
@@ -78,42 +80,42 @@ class Snapshots:
     def _add_outlook(
         self, status: Status, running: defaultdict[str, list[tuple[int, float]]], now: float
     ) -> None:
-        book, dispatcher = self._book, self._dispatcher
-        survey = dispatcher.survey()
+        survey = self._queue.scheduler.survey()
         for node in status.nodes:
             node.busy_gpus = survey.busy_gpus[node.name] / WHOLE_GPU
         status.holders = _holders(survey)
-        status.waits = find_waits(book, dispatcher, self._fleet, survey)
-        endless = {plan.name for ensemble, plan in book.feeding.items() if ensemble._size is None}
+        status.waits = find_waits(self._tables, self._registry, survey)
+        endless = {plan.name for plan, fed in self._calls.feeding.items() if fed.size is None}
         for name, tally in status.tasks.items():
             if tally.ended < tally.total or name in endless:
-                pace = dispatcher.timings[name].pace(now, tally, running[name])
+                pace = self._dispatcher.timings[name].pace(now, tally, running[name])
                 status.paces[name] = Pace(pace.calls_per_s, None) if name in endless else pace
 
     def _nodes(self, busy: Counter[str]) -> list[NodeStatus]:
         return [
             NodeStatus(name, n.state, n.pool, n.node.cpus, busy[name], n.node.gpus)
-            for name, n in self._fleet.nodes.items()
+            for name, n in self._registry.nodes.items()
         ]
 
-    def _stream(self, stream: StreamState, now: float) -> StreamStatus:
+    def _stream(self, reader: Reader, now: float) -> StreamStatus:
+        stream, phase = reader.stream, reader.phase
         status = StreamStatus(
-            stream.name, stream.phase.value, stream.enrolled, stream.supplied, stream.failures
+            stream.name, phase.value, stream.submitted, reader.supplied, stream.failures
         )
-        status.starved_seconds = stream.starved_seconds
+        status.starved_seconds = reader.starved_seconds
         status.blocked_seconds = stream.blocked_seconds
-        if stream.phase is Phase.NO_READER and stream.reader:
-            status.state = Phase.WANTED.value
-        if keep := stream.keep:
-            status.kept = keep.stored
-            if keep.active and (stream.phase is Phase.NO_READER or stream.reading_is_over):
+        if phase is Phase.WAITING and reader.call:
+            status.state = Phase.STARTING.value
+        if keepers := self._streams.keepers_of(stream):
+            status.kept = stream.stored
+            if any(each.active for each in keepers) and (phase is Phase.WAITING or reader.over):
                 status.state = "keeping"
-        if stream.phase is Phase.FLOWING:
-            fills, ranks = stream.fills.values(), len(stream.addresses)
+        if phase is Phase.FLOWING:
+            fills, ranks = reader.fills.values(), len(reader.addresses)
             status.buffer = BufferStatus(
                 sum(fill.held for fill in fills),
-                stream.capacity * ranks,
-                stream.threshold * ranks,
+                reader.capacity * ranks,
+                reader.threshold * ranks,
                 self._flows[stream.name, "in"].read(now, sum(f.received for f in fills))[1],
                 self._flows[stream.name, "out"].read(now, sum(f.drawn for f in fills))[1],
             )

@@ -1,7 +1,7 @@
 """Appends what happens in a start to its file under `timeline/`, for `ranktide report`.
 
-Samples thin out as a start gets older, and like faults are merged, so that the file's size follows
-the logarithm of the time and not the number of calls.
+Samples thin out as a start gets older, and similar faults are merged, so that the file's size
+follows the logarithm of the time and not the number of calls.
 """
 
 import time
@@ -14,8 +14,7 @@ from ranktide.workers.protocol.stream_messages import Waited
 
 from ..control.calls.call import Call
 from ..control.calls.failure import CallFailure
-from ..control.gangs.record import Cause, Death, GangRecord
-from ..control.hangs.watchdog import Hang
+from ..control.gangs.record import Cause, Death, GangRecord, Hang
 from ..platforms.base import Platform
 from ..report.formats import timeline as r
 from ..report.formats.provenance import describe_start
@@ -58,7 +57,7 @@ class Timeline:
         if self._awaited_calls and gang.ready:
             self._note_recoveries(gang)
 
-    def hear(self, gang: GangRecord, item: p.FromRank) -> None:
+    def on_report(self, gang: GangRecord, item: p.FromRank) -> None:
         match item:
             case Waited(ticket) if call := gang.calls.get(ticket):
                 self._usage.waited(gang, call, item, self._now())
@@ -72,14 +71,14 @@ class Timeline:
 
     def interrupted(self, gang: GangRecord, call: Call, at_the_end: bool = False) -> None:
         """An attempt has ended with no result, through no fault of its own."""
-        if not call.resolved and not call.plan.servant:  # those are stopped when no longer wanted
+        if not call.resolved and not call.plan.internal:  # those are stopped when no longer wanted
             self._usage.lose(gang, call, None, self._now(), self._memories_lost(gang, at_the_end))
 
-    def faulted(self, gang: GangRecord, call: Call, cause: Cause, flaw: CallFailure) -> None:
-        """Call it once the book has decided whether the call is tried again."""
+    def faulted(self, gang: GangRecord, call: Call, cause: Cause, failure: CallFailure) -> None:
+        """Call it once the table of calls has decided whether the call is tried again."""
         own_s = cause.seconds if isinstance(cause, p.Failed) else None
-        plan, summary = call.plan, flaw.summary
-        permanent = isinstance(cause, p.Failed) and (cause.failure.permanent or plan.servant)
+        plan, summary = call.plan, failure.summary
+        permanent = isinstance(cause, p.Failed) and (cause.failure.permanent or plan.internal)
         retried = not permanent and call.failures <= plan.retries and call.losses <= plan.restarts
         nodes = [cause.node] if isinstance(cause, Death) else list(gang.slots)
         fault = self._note(_kind(cause), plan.name, summary, nodes)
@@ -139,7 +138,7 @@ class Timeline:
         return fault
 
     def _note_recoveries(self, gang: GangRecord) -> None:
-        for call in [call for call in self._awaited_calls if call.gang is gang]:
+        for call in [call for call in self._awaited_calls if call.gang == gang.id]:
             self._recover(self._awaited_calls.pop(call), list(gang.slots))
 
     def _recover(self, fault: r.Fault, nodes: list[str]) -> None:

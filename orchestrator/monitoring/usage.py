@@ -12,7 +12,8 @@ from ranktide.workers.protocol.stream_messages import Waited
 
 from ..control.calls.call import Call, Plan
 from ..control.gangs.record import GangRecord
-from ..control.streams.state import StreamState
+from ..control.streams.commands import StreamSpec
+from ..control.streams.reader import Reader
 from ..report.formats import timeline as r
 from ..scheduling.resources import WHOLE_GPU
 
@@ -43,7 +44,7 @@ class _Node:
 
 
 @dataclass(slots=True)
-class _Stint:
+class _Span:
     """A gang's unbroken time on the calls of one plan."""
 
     shares: list[tuple[_Node, int, float]]  # its CPUs there, and its claim
@@ -84,106 +85,106 @@ class _Stint:
 class Usage:
     def __init__(self, nodes: Sequence[r.Node]) -> None:
         self._nodes = {n.name: _Node(place, n.cpus, n.gpus) for place, n in enumerate(nodes)}
-        self._stints: dict[GangRecord, _Stint] = {}
-        self._written_to: dict[StreamState, float] = {}
-        self._draws: dict[StreamState, tuple[int, int]] = {}
+        self._spans: dict[GangRecord, _Span] = {}
+        self._written_to: dict[StreamSpec, float] = {}
+        self._draws: dict[Reader, tuple[int, int]] = {}
         self._sample = r.Sample(0)
 
     def follow(self, gang: GangRecord, now: float) -> None:
-        stint = self._stints.get(gang) or self._begin(gang, now)
+        span = self._spans.get(gang) or self._begin(gang, now)
         gone = gang.ending and not gang.unheard
-        if stint.launching:
+        if span.launching:
             if not gang.ready and not gone:
                 return
-            self._count(stint, now)
-            stint.launching = False
-            stint.claim(False)
+            self._count(span, now)
+            span.launching = False
+            span.claim(False)
         call = None if gone else gang.head
-        if call is not stint.call:
+        if call is not span.call:
             plan, repeats = (call.plan, call.resolved) if call else (None, False)
-            if plan is not stint.plan or repeats != stint.repeats:
-                self._count(stint, now)
-                stint.plan, stint.repeats = plan, repeats
-                stint.claim(plan is not None)
-            stint.call, stint.unsaved_since, stint.off_disk_since = call, now, now
-            stint.counted_ahead_s = 0.0
+            if plan is not span.plan or repeats != span.repeats:
+                self._count(span, now)
+                span.plan, span.repeats = plan, repeats
+                span.claim(plan is not None)
+            span.call, span.unsaved_since, span.off_disk_since = call, now, now
+            span.counted_ahead_s = 0.0
         if gang.blocked_on is None:
-            stint.blocked_since = None
-        elif stint.blocked_since is None:
-            stint.blocked_since = now
+            span.blocked_since = None
+        elif span.blocked_since is None:
+            span.blocked_since = now
         if gone:
-            del self._stints[gang]
+            del self._spans[gang]
 
     def waited(self, gang: GangRecord, call: Call, wait: Waited, now: float) -> None:
-        if call.plan.servant or not (stint := self._stints.get(gang)):
+        if call.plan.internal or not (span := self._spans.get(gang)):
             return
-        known_s = min(stint.counted_ahead_s, wait.seconds)
-        stint.counted_ahead_s -= known_s
-        if stint.blocked_since is not None:
-            stint.blocked_since = now
-        self._add_wait(stint, call, wait.stream, wait.reading, wait.seconds - known_s)
+        known_s = min(span.counted_ahead_s, wait.seconds)
+        span.counted_ahead_s -= known_s
+        if span.blocked_since is not None:
+            span.blocked_since = now
+        self._add_wait(span, call, wait.stream, wait.reading, wait.seconds - known_s)
 
     def saved(self, gang: GangRecord, save: CheckpointSaved, now: float) -> None:
-        if stint := self._stints.get(gang):
-            stint.unsaved_since = now
+        if span := self._spans.get(gang):
+            span.unsaved_since = now
             if save.on_disk:
-                stint.off_disk_since = now
+                span.off_disk_since = now
             else:
-                stint.parity = save.parity
+                span.parity = save.parity
 
     def lose(
         self, gang: GangRecord, call: Call, own_s: float | None, now: float, memories_lost: int
     ) -> float:
         """Give the node-seconds lost. `own_s` is for a call that was too short to be followed."""
-        if (stint := self._stints.get(gang)) is None or stint.repeats:
+        if (span := self._spans.get(gang)) is None or span.repeats:
             return 0.0
         seconds = own_s or 0.0
-        if call is stint.call:
-            self._count_open_wait(gang, stint, now)
-            in_memory = memories_lost <= stint.parity
-            seconds = now - (stint.unsaved_since if in_memory else stint.off_disk_since)
-            stint.unsaved_since = stint.off_disk_since = now
-        lost = max(0.0, seconds) * stint.nodes
+        if call is span.call:
+            self._count_open_wait(gang, span, now)
+            in_memory = memories_lost <= span.parity
+            seconds = now - (span.unsaved_since if in_memory else span.off_disk_since)
+            span.unsaved_since = span.off_disk_since = now
+        lost = max(0.0, seconds) * span.nodes
         self._sample.lost += lost
         return lost
 
     def take(self, now: float) -> r.Sample:
         """What has been counted since the last call."""
-        for gang, stint in self._stints.items():
-            self._count(stint, now)
-            self._count_open_wait(gang, stint, now)
-            if stint.plan and not stint.repeats:
-                self._sample.unsaved += max(0.0, now - stint.off_disk_since) * stint.nodes
+        for gang, span in self._spans.items():
+            self._count(span, now)
+            self._count_open_wait(gang, span, now)
+            if span.plan and not span.repeats:
+                self._sample.unsaved += max(0.0, now - span.off_disk_since) * span.nodes
         sample, self._sample = self._sample, r.Sample(0)
         return sample
 
-    def _begin(self, gang: GangRecord, now: float) -> _Stint:
+    def _begin(self, gang: GangRecord, now: float) -> _Span:
         shape, shares = gang.shape, []
         for name, slots in gang.slots.items():
             if cpus := len(slots):
                 node, gpus = self._nodes[name], cpus // shape.cpus * shape.gpus / WHOLE_GPU
                 shares.append((node, cpus, max(cpus / node.cpus, gpus / (node.gpus or 1))))
-        stint = self._stints[gang] = _Stint(shares, shape.gpus * shape.ranks / WHOLE_GPU, now)
-        stint.read(now)
-        stint.claim(True)
-        return stint
+        span = self._spans[gang] = _Span(shares, shape.gpus * shape.ranks / WHOLE_GPU, now)
+        span.read(now)
+        span.claim(True)
+        return span
 
-    def _count(self, stint: _Stint, now: float) -> None:
-        since, stint.counted_to = stint.counted_to, now
-        sample, seconds, charge = self._sample, now - since, stint.read(now)
-        if stint.launching:
+    def _count(self, span: _Span, now: float) -> None:
+        since, span.counted_to = span.counted_to, now
+        sample, seconds, charge = self._sample, now - since, span.read(now)
+        if span.launching:
             sample.launching += charge
-        if not (plan := stint.plan) or not stint.shares:
+        if not (plan := span.plan) or not span.shares:
             return
         if (busy := sample.busy.get(plan.name)) is None:
             busy = sample.busy[plan.name] = [0.0] * len(self._nodes)
         for_gpus = charge
-        for node, cpus, _ in stint.shares:
+        for node, cpus, _ in span.shares:
             busy[node.place] += cpus * seconds
             for_gpus -= cpus / node.cpus * seconds
         sample.for_gpus[plan.name] = sample.for_gpus.get(plan.name, 0.0) + for_gpus
-        sample.gpu_s += stint.gpus * seconds
-        if stint.repeats:
+        sample.gpu_s += span.gpus * seconds
+        if span.repeats:
             sample.repeated += charge
         for stream in plan.writes:
             flow = self._flow(stream.name)
@@ -192,37 +193,38 @@ class Usage:
             self._written_to[stream] = now
             if plan.name not in flow.writers:
                 flow.writers.append(plan.name)
-        for stream in plan.reads:
+        for reader in span.call.reads if span.call else ():
+            stream, buffer = reader.stream.spec, reader.spec.buffer
             flow = self._flow(stream.name)
             flow.reader = plan.name
             flow.reading_s += seconds
-            if stream.ended:
+            if reader.ended:
                 flow.draining_s += now - max(since, self._written_to.get(stream, since))
-            if isinstance(stream.buffer, Reservoir) and stream.fills:
-                self._count_draws(stream, stream.buffer.min_uses, flow)
+            if isinstance(buffer, Reservoir) and reader.fills:
+                self._count_draws(reader, buffer.min_uses, flow)
 
-    def _count_draws(self, stream: StreamState, min_uses: int, flow: r.Flow) -> None:
-        drawn = sum(fill.drawn for fill in stream.fills.values())
-        owed = sum(fill.received for fill in stream.fills.values()) * min_uses
-        drawn_before, surplus_before = self._draws.get(stream, (0, 0))
+    def _count_draws(self, reader: Reader, min_uses: int, flow: r.Flow) -> None:
+        drawn = sum(fill.drawn for fill in reader.fills.values())
+        required = sum(fill.received for fill in reader.fills.values()) * min_uses
+        drawn_before, surplus_before = self._draws.get(reader, (0, 0))
         if drawn < drawn_before:  # a new attempt
             drawn_before = surplus_before = 0
-        surplus = max(surplus_before, drawn - owed)
+        surplus = max(surplus_before, drawn - required)
         flow.drawn += drawn - drawn_before
         flow.surplus += surplus - surplus_before
-        self._draws[stream] = drawn, surplus
+        self._draws[reader] = drawn, surplus
 
-    def _count_open_wait(self, gang: GangRecord, stint: _Stint, now: float) -> None:
-        call, end, since = stint.call, gang.blocked_on, stint.blocked_since
-        if call is None or end is None or since is None or call.plan.servant:
+    def _count_open_wait(self, gang: GangRecord, span: _Span, now: float) -> None:
+        call, end, since = span.call, gang.blocked_on, span.blocked_since
+        if call is None or end is None or since is None or call.plan.internal:
             return
-        stream = (*call.plan.reads, *call.plan.writes)[end]
-        self._add_wait(stint, call, stream.name, end < len(call.plan.reads), now - since)
-        stint.counted_ahead_s += now - since
-        stint.blocked_since = now
+        stream = (*(read.stream for read in call.plan.reads), *call.plan.writes)[end]
+        self._add_wait(span, call, stream.name, end < len(call.plan.reads), now - since)
+        span.counted_ahead_s += now - since
+        span.blocked_since = now
 
     def _add_wait(
-        self, stint: _Stint, call: Call, stream: str, reading: bool, seconds: float
+        self, span: _Span, call: Call, stream: str, reading: bool, seconds: float
     ) -> None:
         flow = self._flow(stream)
         if reading:
@@ -230,10 +232,10 @@ class Usage:
         else:
             flow.blocked_s += seconds
         if not call.resolved:
-            self._sample.waited += seconds * stint.nodes
-        if call is stint.call:
-            stint.unsaved_since += seconds
-            stint.off_disk_since += seconds
+            self._sample.waited += seconds * span.nodes
+        if call is span.call:
+            span.unsaved_since += seconds
+            span.off_disk_since += seconds
 
     def _flow(self, stream: str) -> r.Flow:
         streams = self._sample.streams

@@ -10,9 +10,9 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
 
-from ..frontend.deadlock_check import THREAD_PREFIX
 from .base import Platform
 
 T = TypeVar("T")

@@ -14,8 +14,8 @@ from stored_pins import pin_of, read_pins, tabled, values
 from ranktide.common.stored import names, pickles
 from ranktide.common.stored.table import Row
 from ranktide.orchestrator import statistics
+from ranktide.orchestrator.frontend.stream_handle import _buffer_words
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
-from ranktide.orchestrator.stream import _buffer_words
 from ranktide.streams import Fifo, Firo, Reservoir
 from ranktide.workers import context
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from studies import await_file, mark, marks
 
-from ranktide.orchestrator import Run, Space, WorkerLost, ensemble, task
+from ranktide.orchestrator import Run, Space, WorkerLost, task
+from ranktide.orchestrator.control.calls import map_results
 from ranktide.workers import context
 
 
@@ -130,7 +131,7 @@ def test_seeds_differ_between_members_even_identical_ones(run):
 
 
 def test_results_beyond_the_memory_budget_are_read_back_from_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(ensemble, "RESULTS_IN_MEMORY_BYTES", 1000)
+    monkeypatch.setattr(map_results, "RESULTS_IN_MEMORY_BYTES", 1000)
     sizes = [500] * 300 + [2_000_000]
     for _ in range(2):
         with Run(tmp_path, cpus=1, quiet=True) as run:

@@ -182,9 +182,9 @@ def test_a_standby_serves_no_fresh_process_and_no_other_threads_or_kind_of_devic
 
     sent, imported = [], Imported(1, Imports([], {}, {}))
     standbys = StandbyPolicy(sent.append)
-    standbys.hear(gang(fresh=True), imported)
+    standbys.on_imported(gang(fresh=True), imported)
     assert not sent and not is_warm(gang())
-    standbys.hear(gang(), imported)
+    standbys.on_imported(gang(), imported)
     assert len(sent) == 1 and is_warm(gang()) and is_warm(gang(gpus=2))
     assert not any(map(is_warm, [gang(fresh=True), gang(threads=2), gang(gpus=0)]))
 

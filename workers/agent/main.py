@@ -167,7 +167,7 @@ class Agent:
                     if held := gang.blobs.intersection(blobs):
                         gang.blobs -= held
                         gang.forward(frame(p.Forget(list(held))))
-            case sm.StreamSupply(gang=number) if gang := self._gangs.get(number):
+            case sm.StreamSupply() | sm.KeeperCommands() if gang := self._gangs.get(message.gang):
                 gang.forward(frame(message))
             case p.Recall(number) if gang := self._gangs.get(number):
                 gang.recall()

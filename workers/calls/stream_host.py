@@ -1,7 +1,6 @@
 """What one end of a stream needs from the controller, on behalf of one call."""
 
 import time
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, cast
@@ -81,8 +80,11 @@ class StreamHost:
         unlisted = list(map(first_of, members))
 
         def lists_them(word: sm.StreamSupply) -> bool:
-            bounds = msgspec.msgpack.decode(word.roster)[0] if word.roster else []
-            return bool(word.roster) and all(bisect_right(bounds, n) % 2 for n in unlisted)
+            if not word.roster:
+                return False
+            return all(
+                map(msgspec.msgpack.decode(word.roster, type=sm.RosterToken).covers, unlisted)
+            )
 
         # A member's first samples can overtake the controller's word of it.
         return self._await(lists_them).roster
@@ -92,8 +94,8 @@ class StreamHost:
         if self._seat.rank == 0:
             self._seat.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
         with self.waiting():
-            word = self._await(lambda word: len(word.verdicts) >= self._inquiries)
-        return word.verdicts[self._inquiries - 1] or None
+            word = self._await(lambda word: len(word.answers) >= self._inquiries)
+        return word.answers[self._inquiries - 1] or None
 
     def forget(self) -> None:
         self._tell_waits(0.001)

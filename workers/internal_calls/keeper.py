@@ -67,7 +67,6 @@ class Keeper:
         self._first_seal_s = first_seal_s
         self._began = self._waiting_since = time.monotonic()
         self._recycler = ArrayPool(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
-        self._lots = 0
         self._keys: dict[int, str] = {}
         self._widths: dict[int, int] = {}
         self._known_shards: set[str] = set()
@@ -79,12 +78,12 @@ class Keeper:
         self._survey(receiver.address.encode())
         while True:
             flowing = receiver.wait(lambda: store.available() >= self._piece, POLL_S)
-            # Orders first: a delivery that they accept has then entered the store whole.
-            orders = self._new_orders()
-            self._take_samples(leave_rest=flowing and not orders)
-            if orders:
-                self._obey(orders)
-                if orders.end:
+            # Commands first: a delivery that they accept has then entered the store whole.
+            commands = self._new_commands()
+            self._take_samples(leave_rest=flowing and not commands)
+            if commands:
+                self._obey(commands)
+                if commands.end:
                     return
             if self._shards.waiting and self._has_waited_enough():
                 self._seal()
@@ -99,14 +98,10 @@ class Keeper:
             self._seat.channel.send(p.Notice(text))
         self._seat.channel.send(sm.DatasetScanned(*self._subject, address, self._note(found.kept)))
 
-    def _new_orders(self) -> sm.KeeperCommands | None:
+    def _new_commands(self) -> sm.KeeperCommands | None:
         channel = self._seat.channel
         channel.poll()
-        word = channel.supplies.get(self._subject)
-        if word is None or word.finished == self._lots:
-            return None
-        self._lots = word.finished
-        return msgspec.msgpack.decode(word.orders, type=sm.KeeperCommands)
+        return channel.keeper_commands.popleft() if channel.keeper_commands else None
 
     @property
     def _piece(self) -> int:
@@ -128,23 +123,23 @@ class Keeper:
             self._add(batch)
 
     def _add(self, batch: Batch) -> None:
-        # The last samples of a dead writer can come after the word of its death.
+        # The last samples of a dead writer can come after the report of its death.
         if self._dropped and (late := self._dropped.intersection(batch.member.tolist())):
             wanted = [delivery not in late for delivery in batch.member.tolist()]
             batch = batch.converted(lambda array: array[wanted])
         self._shards.add(batch)
 
-    def _obey(self, orders: sm.KeeperCommands) -> None:
+    def _obey(self, commands: sm.KeeperCommands) -> None:
         shards = self._shards
-        if orders.reopen:
+        if commands.reopen:
             folders.reopen(self._folder)
-        self._outdated += orders.set_aside
-        for member in orders.set_aside:
+        self._outdated += commands.set_aside
+        for member in commands.set_aside:
             self._keys.pop(member, None)
-        self._dropped.update(orders.drop)
-        for delivery in orders.drop:
+        self._dropped.update(commands.drop)
+        for delivery in commands.drop:
             shards.drop(delivery)
-        for delivery, member, width, key, packed in orders.accept:
+        for delivery, member, width, key, packed in commands.accept:
             if not shards.waiting:
                 self._waiting_since = time.monotonic()
             parameters = msgspec.msgpack.decode(packed)
@@ -154,9 +149,9 @@ class Keeper:
                 shards.accept(delivery, member, key.hex(), parameters)
             if shards.full:
                 self._seal()
-        if orders.seal or orders.end:
+        if commands.seal or commands.end:
             self._seal()
-        if orders.end is sm.Ending.COMPLETE:
+        if commands.end is sm.Ending.COMPLETE:
             folders.finish(self._folder, self._keys, self._widths, self._known_shards)
         self._seat.channel.send(sm.CommandsAck(*self._subject))
 

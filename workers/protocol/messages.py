@@ -7,7 +7,7 @@ A ticket numbers one call within one gang. A blob is bytes that travel to each n
 from msgspec import Raw, Struct
 
 from .base import Message, Record
-from .stream_messages import Bindings, StreamReport, StreamSupply
+from .stream_messages import Bindings, KeeperCommands, StreamReport, StreamSupply
 from .use_messages import Used
 from .watchdog_messages import Examine, Examined, GangProgress, Imported, Prepare
 
@@ -168,6 +168,7 @@ ToAgent = (
     | Assign
     | Recall
     | StreamSupply
+    | KeeperCommands
     | Examine
     | Prepare
 )
@@ -191,7 +192,7 @@ class Quit(Message):
     pass
 
 
-ToRank = Setup | BlobData | Forget | Calls | StreamSupply | Quit
+ToRank = Setup | BlobData | Forget | Calls | StreamSupply | KeeperCommands | Quit
 
 
 # From a rank, through its agent, to the controller.

@@ -1,5 +1,6 @@
 """The control messages that concern streams. Agents pass them on unread."""
 
+from bisect import bisect_right
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -40,16 +41,27 @@ class Bindings(Record):
     readers: dict[str, ReaderBinding]
 
 
+class RosterToken(Record):
+    """The members that a reader may have learnt from. Checkpoints store it, so it never changes."""
+
+    bounds: list[int]  # the starts and stops of runs of member numbers
+    digest: bytes  # of their keys
+
+    def covers(self, number: int) -> bool:
+        return bisect_right(self.bounds, number) % 2 == 1
+
+
 class StreamSupply(Message):
+    """Tells a reader how far its stream has come."""
+
     gang: int
     ticket: int
     stream: str
     finished: int
     total: int | None
     ended: bool
-    roster: bytes
-    verdicts: list[str]  # on each Inquiry so far: empty, or why the checkpoint is outdated
-    orders: bytes = b""  # for a keeper, whose `finished` counts the lots of Orders so far
+    roster: bytes  # an encoded RosterToken
+    answers: list[str]  # to each Inquiry so far: empty, or why the checkpoint is outdated
 
 
 class Listening(Message):
@@ -73,9 +85,11 @@ class Ending(IntEnum):
     INCOMPLETE = 2
 
 
-class KeeperCommands(Record):
-    """What a keeper is to do, in this order."""
+class KeeperCommands(Message):
+    """What a keeper is to do, in this order. It answers with `CommandsAck` before it gets more."""
 
+    gang: int = 0
+    ticket: int = 0
     reopen: bool = False  # the dataset is no longer complete
     set_aside: list[int] = field(default_factory=list)  # members
     drop: list[int] = field(default_factory=list)  # deliveries
@@ -97,7 +111,7 @@ class KeptRow(NamedTuple):
 
 
 class DatasetScanned(Message):
-    """A keeper's first word: where it listens, and the members on disk."""
+    """A keeper's first message: where it listens, and the members on disk."""
 
     ticket: int
     stream: str

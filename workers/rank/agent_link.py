@@ -35,6 +35,7 @@ class AgentLink:
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
         self.supplies: dict[tuple[int, str], sm.StreamSupply] = {}
+        self.keeper_commands: deque[sm.KeeperCommands] = deque()
 
     def announce(self, rank: int) -> None:
         """Before any message, so that the agent can say which rank died."""
@@ -68,6 +69,8 @@ class AgentLink:
         for message in map(_decode, self._unframer.feed(data)):
             if isinstance(message, sm.StreamSupply):
                 self.supplies[message.ticket, message.stream] = message
+            elif isinstance(message, sm.KeeperCommands):
+                self.keeper_commands.append(message)
             else:
                 self._inbox.append(message)
 

@@ -1,30 +1,27 @@
 """One call of a task, through all of its attempts."""
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from msgspec import Struct
 
 from ranktide.orchestrator.keys.additions import KeyAdditions
 from ranktide.orchestrator.keys.call_key import Format1Keys
+from ranktide.orchestrator.keys.fingerprint import Fingerprint
+from ranktide.orchestrator.keys.inputs import Inputs
 from ranktide.orchestrator.randomness.random_use import RandomUse
-from ranktide.orchestrator.resume.records import Recipe
+from ranktide.orchestrator.resume.records import Recipe, Stored
+from ranktide.orchestrator.resume.training_mode import TrainingMode
+from ranktide.orchestrator.resume.uses.log import CallUses
 from ranktide.orchestrator.scheduling.events import Demand
 
-if TYPE_CHECKING:
-    from ranktide.orchestrator.ensemble import Ensemble
-    from ranktide.orchestrator.futures import TaskFuture
-    from ranktide.orchestrator.keys.fingerprint import Fingerprint
-    from ranktide.orchestrator.keys.inputs import Inputs
-    from ranktide.orchestrator.resume.training_mode import TrainingMode
-    from ranktide.orchestrator.resume.uses.log import CallUses
-
-    from ..gangs.record import GangRecord
-    from ..streams.state import Member, StreamState
-    from .failure import CallFailure
-    from .internal_calls import InternalCall
+from ..streams.commands import Submission
+from ..streams.members import Member
+from ..streams.reader import Reader
+from .failure import CallFailure, Ending
 
 
 @dataclass(eq=False)
@@ -37,9 +34,11 @@ class Blob:
 
 @dataclass(eq=False)
 class Definition:
+    """A task's function as workers get it, and what is known about its code."""
+
     recipe: Recipe
     additions: KeyAdditions
-    inputs: "Inputs"
+    inputs: Inputs
     blobs: tuple[Blob, Blob]  # the function, and the user's modules
     sees_keyword_order: bool
     libraries: frozenset[str]  # the top-level names of those that its code names
@@ -47,33 +46,62 @@ class Definition:
     environment: Mapping[str, str]  # the workflow's, as its calls get it
     rng_use: RandomUse
     finds_code: bool  # at run time, as by import_module
-    code: "tuple[Fingerprint, ...]" = ()  # that of it which uses the user's modules
+    code: tuple[Fingerprint, ...] = ()  # the parts of its code that use the user's modules
     recorded: bool = False  # in the journal
 
 
-class Plan(Struct, eq=False):
+class Plan(Submission, eq=False):
     """What the calls of one `submit` or `map` have in common."""
 
-    name: str
     definition: Definition
-    demand: Demand
     retries: int
     restarts: int
     timeout_s: float
     stall_timeout_s: float
     shared: Blob | None
-    reads: "tuple[StreamState, ...]"
-    writes: "tuple[StreamState, ...]"
-    servant: "InternalCall | None" = None  # for Ranktide's own calls
-    batch: int = 0  # the most items in one call, if the task takes lists of them
-    training_mode: "TrainingMode | None" = None  # for such a task, in a run folder of format 1
+    internal: bool = False  # Ranktide's own calls count in no tally, and their uses in no key
+    training_mode: TrainingMode | None = None  # for a batch task, in a run folder of format 1
+
+
+class Result:
+    """The outcome of a submitted call, as the calls that depend on it see it."""
+
+    name: str
+    number: int
+    value: bytes | None = None  # pickled
+    failure: CallFailure | None = None
+    lineage: bytes = b""
+    blob: weakref.ref[Blob] | None = None
+
+
+class CallOwner(Protocol):
+    """Gets a call's outcome, on the controller's thread: a future, a map or an internal call."""
+
+    size: int | None = None  # the number of its items, if a map has announced that
+    keeps_bytes: bool = True  # or else it reads large results back from the journal
+
+    def takes_over(self, ending: Ending, failure: CallFailure | None) -> bool:
+        """An attempt has ended. If this is true, the call is neither retried nor resolved."""
+        return False
+
+    def resolve(self, call: "Call", outcome: bytes | CallFailure, stored: Stored | None) -> None:
+        """The call has its one outcome, and the journal has it too."""
+        return
+
+    def notify(self) -> None:
+        """Wake the threads that wait, once for a whole round of outcomes."""
+        return
+
+    def abandon(self, call: "Call | None", failure: CallFailure) -> None:
+        """The run has ended, so no outcome will come."""
 
 
 class Stage(Enum):
     IDLE = 0
     QUEUED = 1
-    DISPATCHED = 2
-    HELD = 3  # its attempt has failed, and whether that counts is not yet known
+    DISPATCHED = 2  # a gang has it, behind another call
+    RUNNING = 3
+    HELD = 4  # its attempt has failed, and whether that counts is not yet known
 
 
 class Call(Struct, eq=False, gc=False):
@@ -87,26 +115,26 @@ class Call(Struct, eq=False, gc=False):
     payload: bytes
     seed: int
     key: bytes  # it takes in the dependencies' results once they are known
-    sink: "TaskFuture[Any] | Ensemble[Any, Any]"
+    owner: CallOwner
     index: int
-    needs: "tuple[TaskFuture[Any], ...]"
-    stillborn: "CallFailure | None" = None  # for an item that could not be pickled
+    needs: tuple[Result, ...]
+    pickling_error: CallFailure | None = None  # for an item that could not be pickled
     parameters: bytes = b""  # what a dataset says of it
     former: Format1Keys | None = None
-    seeding: bytes = b""  # see Call
+    seeding: bytes = b""  # the workflow's seed, if the call may draw random numbers
     rng_use: RandomUse | None = None  # kept if it has `needs`, whose results may hold generators
-    uses: "CallUses | None" = None
+    uses: CallUses | None = None
     count: int = 1  # of its items
-    unmet: int = 0
-    keyed: bool = False
+    unmet: int = 0  # how many of `needs` have no outcome yet
     resolved: bool = False  # a stream may need it to run again even so
     lineage: bytes = b""  # a reader's key, with its members
-    results: "dict[int, Blob] | None" = None
-    members: "tuple[Member, ...]" = ()
+    results: dict[int, Blob] | None = None
+    members: tuple[Member, ...] = ()  # these two are stream control's, and only read here
+    reads: tuple[Reader, ...] = ()
     stage: Stage = Stage.IDLE
-    demand: Demand | None = None  # the lane that it was last queued in
-    gang: "GangRecord | None" = None
-    doomed: bool = False  # its attempt is being stopped
+    demand: Demand | None = None  # that with which it was last queued
+    gang: int = 0  # the id of the gang that has it
+    stopping: bool = False  # its attempt is being stopped
     attempt: int = 0
     failures: int = 0
     losses: int = 0
@@ -118,10 +146,6 @@ class Call(Struct, eq=False, gc=False):
     def first(self) -> int:
         """The place of its first item among those of its map."""
         return self.index * (self.plan.batch or 1)
-
-    def is_running(self) -> bool:
-        gang = self.gang
-        return gang is not None and gang.head is self
 
     def __repr__(self) -> str:
         return f"<call {self.number} of {self.plan.name}>"

@@ -1,39 +1,48 @@
-"""Why a call has no result, and whether anybody has looked."""
+"""How an attempt can end, why a call has no result, and whether the workflow has seen that."""
 
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, auto
 
 from ranktide.common.stored import pickles
 from ranktide.orchestrator.errors import RemoteTraceback
 from ranktide.orchestrator.resume.records import FailureRecord
 from ranktide.workers.errors import RemoteError
 
+FAILURES_ANNOUNCED = 3  # for each task, or stream
 
+
+class Ending(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()  # by its own exception or timeout, or because it can never be launched
+    LOST = auto()  # a rank or a node died, or it hung
+    INTERRUPTED = auto()  # through no fault of its own
+
+
+@dataclass(slots=True)
 class SeenFlag:
-    """The members of an ensemble share one: whoever has seen one failure knows to look."""
+    """The failures of one ensemble share a flag: whoever has seen one knows to look for more."""
 
-    __slots__ = ("paid",)
-
-    def __init__(self) -> None:
-        self.paid = False
+    is_set: bool = False
 
 
 class CallFailure:
-    __slots__ = ("_source", "attention", "root", "tolerated")
+    __slots__ = ("_source", "root", "seen_flag", "tolerated")
 
     def __init__(
         self, source: BaseException | FailureRecord, cause: "CallFailure | None" = None
     ) -> None:
         self._source = source
         self.root: CallFailure | None = cause and (cause.root or cause)
-        self.attention = SeenFlag()
+        self.seen_flag = SeenFlag()
         self.tolerated = False  # within a stream's max_failures
 
     @classmethod
     def cancellation(cls, reason: str = "") -> "CallFailure":
-        flaw = cls(CancelledError(reason))
-        flaw.look()
-        return flaw
+        failure = cls(CancelledError(reason))
+        failure.mark_seen()
+        return failure
 
     @property
     def cancelled(self) -> bool:
@@ -61,17 +70,15 @@ class CallFailure:
 
     @property
     def seen(self) -> bool:
-        root = self.root or self
-        return self.tolerated or self.attention.paid or root.attention.paid
+        return self.tolerated or self.seen_flag.is_set or (self.root or self).seen_flag.is_set
 
-    def look(self) -> BaseException:
-        self.excuse()
+    def reveal(self) -> BaseException:
+        """Give the error to the workflow, so that the run need not raise it on closing."""
+        self.mark_seen()
         return self.error
 
-    def excuse(self) -> None:
-        self.attention.paid = True
-        if self.root:
-            self.root.attention.paid = True
+    def mark_seen(self) -> None:
+        self.seen_flag.is_set = (self.root or self).seen_flag.is_set = True
 
     def is_a(self, kind: type[BaseException]) -> bool:
         return isinstance(self._source, kind)

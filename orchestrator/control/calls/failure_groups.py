@@ -10,7 +10,6 @@ from ranktide.orchestrator.status import FailureGroup
 
 from .failure import CallFailure
 
-FAILURES_ANNOUNCED = 3  # for each task, or stream
 MOST_MESSAGES = 8
 """For each task. Beyond that, failures are told apart only by their class."""
 _NUMBER = re.compile(r"0x[0-9a-f]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
@@ -21,15 +20,15 @@ class FailureGroups:
         self._by_task: defaultdict[str, dict[str, FailureGroup]] = defaultdict(dict)
         self._original: set[tuple[str, str]] = set()  # not merely the effects of another failure
 
-    def group(self, task: str, flaw: CallFailure) -> FailureGroup:
-        """For the caller to count the failure in."""
-        groups, message = self._by_task[task], first_line(flaw.summary)
+    def group(self, task: str, failure: CallFailure) -> FailureGroup:
+        """Give the group in which the caller is to count this failure."""
+        groups, message = self._by_task[task], first_line(failure.summary)
         if (cause := _NUMBER.sub("0", message)) not in groups and len(groups) >= MOST_MESSAGES:
             kind = message.partition(":")[0] if len(groups) < 2 * MOST_MESSAGES else "Any error"
             cause = message = f"{kind}, with other messages"
         if cause not in groups:
-            groups[cause] = FailureGroup(task, message, first_line(flaw.place))
-        if not flaw.root:
+            groups[cause] = FailureGroup(task, message, first_line(failure.place))
+        if not failure.root:
             self._original.add((task, groups[cause].message))
         return groups[cause]
 

@@ -11,17 +11,18 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_digest
 
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import listed
-from ranktide.orchestrator.frontend.deadlock_check import THREAD_PREFIX
 from ranktide.orchestrator.keys.call_key import next_key
 from ranktide.orchestrator.keys.inputs import InputLog
 from ranktide.orchestrator.resume.answers import Answers, at_requeue, question
 from ranktide.orchestrator.resume.format_1 import Format1Lookup
+from ranktide.orchestrator.resume.journal import Journal
+from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.records import NO_KEY, CallRecord
 from ranktide.orchestrator.resume.uses.changes import Change, ChangeDetector, ChangeKind
 from ranktide.orchestrator.resume.uses.current_digests import CurrentDigests, library_version
@@ -32,9 +33,6 @@ from ranktide.workers.protocol.use_messages import SCRIPT, SHARED, Used, module_
 
 from .call import Call, Definition
 
-if TYPE_CHECKING:
-    from .table import CallTable
-
 CHANGES_ANNOUNCED = 5
 CLOSING_PATIENCE_S = 10
 LARGEST_ROUND = 1000
@@ -44,11 +42,21 @@ Cached = dict[object, bytes]
 
 
 class KeyLookup:
-    def __init__(self, book: "CallTable", folder: RunFolder, cwd: Path, answers: Answers) -> None:
-        history, journal = book.history, book.journal
+    def __init__(
+        self,
+        folder: RunFolder,
+        cwd: Path,
+        journal: Journal,
+        history: JournalReader,
+        answers: Answers,
+        notice: Callable[[str], None],
+        post: Callable[[Callable[[object], object]], None],
+        on_keyed: Callable[[Call], None],
+    ) -> None:
         self.waiting: Counter[str] = Counter()
         """The calls of each task that are with the comparing thread."""
-        self._book, self._history, self._answers = book, history, answers
+        self._history, self._answers = history, answers
+        self._notice, self._post, self._on_keyed = notice, post, on_keyed
         self._large_files = LargeFiles(history, journal)
         self.inputs = InputLog(history, journal, answers, self._large_files)
         self._overwrites = overwrites = Overwrites(cwd, history, journal)
@@ -66,7 +74,7 @@ class KeyLookup:
         self._thread.start()
 
     def settle_key(self, call: Call) -> bool:
-        """False if that takes longer. The call then comes back through `CallTable.keyed`."""
+        """False if that takes longer. The call then comes back through `on_keyed`."""
         definition = call.plan.definition
         unchecked = definition.libraries and definition.recipe.digest not in self._versions_compared
         # Others keep their turn, so that none starts ahead of a question about its task.
@@ -78,8 +86,8 @@ class KeyLookup:
             self._adopt(call)
         return True
 
-    def hear(self, call: Call, report: Used, cached: Cached) -> None:
-        if call.plan.servant:
+    def note_uses(self, call: Call, report: Used, cached: Cached) -> None:
+        if call.plan.internal:
             return
         log, plan, environment = self._log, call.plan, call.plan.definition.environment
         owners: dict[str, object] = {SCRIPT: plan.definition, SHARED: plan}
@@ -116,7 +124,7 @@ class KeyLookup:
 
     def _adopt(self, call: Call) -> None:
         assert call.former is not None
-        atomic = any(stream.atomic for stream in call.plan.reads)
+        atomic = any(reader.stream.atomic for reader in call.plan.reads)
         if mode := call.plan.training_mode:
             call.former = call.former._replace(additions=call.former.additions | mode.additions)
         plain_key = call.key
@@ -143,16 +151,16 @@ class KeyLookup:
             self._adopt(call)
         if change:
             self._announce(name, change)
-        self._book.keyed(call)
+        self._on_keyed(call)
 
     def _announce(self, task: str, change: Change) -> None:
         announced = self._announced.setdefault(task, set())
         if len(announced) <= CHANGES_ANNOUNCED and change.subject not in announced:
             announced.add(change.subject)
             if len(announced) <= CHANGES_ANNOUNCED:
-                self._book.notice(f"{task} runs again, because {change}.")
+                self._notice(f"{task} runs again, because {change}.")
             else:
-                self._book.notice(f"{task} runs again for further changes of this kind.")
+                self._notice(f"{task} runs again for further changes of this kind.")
 
     # The comparing thread.
 
@@ -172,7 +180,7 @@ class KeyLookup:
                     calls.append(call)
                 self._end_round(list(map(self._compare, calls)))
         except BaseException as error:
-            self._book.post(partial(_raise, error))
+            self._post(partial(_raise, error))
 
     def _compare(self, call: Call) -> Callable[[], None]:
         history, definition = self._history, call.plan.definition
@@ -192,9 +200,9 @@ class KeyLookup:
         self._changes.end_round()
         if accepted := self._changes.accepted:
             text = f"Earlier results are kept, as asked, despite changes to {listed(accepted)}."
-            decisions.insert(0, partial(self._book.notice, text))
+            decisions.insert(0, partial(self._notice, text))
             accepted.clear()
-        self._book.post(lambda _: [decide() for decide in decisions])
+        self._post(lambda _: [decide() for decide in decisions])
 
 
 def _reaches(call: Call, owner: object) -> bool:

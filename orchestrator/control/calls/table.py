@@ -4,7 +4,6 @@ import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 from xxhash import xxh3_128_digest
@@ -13,36 +12,41 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.stored import pickles
 from ranktide.common.stored.names import stored_name
 from ranktide.common.text import encodable, first_line
-from ranktide.orchestrator.ensemble import Ensemble
 from ranktide.orchestrator.errors import DependencyFailed, Unschedulable
-from ranktide.orchestrator.futures import TaskFuture
 from ranktide.orchestrator.keys.additions import digest_additions
-from ranktide.orchestrator.keys.call_key import with_dependencies
+from ranktide.orchestrator.keys.call_key import (
+    checkpoint_key,
+    ledgers_key,
+    lineage,
+    with_dependencies,
+)
 from ranktide.orchestrator.keys.explain import is_known, why_again
 from ranktide.orchestrator.randomness.shared_generators import refusal_of_results
 from ranktide.orchestrator.resume.answers import Answers
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.records import NO_KEY, FailureRecord, Kind, Stored
+from ranktide.orchestrator.scheduling.events import Demand
 from ranktide.orchestrator.status import Tally
 from ranktide.workers.pickling.values import dump_for_workers, workflow_attribute
 
-from ..streams.coordinator import Streaming
-from .call import Blob, Call, Plan
-from .failure import CallFailure
-from .failure_groups import FAILURES_ANNOUNCED, FailureGroups
+from ..gangs.call_queue import CallQueue
+from ..streams.commands import Recorded, Submission
+from ..streams.coordinator import StreamCoordinator
+from ..streams.members import StreamCall
+from .call import Blob, Call, CallOwner, Plan, Result, Stage
+from .dependants import Dependants
+from .failure import FAILURES_ANNOUNCED, CallFailure, Ending
+from .failure_groups import FailureGroups
 from .key_lookup import KeyLookup
-from .waiting import Dependants
-
-if TYPE_CHECKING:
-    from ..gangs.dispatcher import Dispatcher
+from .map_results import MapResults
 
 SMALL_RESULT_BYTES = 256  # no larger than a reference to it would be
 _SCRIPT_REFERENCE = str(stored_name(workflow_attribute)).partition(":")[2].encode()
 
 
 class CallTable:
-    dispatcher: "Dispatcher"
+    """For a call that reads or writes a stream, stream control decides when it runs."""
 
     def __init__(
         self,
@@ -51,215 +55,217 @@ class CallTable:
         journal: Journal,
         history: JournalReader,
         answers: Answers,
+        streams: StreamCoordinator,
+        queue: CallQueue,
         new_blob: Callable[[bytes], Blob],
         notice: Callable[[str], None],
-        post: Callable[[Callable[["CallTable"], object]], None],
+        post: Callable[[Callable[[object], object]], None],
     ) -> None:
-        self.journal = journal
-        self.history = history
         self.notice = notice
-        self._deaths: Counter[str] = Counter()
-        self.streams = Streaming(self)
         self.tallies: defaultdict[str, Tally] = defaultdict(Tally)
-        self.flaws: list[CallFailure] = []
-        self.failures = FailureGroups()
+        self.failures: list[CallFailure] = []
+        self.failure_groups = FailureGroups()
         self.dependants = Dependants()
         self.unresolved: dict[int, Call] = {}
-        self.feeding: dict[Ensemble[Any, Any], Plan] = {}
-        self._new_blob = new_blob
-        self.post = post
+        self.in_streams: dict[int, Call] = {}  # resolved ones too, which may run again
+        self.feeding: dict[Submission, MapResults] = {}  # the maps that may give more calls
+        self.lookup = KeyLookup(folder, cwd, journal, history, answers, notice, post, self._keyed)
+        self._journal, self._history, self._streams, self._queue = journal, history, streams, queue
+        self._new_blob, self._post = new_blob, post
+        self._deaths: Counter[str] = Counter()
         self._deliveries: deque[tuple[Call, bytes | CallFailure, Stored | None]] = deque()
-        self._touched: set[Ensemble[Any, Any]] = set()
+        self._to_notify: set[CallOwner] = set()
         self._recipes_noted: set[bytes] = set()
-        self.lookup = KeyLookup(self, folder, cwd, answers)
 
     @property
     def idle(self) -> bool:
-        return not (self.unresolved or self.feeding or self._deliveries or self.streams.keeping)
+        return not (self.unresolved or self.feeding or self._deliveries)
 
     # From the workflow.
 
     def admit(self, call: Call) -> None:
-        plan, sink = call.plan, call.sink
-        self.unresolved[call.number] = call
-        if not isinstance(sink, Ensemble) or sink._size is None:
+        plan, number = call.plan, call.number
+        self.unresolved[number] = call
+        if call.owner.size is None:
             self.tallies[plan.name].total += call.count
         if plan.reads or plan.writes:
-            self.streams.enrol(call)
-        if call.stillborn:
-            return self.fail(call, call.stillborn)
+            self.in_streams[number] = call
+            known = StreamCall(number, plan, call.first, call.count, call.key, call.parameters)
+            self._streams.on_submitted(known)
+            call.members, call.reads = known.members, self._streams.reads_of(known)
+        if call.pickling_error:
+            return self._fail(call, call.pickling_error)
         for need in call.needs:
-            if need._value is None and need._flaw is None:
-                call.unmet += 1
-                need._dependants.append(call)
-                self.dependants.add(call, need._name)
-        if not call.unmet or any(need._flaw for need in call.needs):
+            if need.value is None and need.failure is None:
+                self.dependants.add(call, need)
+        if not call.unmet or any(need.failure for need in call.needs):
             self._on_needs_settled(call)
 
-    def begin_ensemble(self, ensemble: Ensemble[Any, Any], plan: Plan) -> None:
-        self.feeding[ensemble] = plan
-        self.tallies[plan.name].total += ensemble._size or 0
-        self.streams.begin_source(plan, ensemble, ensemble._size)
+    def begin_map(self, plan: Plan, results: MapResults) -> None:
+        self.feeding[plan] = results
+        self.tallies[plan.name].total += results.size or 0
+        self._streams.on_source_begun(plan, results.size)
 
-    def end_ensemble(self, ensemble: Ensemble[Any, Any], flaw: CallFailure | None) -> None:
-        """No more of its calls will come. `flaw` says why, if items are left."""
-        if (plan := self.feeding.pop(ensemble, None)) is None:
+    def end_map(self, plan: Submission, failure: CallFailure | None) -> None:
+        """No more of its calls will come. `failure` says why, if items are left."""
+        if (results := self.feeding.pop(plan, None)) is None:
             return
-        fed = ensemble._fed
-        if flaw and not flaw.cancelled and not flaw.root:
-            self.flaws.append(flaw)
-        if ensemble._size is not None:
-            self.tallies[plan.name].cancelled += ensemble._size - fed
-        ensemble._cut_short = None if fed == ensemble._size else flaw
-        ensemble._all_fed = True
-        self._touched.add(ensemble)
-        self.streams.end_source(plan, flaw)
+        if failure and not failure.cancelled and not failure.root:
+            self.failures.append(failure)
+        if results.size is not None:
+            self.tallies[plan.name].cancelled += results.size - results.fed
+        results.end_feeding(failure)
+        self._to_notify.add(results)
+        self._streams.on_source_ended(plan, failure)
 
-    def stop_feeding(self, ensemble: Ensemble[Any, Any], flaw: CallFailure) -> None:
-        ensemble._stop_feeding()
-        self.post(lambda book: book.end_ensemble(ensemble, flaw))  # behind its last calls
+    def stop_feeding(self, plan: Submission, failure: CallFailure) -> None:
+        if results := self.feeding.get(plan):
+            results.stop_feeding()
+            self._post(lambda _: self.end_map(plan, failure))  # behind its last calls
 
-    def cancel_ensemble(self, ensemble: Ensemble[Any, Any]) -> None:
-        for call in [call for call in self.unresolved.values() if call.sink is ensemble]:
+    def cancel_map(self, results: MapResults) -> None:
+        for call in [call for call in self.unresolved.values() if call.owner is results]:
             self.cancel(call)
-        self.end_ensemble(ensemble, CallFailure.cancellation("The ensemble was cancelled."))
+        for plan in [plan for plan, feeding in self.feeding.items() if feeding is results]:
+            self.end_map(plan, CallFailure.cancellation("The ensemble was cancelled."))
 
     def cancel(self, call: Call) -> None:
         if not call.resolved:
-            self.fail(call, CallFailure.cancellation())
+            self._fail(call, CallFailure.cancellation())
 
     # From the dispatcher, as an attempt ends.
 
     def succeeded(self, call: Call, value: bytes) -> None:
-        plan = call.plan
-        if plan.servant:
-            return plan.servant.succeeded()
-        if plan.reads:
-            self.streams.seal(call)
-        stored = None
+        if call.owner.takes_over(Ending.SUCCEEDED, None):
+            return
+        if call.reads:
+            self._record_ledgers(call)
+        stored, inputs_unchanged = None, True
         if not call.resolved or call.members:
-            stored = self._record(call, value)
+            inputs_unchanged = call.plan.definition.inputs.untouched()
+            stored = self._record(call, value, inputs_unchanged)
         if not call.resolved:
-            self.tallies[plan.name].done += call.count
+            self.tallies[call.plan.name].done += call.count
             self._resolve(call, value, stored)
-        if plan.reads or plan.writes:
-            self.streams.succeeded(call)
+        if call.reads or call.members:
+            call.failures = call.losses = 0
+            self._streams.on_succeeded(call.number, inputs_unchanged)
 
-    def failed(self, call: Call, flaw: CallFailure, permanent: bool = False) -> None:
-        """By its own exception, or its timeout."""
-        if call.plan.servant:
-            return call.plan.servant.failed(flaw)
-        call.failures += 1
-        self._retry_or_fail(
-            call, flaw, not permanent and call.failures <= call.plan.retries, permanent
-        )
+    def interrupted(self, call: Call) -> None:
+        """The attempt has ended through no fault of the call's."""
+        if not call.owner.takes_over(Ending.INTERRUPTED, None):
+            self._try_again(call)
 
-    def lost(self, call: Call, flaw: CallFailure, announced: bool) -> None:
-        if call.plan.servant:
-            return call.plan.servant.lost(flaw)
+    def failed(self, call: Call, failure: CallFailure, permanent: bool = False) -> None:
+        """The attempt has raised an exception, or run into its timeout."""
+        if not call.owner.takes_over(Ending.FAILED, failure):
+            call.failures += 1
+            retry = not permanent and call.failures <= call.plan.retries
+            self._retry_or_fail(call, failure, retry, permanent)
+
+    def lost(self, call: Call, failure: CallFailure, announced: bool) -> None:
+        """The attempt has lost a rank or a node, or has hung."""
+        if call.owner.takes_over(Ending.LOST, failure):
+            return
         call.losses += 1
         again = call.losses <= call.plan.restarts
         if again and not announced:
             self._deaths[call.plan.name] += 1
             if self._deaths[call.plan.name] <= FAILURES_ANNOUNCED:
-                self.notice(f"{first_line(str(flaw.error))}\nIt starts again.")
-        self._retry_or_fail(call, flaw, again, permanent=False)
-
-    def interrupted(self, call: Call) -> None:
-        """Through no fault of its own."""
-        if call.plan.servant:
-            call.plan.servant.interrupted()
-        elif call.plan.reads or call.plan.writes:
-            self.streams.interrupted(call)
-        elif not call.resolved:
-            self.dispatcher.queue(call, call.plan.demand)
-        elif call.checkpointed_on:
-            self.dispatcher.free_checkpoints(call)
+                self.notice(f"{first_line(str(failure.error))}\nIt starts again.")
+        self._retry_or_fail(call, failure, again, permanent=False)
 
     def rejected(self, call: Call, reason: str) -> None:
-        self.fail(call, CallFailure(Unschedulable(f"{call.plan.name} {reason}")))
+        failure = CallFailure(Unschedulable(f"{call.plan.name} {reason}"))
+        if not call.owner.takes_over(Ending.FAILED, failure):
+            self._fail(call, failure)
 
-    # Outcomes.
+    # Decisions, which are stream control's for the calls that it knows.
 
-    def reuse(self, call: Call, value: bytes, stored: Stored) -> None:
-        self.tallies[call.plan.name].reused += call.count
-        keep = call.sink._keeps_bytes or len(value) <= SMALL_RESULT_BYTES
-        self._resolve(call, value, None if keep else stored)
-
-    def fail(self, call: Call, flaw: CallFailure) -> None:
-        """For good, as far as this start of the run goes."""
-        if call.plan.servant:
-            return call.plan.servant.failed(flaw)
-        if (had_result := call.resolved) and not flaw.cancelled:  # it ran again for a stream
-            self.failures.group(call.plan.name, flaw).failed += call.count
-        self.dispatcher.stop(call)
-        self.refuse(call, flaw)
-        if call.checkpointed_on and call.gang is None:
-            self.dispatcher.free_checkpoints(call)
-        if call.plan.reads or call.plan.writes:
-            self.streams.failed(call, flaw, had_result)
-
-    def refuse(self, call: Call, flaw: CallFailure) -> None:
-        """Resolve its future only."""
-        if call.resolved:
-            return
-        tally = self.tallies[call.plan.name]
-        if flaw.cancelled:
-            tally.cancelled += call.count
-        else:
-            tally.failed += call.count
-            self.failures.group(call.plan.name, flaw).failed += call.count
-            self.flaws.append(flaw)
-            if isinstance(call.sink, Ensemble):
-                flaw.attention = call.sink._attention
-            if tally.failed <= FAILURES_ANNOUNCED * call.count and not flaw.root:
-                self.notice(f"{call.plan.name} failed: {flaw.summary}\n{flaw.place}".strip())
-        self._resolve(call, flaw, None)
-
-    def deliver(self) -> bool:
-        """Make outcomes known, each only once the journal has it. Tell whether there were any."""
-        self.journal.flush()
-        while self.history.damage:
-            self.notice(self.history.damage.pop(0))
-        deliveries, any_work = self._deliveries, bool(self._deliveries)
-        for _ in range(len(deliveries)):
-            call, outcome, stored = deliveries.popleft()
-            sink = call.sink
-            if type(outcome) is bytes:
-                sink._accept(call, outcome, stored)
-            else:
-                sink._refuse(call, outcome)  # type: ignore[arg-type]
-            if isinstance(sink, TaskFuture):
-                self._release_dependants(sink)
-            else:
-                self._touched.add(sink)
-        while self._touched:
-            self._touched.pop()._notify()
-        return any_work
-
-    def halt(self, flaw: CallFailure) -> None:
-        """End every wait with `flaw`. Nothing more is recorded."""
-        for call in [*(call for call, _, _ in self._deliveries), *self.unresolved.values()]:
-            call.sink._abandon(call, flaw)
-        for ensemble in self._touched:
-            ensemble._notify()
-        self._deliveries.clear()
-        self.unresolved.clear()
-        self.dependants = Dependants()
-        self.streams.forget()
-        self.feeding.clear()
-
-    def prepare_to_run(self, call: Call) -> bool:
-        """False if that failed the call."""
+    def start(self, call: Call, demand: Demand) -> None:
         if not call.plan.definition.recorded:
             self._record_recipe(call)
         if call.needs and call.results is None:
             try:
-                call.results = {need._number: self._blob_of(need) for need in call.needs}
+                call.results = {need.number: self._blob_of(need) for need in call.needs}
             except Exception as error:
-                self.fail(call, CallFailure(error))
-                return False
-        return True
+                return self._fail(call, CallFailure(error))
+        self._queue.add(call, demand)
+
+    def reuse(self, call: Call, value: bytes, stored: Stored) -> None:
+        self.tallies[call.plan.name].reused += call.count
+        keep = call.owner.keeps_bytes or len(value) <= SMALL_RESULT_BYTES
+        self._resolve(call, value, None if keep else stored)
+
+    def give_up(self, call: Call, failure: CallFailure) -> None:
+        """Stop the call, which gets no further attempt in this start of the run."""
+        if call.resolved and not failure.cancelled:  # it ran again for a stream
+            self.failure_groups.group(call.plan.name, failure).failed += call.count
+        self._queue.stop(call)
+        self.refuse(call, failure)
+        if call.checkpointed_on and not call.gang:
+            self._queue.free_checkpoints(call)
+
+    def refuse(self, call: Call, failure: CallFailure) -> None:
+        """Make the failure the call's outcome, unless it has one."""
+        if call.resolved:
+            return
+        tally = self.tallies[call.plan.name]
+        if failure.cancelled:
+            tally.cancelled += call.count
+        else:
+            tally.failed += call.count
+            self.count_failure(call.plan.name, failure, call.count)
+            if tally.failed <= FAILURES_ANNOUNCED * call.count and not failure.root:
+                self.notice(f"{call.plan.name} failed: {failure.summary}\n{failure.place}".strip())
+        self._resolve(call, failure, None)
+
+    def count_failure(self, task: str, failure: CallFailure, items: int) -> None:
+        self.failure_groups.group(task, failure).failed += items
+        self.failures.append(failure)
+
+    # From the controller.
+
+    def deliver(self) -> bool:
+        """Make outcomes known, each only once the journal has it. Tell whether there were any."""
+        self._journal.flush()
+        while self._history.damage:
+            self.notice(self._history.damage.pop(0))
+        deliveries, awaited = self._deliveries, self.dependants.of
+        any_work = bool(deliveries)
+        for _ in range(len(deliveries)):
+            call, outcome, stored = deliveries.popleft()
+            call.owner.resolve(call, outcome, stored)
+            self._to_notify.add(call.owner)
+            if call.owner in awaited:
+                for dependant in self.dependants.release(call.owner):
+                    self._on_needs_settled(dependant)
+        while self._to_notify:
+            self._to_notify.pop().notify()
+        return any_work
+
+    def halt(self, failure: CallFailure) -> None:
+        """End every wait with the failure. Nothing more is recorded."""
+        for call in [*(call for call, _, _ in self._deliveries), *self.unresolved.values()]:
+            call.owner.abandon(call, failure)
+        for owner in self._to_notify:
+            owner.notify()
+        for table in self._deliveries, self.unresolved, self.in_streams, self.feeding:
+            table.clear()
+        self.dependants = Dependants()
+
+    def _fail(self, call: Call, failure: CallFailure) -> None:
+        self.give_up(call, failure)
+        if call.reads or call.members:
+            self._streams.on_failed(call.number, failure, call.stage is not Stage.IDLE)
+
+    def _try_again(self, call: Call) -> None:
+        if call.reads or call.members:
+            self._streams.on_interrupted(call.number, call.attempt, bool(call.checkpointed_on))
+        elif not call.resolved:
+            self._queue.add(call, call.plan.demand)
+        elif call.checkpointed_on:
+            self._queue.free_checkpoints(call)
 
     def _record_recipe(self, call: Call) -> None:
         definition = call.plan.definition
@@ -270,31 +276,21 @@ class CallTable:
         if identity in self._recipes_noted:
             return
         self._recipes_noted.add(identity)
-        self.journal.add(Kind.RECIPE, NO_KEY, recipe)
-        if (earlier := self.history.recipes.get(recipe.task)) and not call.resolved:
+        self._journal.add(Kind.RECIPE, NO_KEY, recipe)
+        if (earlier := self._history.recipes.get(recipe.task)) and not call.resolved:
             if not (self.lookup.has_announced(recipe.task) and is_known(recipe, earlier)):
                 self.notice(why_again(recipe, earlier, bool(call.needs or call.plan.reads)))
 
-    def _release_dependants(self, future: TaskFuture[Any]) -> None:
-        dependants, future._dependants = future._dependants, []
-        for call in dependants:
-            call.unmet -= 1
-            self.dependants.meet(call, future._name)
-            if not call.resolved and (not call.unmet or future._flaw):
-                self._on_needs_settled(call)
-
     def _on_needs_settled(self, call: Call) -> None:
-        if call.resolved:
-            return
         for need in call.needs:
-            if flaw := need._flaw:
-                cause = (flaw.root or flaw).summary
-                error = DependencyFailed(f"{call.plan.name} has no result of {need._name}: {cause}")
-                return self.fail(call, CallFailure(error, flaw))
+            if failure := need.failure:
+                cause = (failure.root or failure).summary
+                error = DependencyFailed(f"{call.plan.name} has no result of {need.name}: {cause}")
+                return self._fail(call, CallFailure(error, failure))
         if call.rng_use:
-            results = ((need, need._name, need._value) for need in call.needs)
+            results = ((need, need.name, need.value) for need in call.needs)
             if refusal := refusal_of_results(call.plan.name, call.rng_use, results):
-                return self.fail(call, CallFailure(refusal))
+                return self._fail(call, CallFailure(refusal))
         if call.needs:
             stand_ins = b"".join(map(_stand_in, call.needs))
             call.key = with_dependencies(call.key, stand_ins)
@@ -303,36 +299,58 @@ class CallTable:
                 current = tuple(with_dependencies(key, stand_ins) for key in former.current)
                 call.former = former._replace(keys=keys, current=current)
         if self.lookup.settle_key(call):
-            self.keyed(call)
+            self._keyed(call)
 
-    def keyed(self, call: Call) -> None:
-        """Its key is final."""
-        call.keyed = True
-        if call.plan.reads or call.plan.writes:
-            return self.streams.keyed(call)
-        recorded = self.history.take(call.key)
+    def _keyed(self, call: Call) -> None:
+        """The call's key is final, so the journal can be asked for its outcome."""
+        if call.reads or call.members:
+            return self._streams.on_keyed(call.number, call.key, call.former, self._recorded(call))
+        recorded = self._history.take(call.key)
         if type(recorded) is tuple:
             self.reuse(call, *recorded)
         elif isinstance(recorded, FailureRecord) and recorded.permanent:
-            self.fail(call, CallFailure(recorded))
-        elif self.prepare_to_run(call):
-            self.dispatcher.queue(call, call.plan.demand)
+            self._fail(call, CallFailure(recorded))
+        else:
+            self.start(call, call.plan.demand)
 
-    def _retry_or_fail(self, call: Call, flaw: CallFailure, retry: bool, permanent: bool) -> None:
+    def _recorded(self, call: Call) -> Recorded | None:
+        key, ledgers = call.key, None
+        if call.reads:
+            self._name_checkpoints(call)
+            if not (ledgers := self._history.ledgers(ledgers_key(key))):
+                return None
+            key = lineage(key, ledgers)
+        outcome = self._history.take(key)
+        return Recorded(key, outcome, ledgers or {}) if outcome else None
+
+    def _record_ledgers(self, reader: Call) -> None:
+        """Record the reader's members. Its outcome goes under a key that includes them."""
+        reader.lineage, ledgers = self._streams.on_reader_ending(reader.number)
+        self._journal.add(Kind.LEDGERS, ledgers_key(reader.key), ledgers)
+        self._history.ledger_counts[ledgers_key(reader.key)] += 1
+        self._name_checkpoints(reader)
+
+    def _name_checkpoints(self, reader: Call) -> None:
+        finishes = self._history.ledger_counts[ledgers_key(reader.key)]
+        reader.checkpoint_key = checkpoint_key(reader.key, finishes)
+
+    def _retry_or_fail(
+        self, call: Call, failure: CallFailure, retry: bool, permanent: bool
+    ) -> None:
         if retry:
             self.tallies[call.plan.name].retried += 1
-            self.failures.group(call.plan.name, flaw).retried += 1
-            return self.interrupted(call)
+            self.failure_groups.group(call.plan.name, failure).retried += 1
+            return self._try_again(call)
         if not call.resolved and call.plan.definition.inputs.untouched():
             if permanent and call.plan.reads:
-                self.streams.seal(call)
+                self._record_ledgers(call)
             if permanent or (call.members and not call.plan.reads):
                 self.lookup.storing(call, holds_work=False)
-                self.journal.add(Kind.FAILURE, call.lineage or call.key, flaw.record())
-        self.fail(call, flaw)
+                self._journal.add(Kind.FAILURE, call.lineage or call.key, failure.record())
+        self._fail(call, failure)
 
-    def _record(self, call: Call, value: bytes) -> Stored | None:
-        if not call.plan.definition.inputs.untouched():
+    def _record(self, call: Call, value: bytes, inputs_unchanged: bool) -> Stored | None:
+        if not inputs_unchanged:
             self.notice(
                 f"An input of {call.plan.name} changed during the run. Results from then on are "
                 "not recorded, and are computed again on resume."
@@ -340,10 +358,10 @@ class CallTable:
             return None
         key = call.lineage or call.key
         self.lookup.storing(call)
-        self.journal.add_result(key, value)
-        if call.sink._keeps_bytes or len(value) <= SMALL_RESULT_BYTES:
+        self._journal.add_result(key, value)
+        if call.owner.keeps_bytes or len(value) <= SMALL_RESULT_BYTES:
             return None
-        return self.journal.locate(key, value)
+        return self._journal.locate(key, value)
 
     def _resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> None:
         call.resolved = True
@@ -352,21 +370,21 @@ class CallTable:
         del self.unresolved[call.number]
         self._deliveries.append((call, outcome, stored))
 
-    def _blob_of(self, future: TaskFuture[Any]) -> Blob:
-        if (blob := future._blob() if future._blob else None) is None:
-            assert future._value is not None
-            data = future._value
+    def _blob_of(self, result: Result) -> Blob:
+        if (blob := result.blob() if result.blob else None) is None:
+            assert result.value is not None
+            data = result.value
             if _SCRIPT_REFERENCE in data:
                 # It names classes of the workflow's script, which workers get only by value.
                 data = dump_for_workers(pickles.loads(data))
             blob = self._new_blob(data)
-            future._blob = weakref.ref(blob)
+            result.blob = weakref.ref(blob)
         return blob
 
 
-def _stand_in(future: TaskFuture[Any]) -> bytes:
+def _stand_in(result: Result) -> bytes:
     """A dependency counts by its key and by the digest of its result."""
-    if len(future._lineage) == len(NO_KEY):
-        assert future._value is not None
-        future._lineage += xxh3_128_digest(future._value)
-    return future._lineage
+    if len(result.lineage) == len(NO_KEY):
+        assert result.value is not None
+        result.lineage += xxh3_128_digest(result.value)
+    return result.lineage

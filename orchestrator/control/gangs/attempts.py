@@ -4,13 +4,13 @@ from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol import stream_messages as sm
 
 from ..calls.call import Blob, Call, Stage
-from ..streams.coordinator import Streaming
+from ..streams.coordinator import StreamCoordinator
 from .record import GangRecord
 from .restarts import Restarts
 
 
 def begin_attempts(
-    gang: GangRecord, calls: list[Call], streams: Streaming, restarts: Restarts
+    gang: GangRecord, calls: list[Call], streams: StreamCoordinator, restarts: Restarts
 ) -> tuple[list[p.CallRequest], list[Blob]]:
     """Give the calls to the gang. Returns their requests, and the blobs that those refer to."""
     blobs: dict[Blob, None] = {}
@@ -19,18 +19,16 @@ def begin_attempts(
     for ticket, call in enumerate(calls, gang.next_ticket):
         if call.plan is not plan:
             plan = call.plan
-            definition, shared = (
-                plan.definition.blobs[0].id,
-                plan.shared.id if plan.shared else 0,
-            )
+            definition, shared = plan.definition.blobs[0].id, plan.shared.id if plan.shared else 0
             blobs |= dict.fromkeys(filter(None, (*plan.definition.blobs, plan.shared)))
         bindings = None
         if call.results or call.members or plan.reads:
             results = call.results or {}
             blobs |= dict.fromkeys(results.values())
             bindings = sm.Bindings({number: blob.id for number, blob in results.items()}, {}, {})
-            streams.bind(call, bindings)
-        call.stage, call.gang = Stage.DISPATCHED, gang
+            if call.members or call.reads:
+                streams.on_dispatched(call.number, call.attempt + 1, bindings)
+        call.stage, call.gang = Stage.DISPATCHED, gang.id
         call.attempt += 1
         gang.calls[ticket] = call
         requests.append(

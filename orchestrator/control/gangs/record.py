@@ -13,9 +13,8 @@ from ranktide.orchestrator.scheduling.resources import Shape
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.system.processes import tail
 
-from ..calls.call import Call
+from ..calls.call import Call, Stage
 from ..calls.failure import CallFailure
-from ..hangs.watchdog import Hang
 
 
 @dataclass
@@ -23,6 +22,13 @@ class Death:
     node: str
     rank: int | None = None
     whole_node: str = ""  # why the node was given up, if it was
+
+
+@dataclass
+class Hang:
+    ticket: int
+    nodes: frozenset[str]  # those that the others waited for
+    failure: CallFailure
 
 
 Cause = p.Failed | p.TimedOut | p.Unfit | Death | Hang | None
@@ -35,21 +41,21 @@ class GangRecord:
     shape: Shape
     slots: dict[str, list[int]]  # by node
     calls: dict[int, Call] = field(default_factory=dict)  # by ticket, oldest first
-    head: Call | None = None
+    head: Call | None = None  # the call that it is running
     head_since: float = 0
     ready: bool = False
     next_ticket: int = 1
     calls_ended: int = 0
     warm_for: set[str] = field(default_factory=set)  # the tasks of which it has ended a call
-    has_doomed: bool = False
-    blocked_on: int | None = None
+    has_stopping_calls: bool = False
+    blocked_on: int | None = None  # which of the head's stream ends it waits on, readers first
     holdings: dict[int, int] = field(default_factory=dict)  # checkpoint bytes, by rank
-    cached_uses: dict[object, bytes] = field(default_factory=dict)  # see Lookup
+    cached_uses: dict[object, bytes] = field(default_factory=dict)  # see KeyLookup
     # Set as it ends:
     ending: bool = False
     cause: Cause = None
-    unheard: set[str] = field(default_factory=set)
-    last_words: p.GangGone | None = None  # from its first node
+    unheard: set[str] = field(default_factory=set)  # the nodes that may still run it
+    exit_report: p.GangGone | None = None  # from its first node
 
     @property
     def id(self) -> int:
@@ -76,6 +82,8 @@ class GangRecord:
     def note_head(self) -> None:
         self.head = next(iter(self.calls.values()), None)
         self.head_since, self.blocked_on = time.monotonic(), None
+        if self.head:
+            self.head.stage = Stage.RUNNING
 
     def blame(self, cause: Cause) -> None:
         """The first cause stands, unless it may be only the echo of a death."""
@@ -114,16 +122,16 @@ def timeout(gang: GangRecord, call: Call, logs: dict[int, Path]) -> CallFailure:
 
 
 def loss(gang: GangRecord, call: Call, death: Death, logs: dict[int, Path]) -> CallFailure:
-    words = gang.last_words
+    report = gang.exit_report
     if death.whole_node:
         what = f"lost the node {death.node}, which {death.whole_node}"
-    elif words and not words.started:
+    elif report and not report.started:
         what = f"could not be launched on {death.node}"
     else:
         what = f"lost {'a rank' if death.rank is None else f'rank {death.rank}'} on {death.node}"
     message = (
         f"{call.plan.name} {what}, on attempt {call.attempt} with restarts={call.plan.restarts}. "
-        f"{words.ending if words else ''}"
+        f"{report.ending if report else ''}"
     )
     return CallFailure(WorkerLost(message.strip() + _quote(logs, death.rank)))
 

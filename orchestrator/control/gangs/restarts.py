@@ -10,17 +10,17 @@ from ranktide.workers.protocol import messages as p
 
 from ..calls.call import Call, Stage
 from ..nodes.registry import NodeRegistry
-from ..streams.state import StreamState
+from ..streams.commands import StreamSpec
 from .record import Cause, Death, GangRecord
 
 FEWEST_FRESH_MEMBERS = 32
 
 
 class Restarts:
-    def __init__(self, folder: RunFolder, fleet: NodeRegistry) -> None:
-        self._folder, self._fleet = folder, fleet
+    def __init__(self, folder: RunFolder, registry: NodeRegistry) -> None:
+        self._folder, self._registry = folder, registry
         self._kept_room: dict[Call, int] = {}
-        self._refilled_by: dict[StreamState, int] = {}
+        self._refilled_by: dict[StreamSpec, int] = {}
         self.starting_cold: set[Call] = set()
         self._unclaimed: set[Call] = set()
         self._ran_on: dict[Call, set[str]] = {}
@@ -32,7 +32,7 @@ class Restarts:
         elif call.failed_on:
             demand = demand._replace(avoid=call.failed_on)
         if call in self._kept_room:
-            writers = frozenset(plan.demand.kind for s in call.plan.reads for plan in s.sources)
+            writers = frozenset(plan.demand.kind for r in call.reads for plan in r.stream.sources)
             demand = demand._replace(resuming=True, displaces=writers)
         if call.checkpointed_on:
             self._plan_refill(call)
@@ -40,21 +40,21 @@ class Restarts:
             demand = demand._replace(behind=behind)
         return demand
 
-    def _plan_refill(self, reader: Call) -> None:
-        """A member that runs again takes its whole time, and may owe only a sample or two.
+    def _plan_refill(self, call: Call) -> None:
+        """A member that runs again takes its whole time, perhaps for only a sample or two.
 
         So where the reader waits for a threshold, a wave of members that have not run goes first.
         """
-        cpus = sum(link.node.cpus for link in self._fleet.nodes.values())
-        for stream in reader.plan.reads:
-            if stream.threshold > 1:
-                newest = max((m.call.number for m in stream.members() if m.call.attempt), default=0)
-                self._refilled_by[stream] = newest + max(cpus, FEWEST_FRESH_MEMBERS)
+        cpus = sum(link.node.cpus for link in self._registry.nodes.values())
+        for reader in call.reads:
+            if reader.threshold > 1:
+                newest = max((m.call.number for m in reader.stream if m.call.attempt), default=0)
+                self._refilled_by[reader.stream.spec] = newest + max(cpus, FEWEST_FRESH_MEMBERS)
 
     def keeps_room(self, gang: GangRecord) -> bool:
         """Whether the ending gang's slots are kept from others until its call is queued again."""
         call = gang.head
-        if call and gang.shape.cpus and not (call.doomed or call.resolved):
+        if call and gang.shape.cpus and not (call.stopping or call.resolved):
             if call.checkpointed_on or call.plan.reads or call.plan.demand.most:
                 self._kept_room[call] = gang.id
         return call in self._kept_room
@@ -63,8 +63,8 @@ class Restarts:
         return [e.GangLost(self._kept_room.pop(call))] if call in self._kept_room else []
 
     def release_unclaimed(self) -> list[e.Event]:
-        """Call it each tick. The book gets one in which to queue a call that has ended."""
-        earlier, self._unclaimed = self._unclaimed, {j for j in self._kept_room if j.gang is None}
+        """Call it each tick. A call that has ended gets one tick in which to be queued again."""
+        earlier, self._unclaimed = self._unclaimed, {c for c in self._kept_room if not c.gang}
         late = [call for call in self._unclaimed if call.resolved or call in earlier]
         return [event for call in late for event in self.release(call)]
 
@@ -73,12 +73,12 @@ class Restarts:
         readers = {
             reader: gang.id
             for gang in gangs
-            if (reader := gang.head) and reader.plan.reads and not (gang.ending or reader.doomed)
+            if (reader := gang.head) and reader.plan.reads and not (gang.ending or reader.stopping)
             if any(
                 scheduler.crowds_out(gang.id, shape)
-                for stream in reader.plan.reads
-                if not stream.ended
-                for shape in stream.writer_shapes
+                for read in reader.reads
+                if not read.ended
+                for shape in read.stream.writer_shapes
             )
         }
         self._kept_room |= readers
@@ -95,12 +95,14 @@ class Restarts:
         )
         if died and gang.plan.standby and suspect:
             self.starting_cold.add(call)
-        if len(self._fleet.nodes) > 1:  # it may have saved there, even if no word of that came
+        if len(self._registry.nodes) > 1:  # it may have saved there, even if no report of that came
             self._ran_on.setdefault(call, set()).update(gang.slots)
 
     def holders(self, call: Call, gang: GangRecord) -> tuple[tuple[str, str, int], ...]:
         nodes = [
-            self._fleet.nodes[n] for n in sorted(self._ran_on.get(call, ())) if n not in gang.slots
+            self._registry.nodes[n]
+            for n in sorted(self._ran_on.get(call, ()))
+            if n not in gang.slots
         ]
         return tuple(
             (link.node.name, *link.hello.chunk_address)
@@ -116,6 +118,6 @@ class Restarts:
 
     def free_checkpoints(self, call: Call, nodes: Iterable[str] | None = None) -> None:
         directory = self._folder.task_checkpoints(call.plan.name, call.checkpoint_key or call.key)
-        for node in self._fleet.nodes if nodes is None else nodes:
-            self._fleet.send(node, p.FreeCheckpoints(os.fsencode(directory)))
+        for node in self._registry.nodes if nodes is None else nodes:
+            self._registry.send(node, p.FreeCheckpoints(os.fsencode(directory)))
         call.checkpointed_on = ()

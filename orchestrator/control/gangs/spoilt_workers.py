@@ -1,9 +1,9 @@
 """Tells a call's own failure from that of a worker which an earlier call has spoilt.
 
 A failure that follows another call's on the same worker is held back, and the call gets a *trial*:
-an attempt on a new worker, at no charge. A new process for each item would slow a map that really
-fails. So once a task's trials keep failing, its workers go on through longer runs of failures, and
-a sample of each run is tried for all of it.
+an attempt on a new worker, which uses up no retry. A new process for each item would slow a map
+that really fails. So once a task's trials keep failing, its workers go on through longer runs of
+failures, and a sample of each run is tried for all of it.
 """
 
 from collections import defaultdict
@@ -39,7 +39,7 @@ class _Streak:
 
 
 @dataclass
-class _Trial:
+class Trial:
     origin: str
     waiting: list[Suspect]  # those that failed in the same way, and await its outcome
     failed: int = 0  # how many of them have been tried before
@@ -63,15 +63,15 @@ class _Evidence:
 class SpoiltWorkers:
     def __init__(
         self,
-        charge: Callable[[Suspect], None],
+        trials: dict[Call, Trial],
+        count: Callable[[Suspect], None],
         excuse: Callable[[Suspect], None],
         successes: Callable[[str], int],
     ) -> None:
-        """Each held failure ends in `charge` or `excuse`. `successes` counts those of a task."""
+        """Each held failure ends in `count` or `excuse`. `successes` counts those of a task."""
         self.streaks: dict[GangRecord, _Streak] = {}
-        self.trials: dict[Call, _Trial] = {}
-        """By the call whose next attempt needs a new worker."""
-        self._charge, self._excuse, self._successes = charge, excuse, successes
+        self.trials = trials
+        self._count, self._excuse, self._successes = count, excuse, successes
         self._evidence: defaultdict[str, _Evidence] = defaultdict(_Evidence)
 
     def grant_leeway(self, calls: list[Call], requests: list[p.CallRequest]) -> None:
@@ -81,8 +81,8 @@ class SpoiltWorkers:
             for request in requests:
                 request.leeway = leeway
 
-    def holds_back(self, gang: GangRecord, call: Call, report: p.Failed) -> bool:
-        """Hear of a failure on a worker of one process. If this is false, charge it."""
+    def withholds(self, gang: GangRecord, call: Call, report: p.Failed) -> bool:
+        """Note a failure on a worker of one process. If this is false, count it."""
         evidence = self._evidence[call.plan.name]
         if report.damaging:
             successes = self._successes(call.plan.name)
@@ -94,7 +94,7 @@ class SpoiltWorkers:
             evidence.confirm(report.origin)
         streak = self.streaks.setdefault(gang, _Streak(call))
         follows_another, streak.last = streak.last is not call, call
-        if not follows_another or report.failure.permanent or call.doomed or call.plan.servant:
+        if not follows_another or report.failure.permanent or call.stopping or call.plan.internal:
             return False
         streak.suspects.append(Suspect(call, gang, report))
         return True
@@ -104,7 +104,7 @@ class SpoiltWorkers:
         streak = self.streaks.get(gang)
         if not streak or streak.last is call or streak.last.plan is not call.plan:
             return False
-        self.trials[call] = _Trial("", [])
+        self.trials[call] = Trial("", [])
         return True
 
     def note_success(self, gang: GangRecord, call: Call) -> None:
@@ -114,7 +114,7 @@ class SpoiltWorkers:
         for suspect in streak.suspects if streak else ():
             # The worker still works, so an error that the task is known to raise is its own.
             known = suspect.report.origin in self._evidence[suspect.call.plan.name].origins
-            (self._charge if known else self._excuse)(suspect)
+            (self._count if known else self._excuse)(suspect)
 
     def abandon(self, call: Call) -> None:
         """The call's attempt has ended in a way that says nothing about other calls."""
@@ -142,7 +142,7 @@ class SpoiltWorkers:
         if gang.ending:
             del self.streaks[gang]
         for (_, origin), suspects in alike.items():
-            self._try_one(_Trial(origin, suspects))
+            self._try_one(Trial(origin, suspects))
 
     def _leeway(self, plan: Plan) -> p.Leeway:
         evidence, failures = self._evidence[plan.name], 0
@@ -154,14 +154,14 @@ class SpoiltWorkers:
         all_fail = evidence.successes == self._successes(plan.name)
         return p.Leeway(failures, all_fail and evidence.device_errors >= STRICT_DEVICE_ERRORS)
 
-    def _try_one(self, trial: _Trial) -> None:
+    def _try_one(self, trial: Trial) -> None:
         # The latest first: whichever call spoilt the worker, that one came after it.
         back = int(trial.failed * GOLDEN_RATIO % 1 * len(trial.waiting))
         suspect = trial.waiting.pop(-1 - back)
         self.trials[suspect.call] = trial
         self._excuse(suspect)
 
-    def _go_on(self, trial: _Trial, plan: Plan, origin: str) -> None:
+    def _go_on(self, trial: Trial, plan: Plan, origin: str) -> None:
         """The call on trial has failed again."""
         if origin != trial.origin:
             return self._acquit(trial, plan)
@@ -173,9 +173,9 @@ class SpoiltWorkers:
         if trial.waiting and trial.failed < min(sample, LARGEST_SAMPLE):
             return self._try_one(trial)
         for suspect in trial.waiting:
-            self._charge(suspect)
+            self._count(suspect)
 
-    def _acquit(self, trial: _Trial, plan: Plan) -> None:
+    def _acquit(self, trial: Trial, plan: Plan) -> None:
         self._evidence[plan.name] = _Evidence(acquitted=self._evidence[plan.name].acquitted + 1)
         for suspect in trial.waiting:
             self._excuse(suspect)

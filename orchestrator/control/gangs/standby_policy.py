@@ -1,15 +1,12 @@
 """Decides which tasks get a standby process on each node, and which gangs start from one."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ranktide.workers.protocol import watchdog_messages as wm
 from ranktide.workers.protocol.base import Message
 
 from ..calls.call import Call
-
-if TYPE_CHECKING:
-    from .record import GangRecord
+from .record import GangRecord
 
 
 class StandbyPolicy:
@@ -17,13 +14,13 @@ class StandbyPolicy:
         self._broadcast = broadcast
         self._numbers: dict[tuple[int, int, bool], int] = {}
 
-    def hear(self, gang: "GangRecord", message: wm.Imported) -> None:
+    def on_imported(self, gang: GangRecord, message: wm.Imported) -> None:
         call = gang.calls.get(message.ticket)
         if call and call.plan.restarts and not call.plan.demand.shape.fresh:
             number = self._numbers.setdefault(_kind(gang, call), len(self._numbers) + 1)
             self._broadcast(wm.Prepare(number, message.imports))
 
-    def offer(self, gang: "GangRecord", call: Call) -> None:
+    def offer(self, gang: GangRecord, call: Call) -> None:
         """Call it with a new gang's first call, before the gang's plan has been sent.
 
         Only a task that has been seen to make those imports gets them made for it.
@@ -32,6 +29,6 @@ class StandbyPolicy:
             gang.plan.standby = self._numbers.get(_kind(gang, call), 0)
 
 
-def _kind(gang: "GangRecord", call: Call) -> tuple[int, int, bool]:
+def _kind(gang: GangRecord, call: Call) -> tuple[int, int, bool]:
     """As they load, libraries fix their numbers of threads, and look whether there is a GPU."""
     return call.plan.definition.blobs[0].id, gang.plan.cpus_per_rank, bool(gang.shape.gpus)

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ranktide.common.package import ROOT
@@ -19,11 +18,9 @@ from ranktide.workers.protocol.base import Message
 
 from ..calls.call import Call
 from ..calls.failure import CallFailure
+from ..gangs.record import GangRecord, Hang
 from . import diagnosis
 from .stragglers import Slow, StragglerWatch
-
-if TYPE_CHECKING:
-    from ..gangs.record import GangRecord
 
 UNHEARD_MARGIN_S = 60
 """A rank that is not heard of has not begun the call, or its agent is behind."""
@@ -31,40 +28,33 @@ _ROOT = f"{ROOT}/"
 
 
 @dataclass
-class Hang:
+class _Watch:
     ticket: int
-    nodes: frozenset[str]  # those that the others waited for
-    flaw: CallFailure
-
-
-@dataclass
-class _Case:
-    ticket: int
-    pulses: dict[int, wm.RankProgress] = field(default_factory=dict)  # by rank
+    reports: dict[int, wm.RankProgress] = field(default_factory=dict)  # by rank
     nodes: dict[int, str] = field(default_factory=dict)
     stragglers: StragglerWatch = field(default_factory=StragglerWatch)
     examinations: dict[str, wm.Examined] | None = None  # by node, once they have been asked for
 
 
-def is_hung(pulses: Iterable[wm.RankProgress], processes: int, limit_s: float) -> bool:
+def is_hung(reports: Iterable[wm.RankProgress], processes: int, limit_s: float) -> bool:
     """One rank's progress is the task's, since the others may rightly be waiting for it."""
-    pulses = list(pulses)
-    if any(pulse.stopped_s >= limit_s for pulse in pulses):
+    reports = list(reports)
+    if any(report.stopped_s >= limit_s for report in reports):
         return True
-    # Another node's word may be this old.
+    # Another node's report may be this old.
     margin_s = REPORT_EVERY_S if processes > 1 else 0
-    if len(pulses) < processes:
+    if len(reports) < processes:
         margin_s = UNHEARD_MARGIN_S
-    return bool(pulses) and all(pulse.quiet_s >= limit_s + margin_s for pulse in pulses)
+    return bool(reports) and all(report.quiet_s >= limit_s + margin_s for report in reports)
 
 
-def starves_itself(pulses: Collection[wm.RankProgress], processes: int, limit_s: float) -> bool:
+def starves_itself(reports: Collection[wm.RankProgress], processes: int, limit_s: float) -> bool:
     """A reader's rank that keeps the GIL answers no writer, so the others wait in vain."""
     return (
-        len(pulses) == processes
-        and any(pulse.frozen_s >= limit_s for pulse in pulses)
-        and all(pulse.on_stream or pulse.quiet_s >= limit_s for pulse in pulses)
-        and any(pulse.on_stream for pulse in pulses)
+        len(reports) == processes
+        and any(report.frozen_s >= limit_s for report in reports)
+        and all(report.on_stream or report.quiet_s >= limit_s for report in reports)
+        and any(report.on_stream for report in reports)
     )
 
 
@@ -73,66 +63,66 @@ class HangWatchdog:
         self, folder: RunFolder, send: Callable[[str, Message], None], notice: Callable[[str], None]
     ) -> None:
         self._folder, self._send, self._notice = folder, send, notice
-        self._cases: WeakKeyDictionary[GangRecord, _Case] = WeakKeyDictionary()
+        self._watches: WeakKeyDictionary[GangRecord, _Watch] = WeakKeyDictionary()
         self._told_slow: set[tuple[str, frozenset[str]]] = set()
 
-    def hear(
-        self, gang: "GangRecord", node: str, message: wm.GangProgress | wm.Examined
+    def on_message(
+        self, gang: GangRecord, node: str, message: wm.GangProgress | wm.Examined
     ) -> Hang | None:
         """Give the hang for which the gang must end, once it has been examined."""
         if gang.ending or (call := gang.head) is None:
             return None
-        ticket, case = next(iter(gang.calls)), self._cases.get(gang)
-        if case is None or case.ticket != ticket:
-            case = self._cases[gang] = _Case(ticket)
-        if case.examinations is None and isinstance(message, wm.GangProgress):
-            self._take_pulses(gang, call, case, node, message.pulses)
-        elif case.examinations is not None and isinstance(message, wm.Examined):
-            case.examinations[node] = message
-            if len(case.examinations) == len(gang.slots):
-                return self._conclude(call, ticket, case.examinations)
+        ticket, watch = next(iter(gang.calls)), self._watches.get(gang)
+        if watch is None or watch.ticket != ticket:
+            watch = self._watches[gang] = _Watch(ticket)
+        if watch.examinations is None and isinstance(message, wm.GangProgress):
+            self._take_reports(gang, call, watch, node, message.pulses)
+        elif watch.examinations is not None and isinstance(message, wm.Examined):
+            watch.examinations[node] = message
+            if len(watch.examinations) == len(gang.slots):
+                return self._conclude(call, ticket, watch.examinations)
         return None
 
-    def reconsider(self, call: Call, failed: p.Failed) -> Hang | None:
+    def as_hang(self, call: Call, failed: p.Failed) -> Hang | None:
         """Ranks that a collective finds out of step would have hung under any other library."""
         failure = failed.failure
         if not (call.plan.stall_timeout_s and failure.out_of_step):
             return None
         opening = f"{call.plan.name}'s ranks fell out of step on attempt {call.attempt}."
-        flaw = self._publish(call, f"{opening} {failure.summary}", failure.traceback)
-        return Hang(failed.ticket, frozenset(), flaw)
+        hung = self._publish(call, f"{opening} {failure.summary}", failure.traceback)
+        return Hang(failed.ticket, frozenset(), hung)
 
-    def _take_pulses(
-        self, gang: "GangRecord", call: Call, case: _Case, node: str, pulses: list[wm.RankProgress]
+    def _take_reports(
+        self, gang: GangRecord, call: Call, watch: _Watch, node: str, reports: list[wm.RankProgress]
     ) -> None:
-        for pulse in pulses:
-            if pulse.ticket == case.ticket or pulse.stopped_s:
-                case.pulses[pulse.rank], case.nodes[pulse.rank] = pulse, node
+        for report in reports:
+            if report.ticket == watch.ticket or report.stopped_s:
+                watch.reports[report.rank], watch.nodes[report.rank] = report, node
             else:
-                case.pulses.pop(pulse.rank, None)
-        # Judging at every node's word would take time in the square of their number.
-        if node != gang.lead and not any(pulse.stopped_s for pulse in pulses):
+                watch.reports.pop(report.rank, None)
+        # Judging at every node's report would take time in the square of their number.
+        if node != gang.lead and not any(report.stopped_s for report in reports):
             return
         limit_s, processes = call.plan.stall_timeout_s, gang.plan.processes
-        judged = case.pulses.values(), processes, limit_s
+        judged = watch.reports.values(), processes, limit_s
         # A task that also writes may be waiting for room, and its other ranks rightly for that.
         only_reads = call.plan.reads and not call.plan.writes
         if limit_s and (is_hung(*judged) or (only_reads and starves_itself(*judged))):
-            case.examinations = {}
+            watch.examinations = {}
             for name in gang.slots:
                 self._send(name, wm.Examine(gang.id))
-        elif len(case.pulses) == processes > 1:
-            if slow := case.stragglers.observe(time.monotonic(), case.pulses):
-                self._report_slow(call, case, slow)
+        elif len(watch.reports) == processes > 1:
+            if slow := watch.stragglers.observe(time.monotonic(), watch.reports):
+                self._report_slow(call, watch, slow)
 
-    def _report_slow(self, call: Call, case: _Case, slow: Slow) -> None:
-        nodes = frozenset(case.nodes[rank] for rank in slow.ranks)
+    def _report_slow(self, call: Call, watch: _Watch, slow: Slow) -> None:
+        nodes = frozenset(watch.nodes[rank] for rank in slow.ranks)
         if (call.plan.name, nodes) in self._told_slow:
             return
         self._told_slow.add((call.plan.name, nodes))
-        ranks = diagnosis.name_ranks((rank, case.nodes[rank]) for rank in slow.ranks)
+        ranks = diagnosis.name_ranks((rank, watch.nodes[rank]) for rank in slow.ranks)
         advice = "Check that the work is shared evenly."
-        if all(rank in slow.ranks for rank, node in case.nodes.items() if node in nodes):
+        if all(rank in slow.ranks for rank, node in watch.nodes.items() if node in nodes):
             advice = (
                 "No rank there keeps up. If the work is shared evenly, tell the cluster's staff, "
                 f"or exclude {','.join(sorted(nodes))} with -x."

@@ -1,102 +1,121 @@
-"""How a stream loses members, ends, or is aborted, and what that does to its writers."""
+"""How calls fail, members are lost and consumers end, and what each does to the others."""
 
-from typing import TYPE_CHECKING, Any
+from collections import deque
 
-from ranktide.orchestrator.ensemble import Ensemble
 from ranktide.orchestrator.errors import DependencyFailed, Unschedulable
 from ranktide.orchestrator.resume.records import Fate
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol.labels import name_of
 
-from ..calls.call import Plan, Stage
-from ..calls.failure import CallFailure
-from ..calls.failure_groups import FAILURES_ANNOUNCED
-from .state import Member, Phase, StreamState
-
-if TYPE_CHECKING:
-    from ..calls.table import CallTable
-    from .coordinator import Streaming
+from ..calls.failure import FAILURES_ANNOUNCED, CallFailure
+from . import commands as c
+from .consumer import Consumer, Context
+from .members import Member, MemberSet, StreamCall
+from .phases import Trigger
+from .reader import Reader
 
 
-class Endings:
-    def __init__(self, book: "CallTable", streams: "Streaming") -> None:
-        self._book, self._streams = book, streams
+class Termination:
+    def __init__(self, context: Context, readers: dict[c.ReaderSpec, Reader]) -> None:
+        self._context, self._readers = context, readers
+        self._failed: deque[tuple[StreamCall, CallFailure, bool]] = deque()
 
-    def abort(self, stream: StreamState, flaw: CallFailure) -> None:
-        if stream.keep and stream.keep.active:
-            stream.abort = flaw
-            stream.keep.abandon(flaw)
-            if stream.reading_is_over:
-                self.end(stream, stream.phase)
-        self.abort_reader(stream, flaw)
+    def fail(self, call: StreamCall, failure: CallFailure) -> None:
+        self._context.commands.append(c.FailCall(call.number, failure))
+        self.note_failed(call, failure)
 
-    def abort_reader(self, stream: StreamState, flaw: CallFailure) -> None:
-        if stream.reading_is_over:
+    def note_failed(self, call: StreamCall, failure: CallFailure) -> None:
+        """Its readers end at once. Its members are lost in `spread_failures`."""
+        self._failed.append((call, failure, call.resolved))
+        call.resolved, call.queued, call.recorded = True, False, None
+        for spec in call.plan.reads:
+            if not self._readers[spec].over:
+                self._end_by(self._readers[spec], failure)
+
+    def spread_failures(self) -> None:
+        """A lost member may abort its stream, whose reader may be a member of another."""
+        while self._failed:
+            call, failure, had_result = self._failed.popleft()
+            for member in call.members:
+                consumers = self._context.consumers[member.stream]
+                for consumer in consumers:
+                    consumer.on_member_ended_early(member, resumes=False)
+                if any(each.lacks(member) for each in consumers):
+                    self._lose(member, failure, had_result)
+            self._context.to_advance.append(call)
+
+    def abort(self, stream: MemberSet, failure: CallFailure) -> None:
+        for consumer in self._context.consumers[stream]:
+            self.abort_consumer(consumer, failure)
+
+    def abort_consumer(self, consumer: Consumer, failure: CallFailure) -> None:
+        if consumer.over:
             return
-        stream.abort = flaw
-        self.end(stream, Phase.ABORTED)
-        if stream.reader:
-            self._book.fail(stream.reader, flaw)
+        if consumer.call:
+            self.fail(consumer.call, failure)
+        else:
+            self._end_by(consumer, failure)
 
-    def lose(self, member: Member, flaw: CallFailure, had_result: bool) -> None:
-        stream = member.stream
-        member.fate = Fate.DROPPED if flaw.cancelled else Fate.FAILED
-        stream.discharge(member)
-        if stream.keep:
-            stream.keep.owed.pop(member, None)
-        stream.lost += member.call.count
-        self._streams.touch(stream)
-        if flaw.cancelled or stream.over:
+    def end(self, consumer: Consumer, trigger: Trigger) -> None:
+        consumer.stop_writers()
+        consumer.move(trigger)
+        consumer.revisit()
+        for plan, source in consumer.stream.sources.items():
+            if not source.ended:
+                self.stop_needless_feeding(plan)
+        # The writers that others gave way to may have been this consumer's.
+        for reader in self._readers.values():
+            if reader.paused:
+                reader.pause(False)
+
+    def stop_needless_feeding(self, plan: c.Submission) -> None:
+        streams = [self._context.streams[spec] for spec in plan.writes]
+        if streams and all(map(self._context.is_over, streams)):
+            self._context.commands.append(c.StopFeeding(plan, why_needless(streams[0])))
+
+    def _end_by(self, consumer: Consumer, failure: CallFailure) -> None:
+        consumer.failure = consumer.stream.abort_cause = failure
+        self.end(consumer, Trigger.FAILED)
+        consumer.on_aborted()
+
+    def _lose(self, member: Member, failure: CallFailure, had_result: bool) -> None:
+        context, stream, count = self._context, member.stream, member.call.count
+        member.fate = Fate.DROPPED if failure.cancelled else Fate.FAILED
+        for consumer in context.consumers[stream]:
+            consumer.discharge(member)
+        stream.lost += count
+        context.touch(stream)
+        if failure.cancelled or context.is_over(stream):
             return
-        stream.failures += member.call.count
-        if had_result and stream.failures <= FAILURES_ANNOUNCED * member.call.count:
-            self._book.notice(
+        stream.failures += count
+        if had_result and stream.failures <= FAILURES_ANNOUNCED * count:
+            context.notice(
                 f"{name_of(member.label)} of the stream {stream.name!r} had succeeded, and failed "
-                f"when it ran again to supply its samples: {flaw.summary}\n{flaw.place}".strip()
+                f"when it ran again to supply its samples: {failure.summary}\n"
+                f"{failure.place}".strip()
             )
-        if stream.failures <= stream.max_failures:
-            flaw.tolerated = True
+        if stream.failures <= (limit := stream.spec.max_failures):
+            failure.tolerated = True
             return
-        kind = Unschedulable if flaw.is_a(Unschedulable) else StreamError
+        kind = Unschedulable if failure.is_a(Unschedulable) else StreamError
         batch = " (each item of a failed batch counts)" if member.call.plan.batch else ""
         error = kind(
             f"The stream {stream.name!r} was aborted, because {stream.failures} of its members "
-            f"failed{batch} and max_failures is {stream.max_failures}. The last gave {flaw.summary}"
+            f"failed{batch} and max_failures is {limit}. The last gave {failure.summary}"
         )
-        checking = stream.phase is Phase.CHECKING and not stream.keep and member.number is not None
-        if checking and stream.recorded_fate(member) is Fate.UNKNOWN:
-            stream.abort_if_wanted = CallFailure(error, flaw)  # the recorded reader did without it
-        else:
-            self.abort(stream, CallFailure(error, flaw))
+        abort = CallFailure(error, failure)
+        for consumer in context.consumers[stream]:
+            if consumer.did_without(member):
+                consumer.abort_if_needed = abort
+            else:
+                self.abort_consumer(consumer, abort)
 
-    def end(self, stream: StreamState, phase: Phase) -> None:
-        self.stop_writers(stream)
-        stream.phase = phase
-        stream.epoch += 1
-        self._streams.revisit(stream)
-        for plan, source in stream.sources.items():
-            if not source.ended:
-                self.stop_needless_feeding(plan, source.ensemble)
-        for other in self._streams.states:
-            if other.paused:
-                self._streams.pause(other, False)
 
-    def stop_needless_feeding(self, plan: Plan, ensemble: Ensemble[Any, Any] | None) -> None:
-        if ensemble and plan.writes and all(stream.over for stream in plan.writes):
-            self._book.stop_feeding(ensemble, self.why_needless(plan.writes[0]))
-
-    def why_needless(self, stream: StreamState) -> CallFailure:
-        cause = stream.abort
-        if cause is None or cause.cancelled:
-            return CallFailure.cancellation(
-                f"The reader of {stream.name!r} ended without this member."
-            )
-        state = "is aborted" if stream.keep else "has no reader now"
-        error = DependencyFailed(f"The stream {stream.name!r} {state}: {cause.summary}")
-        return CallFailure(error, cause)
-
-    def stop_writers(self, stream: StreamState) -> None:
-        for member in stream.owed:
-            call = member.call
-            if call.stage is Stage.QUEUED or member.bound_to == stream.epoch:
-                self._book.dispatcher.stop(call)
+def why_needless(stream: MemberSet) -> CallFailure:
+    """The outcome of a member that no consumer has a use for."""
+    cause = stream.abort_cause
+    if cause is None or cause.cancelled:
+        return CallFailure.cancellation(f"The reader of {stream.name!r} ended without this member.")
+    state = "is aborted" if stream.spec.keep else "has no reader now"
+    error = DependencyFailed(f"The stream {stream.name!r} {state}: {cause.summary}")
+    return CallFailure(error, cause)

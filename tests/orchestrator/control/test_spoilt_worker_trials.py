@@ -25,11 +25,11 @@ class Simulation:
     """`function(item, state)` may keep things in the state of its worker."""
 
     def __init__(self, function, count, retries=0):
-        plan = Thing(name="task", retries=retries, servant=None)
-        self.calls = [Thing(number=n + 1, plan=plan, doomed=False) for n in range(count)]
+        plan = Thing(name="task", retries=retries, internal=False)
+        self.calls = [Thing(number=n + 1, plan=plan, stopping=False) for n in range(count)]
         self.queue, self.done, self.launches = list(range(count)), set(), 0
         self.charges, self.runs = Counter(), Counter()
-        self.retrials = SpoiltWorkers(self.charge, self.excuse, lambda _: len(self.done))
+        self.spoilt_workers = SpoiltWorkers({}, self.charge, self.excuse, lambda _: len(self.done))
         self.gang = None
         while self.queue:
             self.attempt(function, heapq.heappop(self.queue))
@@ -39,8 +39,8 @@ class Simulation:
         assert sorted([*self.done, *self.failed]) == list(range(count))
 
     def attempt(self, function, item):
-        call, retrials = self.calls[item], self.retrials
-        if call in retrials.trials:
+        call, spoilt_workers = self.calls[item], self.spoilt_workers
+        if call in spoilt_workers.trials:
             self.replace()
         if self.gang is None:
             self.gang, self.fitness = Thing(ending=False, state={}, tickets=0), WorkerHealth("cpu")
@@ -48,25 +48,25 @@ class Simulation:
         self.gang.tickets += 1
         self.runs[item] += 1
         request = Thing(number=call.number, leeway=None)
-        retrials.grant_leeway([call], [request])
+        spoilt_workers.grant_leeway([call], [request])
         try:
             function(item, self.gang.state)
         except Exception as error:
             report = p.Failed(self.gang.tickets, describe_failure(error, 0), 0.001)
             self.fitness.note_failure(request, error, report)
-            if not retrials.holds_back(self.gang, call, report):
+            if not spoilt_workers.withholds(self.gang, call, report):
                 self.charge(Suspect(call, self.gang, report))
             return
         self.fitness.note_success()
         if self.fitness.damaged:
             return heapq.heappush(self.queue, item)
         self.done.add(item)
-        retrials.note_success(self.gang, call)
+        spoilt_workers.note_success(self.gang, call)
 
     def replace(self):
         if gang := self.gang:
             gang.ending, self.gang = True, None
-            self.retrials.begin_trials(gang)
+            self.spoilt_workers.begin_trials(gang)
 
     def charge(self, suspect):
         self.charges[item := suspect.call.number - 1] += 1
@@ -142,15 +142,26 @@ def test_a_calls_own_retries_are_no_second_call():
 
 def test_failures_that_await_a_cancelled_trial_run_again():
     charged, excused = [], []
-    retrials, gang = SpoiltWorkers(charged.append, excused.append, lambda _: 0), Thing(ending=True)
-    plan, report = Thing(name="task", servant=None), p.Failed(2, describe_failure(OSError(), 0), 0)
-    calls = [Thing(plan=plan, doomed=False, stage=Stage.IDLE) for _ in range(4)]
-    assert [retrials.holds_back(gang, call, report) for call in calls] == [False, True, True, True]
-    retrials.begin_trials(gang)
+    spoilt_workers, gang = (
+        SpoiltWorkers({}, charged.append, excused.append, lambda _: 0),
+        Thing(ending=True),
+    )
+    plan, report = (
+        Thing(name="task", internal=False),
+        p.Failed(2, describe_failure(OSError(), 0), 0),
+    )
+    calls = [Thing(plan=plan, stopping=False, stage=Stage.IDLE) for _ in range(4)]
+    assert [spoilt_workers.withholds(gang, call, report) for call in calls] == [
+        False,
+        True,
+        True,
+        True,
+    ]
+    spoilt_workers.begin_trials(gang)
     assert len(excused) == 1
-    retrials.abandon_unwanted()
+    spoilt_workers.abandon_unwanted()
     assert {suspect.call for suspect in excused} == {*calls[1:]}
-    assert not (charged or retrials.trials or retrials.streaks)
+    assert not (charged or spoilt_workers.trials or spoilt_workers.streaks)
 
 
 def test_a_long_failure_is_a_workers_last():

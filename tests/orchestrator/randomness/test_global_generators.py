@@ -225,7 +225,7 @@ def test_items_and_results_can_bring_the_code_that_draws(run):
         return function()
 
     random.seed(1)
-    job_of = lambda *args: run._preparer.submission(call, args, {})[1]  # noqa: E731
+    job_of = lambda *args: run._builder.submission(call, args, {})[1]  # noqa: E731
     assert not job_of(1).seeding
     assert job_of(np.random.rand).seeding == workflow_seed()
     made = run.submit(lambda: random.random)

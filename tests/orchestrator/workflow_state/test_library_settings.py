@@ -13,7 +13,7 @@ from ranktide.orchestrator import Run, task
 
 
 def additions(run, function):
-    found = run._preparer.definitions.of(task(function), []).additions
+    found = run._builder.definitions.of(task(function), []).additions
     return {label: one.alters_results for label, one in found.items()}
 
 
@@ -148,7 +148,7 @@ def test_torch_and_jax(tmp_path):
                 torch.backends.fp32_precision = torch.backends.cudnn.conv.fp32_precision = "tf32"
 
         with Run("run", cpus=1) as run:
-            found = run._preparer.definitions.of(task(seen), []).additions
+            found = run._builder.definitions.of(task(seen), []).additions
             print(json.dumps({label: one.alters_results for label, one in found.items()}))
             assert run.submit(seen).result() == seen()
             run.submit(change, mixed=True).result()

@@ -83,7 +83,7 @@ def run(tmp_path_factory):
 
 
 def additions(run, function):
-    found = run._preparer.definitions.of(task(function), []).additions
+    found = run._builder.definitions.of(task(function), []).additions
     return {label.rpartition(".")[2]: one.alters_results for label, one in found.items()}
 
 
@@ -165,12 +165,12 @@ def test_the_code_of_a_futures_result_sees_the_changes_too(run, module):
     keys = set()
     for size in (4, 9, 12):
         config.MESH = config.build(size) if size != 4 else config.MESH
-        keys.add(run._preparer.submission(calls.size, (made,), {})[1].key)
-        run._preparer._families.clear()  # or each repeat would have another seed, and so key
+        keys.add(run._builder.submission(calls.size, (made,), {})[1].key)
+        run._builder._seed_groups.clear()  # or each repeat would have another seed, and so key
         assert run.submit(calls.size, made).result() == size
         assert list(run.map(calls.size, [made] * 2)) == [size] * 2
         assert list(run.map(lambda _, solver: solver.size(), [0], solver=made)) == [size]
-        run._preparer._families.clear()
+        run._builder._seed_groups.clear()
     assert len(keys) == 3
 
 
@@ -184,7 +184,7 @@ def test_a_member_of_an_enum_and_a_threads_own_values(run, module):
     config.SCHEME, digests = config.Scheme.CENTRAL, set()
     for config.LOCAL.order in (2, 4):
         assert run.submit(config.seen).result() == (True, config.LOCAL.order)
-        digests.add(str(run._preparer.definitions.of(task(config.seen), []).additions))
+        digests.add(str(run._builder.definitions.of(task(config.seen), []).additions))
     assert len(digests) == 2
     assert run.submit(abs, -1).result() == 1
 

@@ -33,7 +33,7 @@ def worlds(run, *solvers):
             run.submit(across, [solver], mpi="none").result()
     with pytest.raises(CommandFailed, match="no licence"):
         run.submit(across, failing_early(solvers[0], rank=2), mpi=BIN / "mpiexec").result()
-    assert run._controller.book.dispatcher.steps_used == steps_so_far() - before - 1 > 0
+    assert run._controller._dispatcher.steps_used == steps_so_far() - before - 1 > 0
 
 
 def shares(run, *launchers):

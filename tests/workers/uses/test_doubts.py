@@ -185,8 +185,8 @@ def test_a_kept_stream_completes_when_its_keeper_is_ready_before_the_comparison(
     compare, held = KeyLookup._compare, []
 
     def slowly(self, job):
-        [stream] = job.plan.writes
-        wait_until(lambda: stream.closed and stream.keep.listening, "the keeper")
+        [keeper] = run._controller._tables.streams.keepers.values()
+        wait_until(lambda: keeper.stream.closed and not keeper.busy, "the keeper")
         held.append(job)
         return compare(self, job)
 

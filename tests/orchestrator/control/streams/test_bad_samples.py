@@ -8,8 +8,8 @@ import pytest
 from studies import await_file
 
 from ranktide.orchestrator import Run, statistics, task
-from ranktide.orchestrator.control.streams import held_back
-from ranktide.orchestrator.control.streams import state as supply
+from ranktide.orchestrator.control.hangs import deadlock_breaker
+from ranktide.orchestrator.frontend import stream_factory
 from ranktide.streams import Block, Fifo, Firo, Reservoir, StreamError
 from ranktide.workers import context
 
@@ -92,7 +92,7 @@ def forward(samples, out):
 
 @pytest.mark.slow
 def test_a_wait_for_held_back_samples_that_cannot_end_is_an_error(run, monkeypatch):
-    monkeypatch.setattr(held_back, "PATIENCE_TICKS", 1)
+    monkeypatch.setattr(deadlock_breaker, "HELD_BACK_PATIENCE_TICKS", 1)
     with (
         run.stream("raw", Fifo(2)) as raw,
         run.stream("direct", Fifo(2)) as direct,
@@ -123,7 +123,7 @@ def capacity_of(samples):
 
 
 def test_only_the_default_buffer_is_capped_in_bytes(run, monkeypatch):
-    monkeypatch.setattr(supply, "DEFAULT_BUFFER_BYTES", 160)
+    monkeypatch.setattr(stream_factory, "DEFAULT_BUFFER_BYTES", 160)
     for buffer, capacity in (None, 10), (Fifo(1024), 1024):
         with run.stream(f"capped {capacity}", buffer) as stream:
             found = run.submit(capacity_of, stream.reader)
@@ -140,5 +140,5 @@ def test_the_words_of_buffers_in_keys_never_change(tmp_path):
     with Run(tmp_path, cpus=1, quiet=True) as run:
         for buffer, expected in words.items():
             stream = run.stream(expected, buffer)
-            assert stream._reader_option() == (expected,)
+            assert stream._handle.reader_option() == (expected,)
             stream._abort(StreamError("It is not needed."))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ranktide.orchestrator.control.streams.former_keys import possible_keys
+from ranktide.orchestrator.control.streams.roster import possible_keys
 from ranktide.orchestrator.keys.additions import KeyAddition
 from ranktide.orchestrator.keys.call_key import Format1Keys
 

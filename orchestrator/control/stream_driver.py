@@ -1,0 +1,108 @@
+"""Performs the commands of stream control, and runs the keepers and loaders that it asks for."""
+
+import threading
+from dataclasses import dataclass, field
+from functools import partial
+
+from ranktide.workers.protocol import stream_messages as sm
+
+from .calls.call import Call
+from .calls.failure import CallFailure, Ending
+from .calls.internal_calls import InternalCall, InternalCallSpec
+from .calls.table import CallTable
+from .gangs.call_queue import CallQueue
+from .streams import commands as c
+from .streams.coordinator import StreamCoordinator
+
+
+@dataclass(eq=False)
+class DatasetProgress:
+    """What the controller publishes about a keeper, for the workflow's threads."""
+
+    over: threading.Event = field(default_factory=threading.Event)
+    failure: CallFailure | None = None
+    has_unsealed: bool = False  # members that it has, and would lose if it were killed
+
+
+class StreamDriver:
+    def __init__(self, streams: StreamCoordinator, calls: CallTable, queue: CallQueue) -> None:
+        self.keeping: dict[c.KeeperSpec, DatasetProgress] = {}
+        """The keepers that have not ended."""
+        self.consumers: dict[object, c.ConsumerSpec] = {}
+        """By the owner of their internal calls."""
+        self._streams, self._calls, self._queue = streams, calls, queue
+        self._internal: dict[c.ConsumerSpec, InternalCall] = {}
+
+    def add_consumer(self, spec: c.ConsumerSpec, internal: InternalCallSpec | None) -> None:
+        """`internal` is for a keeper's own call, or for the loader of a reader."""
+        if internal:
+            on_end = partial(self._streams.on_internal_call_ended, spec)
+            self._internal[spec] = owner = InternalCall(self._queue, internal, on_end)
+            self.consumers[owner] = spec
+        self._streams.on_consumer_added(spec)
+
+    def add_keeper(
+        self, spec: c.KeeperSpec, keeper: InternalCallSpec, progress: DatasetProgress
+    ) -> None:
+        self.keeping[spec] = progress
+        self.add_consumer(spec, keeper)
+
+    def report(self, call: Call, message: sm.StreamReport, ranks: int) -> None:
+        if spec := self.consumers.get(call.owner):
+            self._streams.on_internal_report(spec, message)
+        else:
+            self._streams.on_report(call.number, message, ranks)
+        self.perform()
+
+    def settle(self) -> bool:
+        """Let stream control act on all that has changed. Tell whether it gave any command."""
+        self._streams.settle()
+        for spec, progress in self.keeping.items():
+            keeper = self._streams.keepers[spec]
+            progress.failure, progress.has_unsealed = keeper.failure, bool(keeper.unsealed)
+        return self.perform()
+
+    def perform(self) -> bool:
+        """Obey the commands that events have caused. Tell whether there were any."""
+        performed = False
+        while commands := self._streams.take_commands():
+            performed = True
+            for command in commands:
+                self._perform(command)
+        return performed
+
+    def halt(self, failure: CallFailure) -> None:
+        for internal in self._internal.values():
+            internal.abandon(internal.call, failure)
+
+    def _perform(self, command: c.Command) -> None:
+        calls, queue, by_number = self._calls, self._queue, self._calls.in_streams
+        match command:
+            case c.QueueCall(number, demand):
+                calls.start(by_number[number], demand)
+            case c.Send(int(number), message):
+                queue.send(by_number[number], message)
+            case c.Send(c.KeeperSpec() as spec, message) if call := self._internal[spec].call:
+                queue.send(call, message)
+            case c.ReuseResult(number, key, value, stored):
+                by_number[number].lineage = key
+                calls.reuse(by_number[number], value, stored)
+            case c.Stop(int(number)):
+                queue.stop(by_number[number])
+            case c.Stop(c.ReaderSpec() | c.KeeperSpec() as spec):
+                if self._internal[spec].stop():
+                    self._streams.on_internal_call_ended(spec, Ending.INTERRUPTED, None)
+            case c.StartInternalCall(spec, arguments):
+                self._internal[spec].start(*arguments)
+            case c.FailCall(number, failure):
+                calls.give_up(by_number[number], failure)
+            case c.SkipCall(number, failure):
+                calls.refuse(by_number[number], failure)
+            case c.StopFeeding(plan, failure):
+                calls.stop_feeding(plan, failure)
+            case c.RecordFailure(spec, failure):
+                calls.count_failure(self._internal[spec].name, failure, 1)
+            case c.EndDataset(keeper):
+                self.keeping.pop(keeper).over.set()
+            case c.Notice(text):
+                calls.notice(text)

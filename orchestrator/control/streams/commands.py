@@ -1,0 +1,153 @@
+"""What stream control is told about streams and calls, and the commands that it gives."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec import Struct
+
+from ranktide.orchestrator.resume.records import FailureRecord, Ledger, Stored
+from ranktide.orchestrator.scheduling.events import Demand
+from ranktide.streams.buffers import Buffer
+from ranktide.streams.checks.finite_option import Finite
+from ranktide.streams.datasets.settings import Keep
+from ranktide.workers.protocol import stream_messages as sm
+
+from ..calls.failure import CallFailure
+
+if TYPE_CHECKING:
+    from ranktide.streams.samples import Array
+
+
+class StreamSpec(Struct, frozen=True, eq=False):
+    name: str
+    max_failures: int = 0
+    atomic: bool = False
+    finite: Finite = True
+    directory: Path | None = None  # of its dataset, if it is kept
+    keep: Keep | None = None
+
+    @property
+    def error_bounds(self) -> str:
+        """Stands in keys for the settings that change the stored values. Empty if none does."""
+        return repr(self.keep.error) if self.keep and self.keep.error else ""
+
+
+class Replay(NamedTuple):
+    dataset: bytes  # pickled
+    labels: "Array"
+    epochs: int
+
+
+class ReaderSpec(Struct, frozen=True, eq=False):
+    stream: StreamSpec
+    buffer: Buffer
+    most_bytes: int | None = None
+    replay: Replay | None = None
+
+
+class KeeperSpec(Struct, frozen=True, eq=False):
+    stream: StreamSpec
+
+
+ConsumerSpec = ReaderSpec | KeeperSpec
+
+
+class Submission(Struct, eq=False):
+    """What the calls of one `submit` or `map` have in common, as far as streams care."""
+
+    name: str
+    demand: Demand
+    reads: tuple[ReaderSpec, ...]
+    writes: tuple[StreamSpec, ...]
+    batch: int  # the most items in one call if the task takes lists of them, or else 0
+
+
+class Recorded(NamedTuple):
+    """The outcome of a call in an earlier start."""
+
+    key: bytes
+    outcome: tuple[bytes, Stored] | FailureRecord
+    ledgers: dict[str, Ledger]  # for a reader, the members that it had, by stream
+
+
+class QueueCall(Struct):
+    call: int
+    demand: Demand
+
+
+class StartInternalCall(Struct):
+    """Queue a keeper's own call, or a reader's loader. A consumer has one at a time."""
+
+    consumer: ConsumerSpec
+    arguments: tuple[object, ...]
+
+
+class Stop(Struct):
+    """Withdraw a call or a consumer's internal call, or end the attempt that it is running."""
+
+    target: int | ConsumerSpec
+
+
+class Send(Struct):
+    target: int | ConsumerSpec
+    message: sm.StreamSupply | sm.KeeperCommands
+
+
+class FailCall(Struct):
+    """Stop the call, and give its owner the failure unless the call has an outcome already."""
+
+    call: int
+    failure: CallFailure
+
+
+class SkipCall(Struct):
+    """Give the call's owner this outcome, which the call had or was spared in an earlier start."""
+
+    call: int
+    failure: CallFailure
+
+
+class ReuseResult(Struct):
+    call: int
+    key: bytes
+    value: bytes
+    stored: Stored
+
+
+class StopFeeding(Struct):
+    """Read no more items of this map."""
+
+    plan: Submission
+    failure: CallFailure
+
+
+class RecordFailure(Struct):
+    """An internal call has failed. The run raises this on closing, unless somebody has seen it."""
+
+    consumer: ConsumerSpec
+    failure: CallFailure
+
+
+class EndDataset(Struct):
+    """The keeper has ended. Its dataset is complete unless it was aborted."""
+
+    keeper: KeeperSpec
+
+
+class Notice(Struct):
+    text: str
+
+
+Command = (
+    QueueCall
+    | StartInternalCall
+    | Stop
+    | Send
+    | FailCall
+    | SkipCall
+    | ReuseResult
+    | StopFeeding
+    | RecordFailure
+    | EndDataset
+    | Notice
+)

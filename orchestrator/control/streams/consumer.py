@@ -1,0 +1,217 @@
+"""What every consumer of a stream has and does, and the context in which consumers act."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+
+from ranktide.streams.errors import StreamError
+from ranktide.workers.protocol import stream_messages as sm
+
+from ..calls.failure import CallFailure, Ending
+from . import commands as c
+from .members import Member, MemberSet, StreamCall
+from .phases import TRANSITIONS, Phase, Trigger
+
+INTERNAL_RESTARTS = 5
+"""So many times in a row an internal call may be lost, with nothing gained between them."""
+
+
+class Context:
+    """Shared by all parts of stream control. They note work here, so that none calls back."""
+
+    def __init__(self, random_bytes: Callable[[int], bytes]) -> None:
+        self.random_bytes = random_bytes
+        self.streams: dict[c.StreamSpec, MemberSet] = {}
+        self.consumers: defaultdict[MemberSet, list[Consumer]] = defaultdict(list)
+        """Those that store a stream come first, since the others ask what is on disk."""
+        self.commands: list[c.Command] = []
+        self.to_advance: deque[StreamCall] = deque()  # calls that may be able to start
+        self.to_review: dict[MemberSet, None] = {}  # streams whose consumers may have news
+
+    def notice(self, text: str) -> None:
+        self.commands.append(c.Notice(text))
+
+    def advance(self, members: Iterable[Member]) -> None:
+        self.to_advance += (member.call for member in members)
+
+    def touch(self, stream: MemberSet) -> None:
+        self.to_review[stream] = None
+
+    def stop(self, call: StreamCall) -> None:
+        if call.queued or call.running:
+            call.queued = False
+            self.commands.append(c.Stop(call.number))
+
+    def is_over(self, stream: MemberSet) -> bool:
+        """Whether no consumer has a use for the stream's members any more."""
+        return all(consumer.over for consumer in self.consumers[stream])
+
+    def consumers_of(self, call: StreamCall) -> list[tuple["Consumer", Member]]:
+        return [(each, member) for member in call.members for each in self.consumers[member.stream]]
+
+    def holds_back(self, member: Member) -> bool:
+        """Whether the member's samples wait for its success.
+
+        They also do beside an atomic stream with the same reader, which may need the two in step.
+        """
+        if member.stream.spec.atomic:
+            return True
+        readers = {each.call for each in self.consumers[member.stream] if each.call}
+        pairs = self.consumers_of(member.call)
+        return any(other.stream.spec.atomic and each.call in readers for each, other in pairs)
+
+
+class Consumer(ABC):
+    """One receiver of all of a stream's members, such as a reader or a keeper."""
+
+    stores = False
+    """Whether it puts members on disk, from where the other consumers can be supplied."""
+
+    def __init__(self, spec: c.ConsumerSpec, stream: MemberSet, context: Context) -> None:
+        self.spec, self.stream, self._context = spec, stream, context
+        self.call: StreamCall | None = None  # the user's, if it has one
+        self.pending: dict[Member, None] = {}
+        """The members that its current attempt has yet to get."""
+        self.has_ready_writer = False
+        self.paused = False  # its writers have given way to those of another stream
+        self.has_internal_call = False
+        self.failure: CallFailure | None = None  # why it was aborted
+        self.abort_if_needed: CallFailure | None = None  # see `did_without`
+        self._phase = Phase.WAITING
+        self._losses = 0
+        self._reset()
+
+    @property
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def active(self) -> bool:
+        return self._phase in (Phase.STARTING, Phase.FLOWING)
+
+    @property
+    def over(self) -> bool:
+        return self._phase in (Phase.DONE, Phase.ABORTED)
+
+    def move(self, trigger: Trigger) -> None:
+        """Every change of phase goes through here. Each new attempt starts with no member."""
+        self._phase = TRANSITIONS[self._phase, trigger]
+        if self._phase is Phase.STARTING:
+            self._reset()
+
+    def add(self, member: Member) -> None:
+        self.pending[member] = None
+
+    def discharge(self, member: Member) -> None:
+        """Its current attempt has the member, or will never get it."""
+        self.pending.pop(member, None)
+
+    def lacks(self, member: Member) -> bool:
+        """Whether it could get the member only from the member's task."""
+        return member in self.pending and not member.kept
+
+    def needs(self, member: Member) -> bool:
+        """Whether the member's task must run for it, even if that has a result."""
+        return self.active and self.lacks(member)
+
+    def awaits(self, member: Member) -> bool:
+        """Whether the member's task may run only while this consumer listens."""
+        can_come_later = self.over or self.stream.spec.keep is not None
+        return self.lacks(member) and (self.active or not can_come_later)
+
+    def is_undecided(self, member: Member) -> bool:
+        """Whether it is too early to tell if it needs the member's task to run."""
+        return False
+
+    def excuses(self, member: Member) -> bool:
+        """Whether it is sure never to need the member's task."""
+        return not self.needs(member)
+
+    def did_without(self, member: Member) -> bool:
+        """Whether the member's failure matters to it only if it must run again."""
+        return False
+
+    def revisit(self) -> None:
+        """Its phase has changed, so look again at each member for which that may matter."""
+        context = self._context
+        for each in context.consumers[self.stream]:
+            if each is self or each.active:
+                context.advance(each.pending)
+        # A call that waited for this consumer may be needed by another stream.
+        checking = self._phase is Phase.CHECKING
+        context.advance(m for m in self.stream if len(m.call.members) > 1 or (checking and m.fate))
+        context.touch(self.stream)
+
+    @abstractmethod
+    def examine(self, member: Member) -> str | None:
+        """Act on what is now known of a member. Give any reason why it must itself run again."""
+
+    @abstractmethod
+    def destination(self, member: Member) -> sm.Destination | None:
+        """Where the attempt that the member's call is beginning sends to it, if at all."""
+
+    @abstractmethod
+    def on_member_succeeded(self, member: Member, inputs_unchanged: bool) -> None: ...
+
+    @abstractmethod
+    def on_member_ended_early(self, member: Member, resumes: bool) -> None:
+        """`resumes` says whether its next attempt goes on from a checkpoint."""
+
+    @abstractmethod
+    def on_member_differs(self, member: Member, text: str) -> None:
+        """The member's samples are not those that its earlier attempt sent."""
+
+    @abstractmethod
+    def on_internal_report(self, message: sm.StreamReport) -> None: ...
+
+    @abstractmethod
+    def stop_writers(self) -> None:
+        """Stop the calls that send to it, or that are queued to."""
+
+    @abstractmethod
+    def review(self) -> None:
+        """Send or start whatever the latest events call for."""
+
+    def on_aborted(self) -> None:  # noqa: B027 (a consumer need not act on these)
+        """It has just entered that phase."""
+
+    def on_disk_awaited(self) -> None:  # noqa: B027
+        """Another consumer waits for delivered members to reach the disk."""
+
+    def on_disk_in_doubt(self) -> None:  # noqa: B027
+        """A keeper was lost, so the place of members on disk is to be found out anew."""
+
+    def on_internal_call_ended(
+        self, ending: Ending, failure: CallFailure | None
+    ) -> CallFailure | None:
+        """Give the consumer's failure, if it cannot go on."""
+        self.has_internal_call = False
+        self._context.touch(self.stream)
+        self._losses += ending is Ending.LOST
+        if failure and (ending is not Ending.LOST or self._losses > INTERNAL_RESTARTS):
+            text, error = self._explain(failure), failure.error
+            kind = type(error) if isinstance(error, StreamError) else StreamError
+            own = CallFailure(kind(text), failure)
+            error.add_note(text)
+            self._context.commands += c.RecordFailure(self.spec, own), c.Notice(text)
+            return own
+        self._after_internal_call(succeeded=ending is Ending.SUCCEEDED)
+        return None
+
+    @abstractmethod
+    def _after_internal_call(self, succeeded: bool) -> None: ...
+
+    @abstractmethod
+    def _explain(self, failure: CallFailure) -> str:
+        """What the failure of its internal call means for the user."""
+
+    def _reset(self) -> None:
+        self.pending = {member: None for member in self.stream if member.fate is None}
+
+    def _start_internal_call(self, *arguments: object) -> None:
+        self.has_internal_call = True
+        self._context.commands.append(c.StartInternalCall(self.spec, arguments))
+
+    def _stop_internal_call(self) -> None:
+        if self.has_internal_call:
+            self._context.commands.append(c.Stop(self.spec))

@@ -1,0 +1,313 @@
+"""The consumer that is a task of the user's, and the loader calls that supply it from disk.
+
+Writers start once the reader listens. Until the reader's result is recorded, each of its attempts
+needs every member, whatever the journal says of them. A member that is kept comes from disk.
+"""
+
+import pickle
+from collections.abc import Container, Iterator
+
+from ranktide.orchestrator.resume.records import FailureRecord, Fate
+from ranktide.streams.buffers import Fifo
+from ranktide.streams.protocol.labels import first_of, width_of
+from ranktide.workers.protocol import stream_messages as sm
+
+from ..calls.failure import CallFailure
+from . import commands as c
+from .consumer import Consumer, Context
+from .ledger import Comparison
+from .members import Copy, Member, MemberSet
+from .phases import Phase, Trigger
+from .roster import Roster
+
+CHANGED = "is new or has changed"
+LOADS = 64
+"""A stream comes from disk in about so many loader calls, each of which advances the progress."""
+LARGEST_LOAD = 4096
+
+
+class Reader(Consumer):
+    spec: c.ReaderSpec
+    member_period = 0  # see ReplayReader
+
+    def __init__(self, spec: c.ReaderSpec, stream: MemberSet, context: Context) -> None:
+        super().__init__(spec, stream, context)
+        self.comparison: Comparison | None = None
+        self.starved_seconds = 0.0
+        self._roster = Roster(context.random_bytes(16))
+        self._loader_calls = 0
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._pending_items = sum(member.call.count for member in self.pending)
+        self.addresses: dict[int, bytes] = {}  # by rank
+        self.fills: dict[int, sm.Filled] = {}  # by rank
+        self.sending: set[Member] = set()  # their running attempts send to this attempt
+        self.paused = self.saves_at_stop = False
+        self.inquiry: Iterator[str | None] | None = None
+        self._answers: list[str] = []
+        self._secret = b""
+        self._last_supply: object = None
+        self._loadable: dict[int, Member] = {}  # those of `pending` that are on disk, by label
+        self._load: list[int] = []  # the labels that the loader is to send
+
+    @property
+    def threshold(self) -> int:
+        """For each rank."""
+        return 0 if isinstance(self.spec.buffer, Fifo) else self.spec.buffer.threshold
+
+    @property
+    def capacity(self) -> int:
+        """For each rank. That of the default buffer depends on the size of a sample."""
+        return min((f.capacity for f in self.fills.values()), default=self.spec.buffer.capacity)
+
+    @property
+    def ended(self) -> bool:
+        """Whether no more samples will be sent to it."""
+        return self.stream.all_submitted and not self._pending_items
+
+    @property
+    def supplied(self) -> int:
+        return self.stream.submitted - self._pending_items - self.stream.lost
+
+    # About members.
+
+    def add(self, member: Member) -> None:
+        super().add(member)
+        self._pending_items += member.call.count
+
+    def discharge(self, member: Member) -> None:
+        if member in self.pending:
+            del self.pending[member]
+            self._pending_items -= member.call.count
+
+    def excuses(self, member: Member) -> bool:
+        compared = self.comparison is not None and member in self.comparison.compared
+        return compared or self.phase is Phase.DONE
+
+    def did_without(self, member: Member) -> bool:
+        if self.phase is not Phase.CHECKING or self.stream.spec.keep or member.number is None:
+            return False
+        assert self.comparison is not None
+        return self.comparison.recorded_fate(member) is Fate.UNKNOWN
+
+    def agrees_with_record(self) -> bool | None:
+        assert self.comparison is not None
+        return self.comparison.agrees(self.stream.total)
+
+    def pause(self, paused: bool) -> None:
+        self.paused = paused
+        if paused:
+            self.stop_writers()
+        self.revisit()
+
+    def examine(self, member: Member) -> str | None:
+        if member.kept and self.active and member in self.pending:
+            self.has_ready_writer = True
+            self._context.touch(self.stream)
+            if member.copy is Copy.DELIVERED:
+                for other in self._context.consumers[self.stream]:
+                    other.on_disk_awaited()
+            elif self.phase is Phase.FLOWING and member.number is not None:
+                self._loadable[member.label] = member
+        if self.phase is Phase.CHECKING or self.inquiry:
+            self._context.touch(self.stream)
+        if self.phase is Phase.CHECKING and (difference := self._compare(member)):
+            return f"member {member.number} {difference}"
+        return None
+
+    def destination(self, member: Member) -> sm.Destination | None:
+        if self.phase is not Phase.FLOWING or not self.lacks(member):
+            return None
+        self.sending.add(member)
+        self._roster.add(member)
+        self._context.touch(self.stream)
+        return self._destination(member.label, member.call.attempt)
+
+    def on_member_succeeded(self, member: Member, inputs_unchanged: bool) -> None:
+        if member in self.sending and self.active:
+            self.sending.remove(member)
+            self.discharge(member)
+            self._context.touch(self.stream)
+
+    def on_member_ended_early(self, member: Member, resumes: bool) -> None:
+        self.sending.discard(member)
+
+    def on_member_differs(self, member: Member, text: str) -> None:
+        if member in self.sending:
+            self._context.notice(text)
+
+    def stop_writers(self) -> None:
+        for member in self.pending:
+            if member.call.queued or member in self.sending:
+                self._context.stop(member.call)
+
+    def _compare(self, member: Member) -> str | None:
+        """How the member differs from the recorded one, if it does."""
+        call, comparison, context = member.call, self.comparison, self._context
+        assert comparison is not None
+        known = member.fate or (call.resolved if call.plan.reads else call.keyed)
+        if member in comparison.compared or member.number is None or not known:
+            return None
+        fate = comparison.recorded_fate(member)
+        # A kept stream tries a failed member again, and the record stands only if it fails again.
+        tried_again = fate is Fate.FAILED and self.stream.spec.keep and member.fate is None
+        if tried_again and not member.kept:
+            return None
+        comparison.compared.add(member)
+        if tried_again:
+            return "had failed, and has now succeeded"
+        if fate is None or (member.fate and fate not in (member.fate, Fate.UNKNOWN)):
+            return CHANGED
+        if not call.resolved:
+            if fate is Fate.SUPPLIED:
+                return CHANGED  # its own record is gone
+            if all(each.excuses(other) for each, other in context.consumers_of(call)):
+                call.resolved = True  # it stays a member, in case the reader must run after all
+                context.commands.append(c.SkipCall(call.number, self._outcome_of(member, fate)))
+        if fate is not Fate.UNKNOWN:
+            comparison.unmatched -= call.count
+        return None
+
+    def _outcome_of(self, member: Member, fate: Fate) -> CallFailure:
+        """For a member that the recorded reader did without."""
+        recorded = member.call.recorded
+        if fate is Fate.FAILED and recorded and isinstance(recorded.outcome, FailureRecord):
+            failure = CallFailure(recorded.outcome)
+            failure.tolerated = True
+            return failure
+        text = f"The reader of {self.stream.name!r} finished without this member."
+        return CallFailure.cancellation(text)
+
+    # About its own call.
+
+    def bind(self) -> sm.ReaderBinding:
+        """For the attempt that is beginning."""
+        self._secret, spec = self._context.random_bytes(32), self.spec
+        self._context.touch(self.stream)
+        buffer = pickle.dumps(spec.buffer)
+        return sm.ReaderBinding(buffer, self._secret, self.member_period, spec.most_bytes)
+
+    def on_report(self, message: sm.StreamReport, ranks: int, claimed: Container[bytes]) -> None:
+        match message:
+            case sm.Listening() if self.phase is Phase.STARTING:
+                self.addresses[message.rank] = message.address
+                if len(self.addresses) == ranks:
+                    self.move(Trigger.LISTENING)
+                    for start, stop in message.complete:
+                        self._note_complete(start, stop)
+                    self.revisit()
+            case sm.Filled():
+                self.fills[message.rank] = message
+            case sm.SavesAtStop():
+                self.saves_at_stop = True
+            case sm.Waited():
+                self.starved_seconds += message.seconds
+            case sm.Inquiry():
+                self.inquiry = self._check_rosters(message.tokens, claimed)
+                self._context.touch(self.stream)
+
+    def answer(self, outdated_because: str) -> None:
+        """End the inquiry about its checkpoint. An empty reason means that the checkpoint holds."""
+        self.inquiry = None
+        self._answers.append(outdated_because)
+        self._context.touch(self.stream)
+
+    def review(self) -> None:
+        if self.call is None:
+            return
+        self._review_loader()
+        if self.active and self.call.running:
+            self._send_supply(self.call.number)
+        elif self.phase is Phase.STARTING:
+            self._context.to_advance.append(self.call)
+
+    def _send_supply(self, call: int) -> None:
+        if self.inquiry and (answer := next(self.inquiry)) is not None:
+            self.answer(answer)
+        stream = self.stream
+        finished = stream.numbered if self.ended else stream.submitted - self._pending_items
+        supply = finished, stream.total, self.ended, self._roster.token(), list(self._answers)
+        if supply != self._last_supply:
+            self._last_supply = supply
+            self._context.commands.append(c.Send(call, sm.StreamSupply(0, 0, stream.name, *supply)))
+
+    def _check_rosters(
+        self, tokens: list[bytes], claimed: Container[bytes]
+    ) -> Iterator[str | None]:
+        return self._roster.check(self.stream, tokens, claimed)
+
+    def _note_complete(self, start: int, stop: int) -> None:
+        """The reader's checkpoint holds the members with these labels whole."""
+        for label in range(start, stop):
+            member = self.stream.member(first_of(label))
+            # A member with no result must run for that.
+            if member and member.label == label and member.call.resolved:
+                self.discharge(member)
+
+    def _destination(self, label: int, attempt: int) -> sm.Destination:
+        addresses = [address for _, address in sorted(self.addresses.items())]
+        return sm.Destination(addresses, self._secret, label, attempt)
+
+    # About its loader.
+
+    def on_disk_in_doubt(self) -> None:
+        self._loadable.clear()
+        self._load = []  # which stops the loader
+
+    def on_internal_report(self, message: sm.StreamReport) -> None:
+        # Lossy samples differ from the live ones, and blocks and programs' turns are hashed apart.
+        demands = (plan.demand for plan in self.stream.sources)
+        if (
+            isinstance(message, sm.Differs)
+            and not self.stream.spec.error_bounds
+            and not any(d.shape.ranks > 1 or d.most or d.shape.command for d in demands)
+        ):
+            self._context.notice(message.text)
+
+    def _after_internal_call(self, succeeded: bool) -> None:
+        if succeeded:
+            if self.phase is Phase.FLOWING:
+                self._note_loaded(self._load)
+            self._load, self._losses = [], 0
+
+    def _explain(self, failure: CallFailure) -> str:
+        return f"The stream {self.stream.name!r} cannot be supplied from disk: {failure.summary}"
+
+    def _review_loader(self) -> None:
+        stream, flowing = self.stream, self.phase is Phase.FLOWING
+        if not (flowing and self._load):
+            self._stop_internal_call()
+        if self.has_internal_call or not flowing:
+            return
+        if not self._load:
+            room = min(LARGEST_LOAD, (stream.total or stream.submitted) // LOADS + 1)
+            labels = self._to_load()
+            while room > 0 and (label := next(labels, None)) is not None:
+                self._load.append(label)
+                room -= width_of(label)
+        if self._load:
+            self._loader_calls += 1
+            source, attempts = self._begin_load(self._load)
+            destinations = [
+                self._destination(label, attempt + self._loader_calls)
+                for label, attempt in zip(self._load, attempts, strict=True)
+            ]
+            self._start_internal_call(
+                stream.name, source, self.member_period, stream.spec.finite, destinations
+            )
+
+    def _to_load(self) -> Iterator[int]:
+        return iter(self._loadable)
+
+    def _begin_load(self, labels: list[int]) -> tuple[bytes, list[int]]:
+        """Give where the members lie, and the last attempt of each that the reader may know."""
+        members = [self._loadable[label] for label in labels]
+        for member in members:
+            self._roster.add(member)
+        rows = [self.stream.on_disk[first_of(label)] for label in labels]
+        return pickle.dumps((self.stream.spec.directory, rows)), [m.call.attempt for m in members]
+
+    def _note_loaded(self, labels: list[int]) -> None:
+        for label in labels:
+            self.discharge(self._loadable.pop(label))
