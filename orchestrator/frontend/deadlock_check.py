@@ -1,15 +1,19 @@
 """Refuses uses of streams that could only hang."""
 
+from __future__ import annotations
+
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ranktide.common.package import THREAD_PREFIX
+from ranktide.common.package import THREAD_PREFIX as THREAD_PREFIX
 from ranktide.streams.errors import StreamError
 
-from .stream_handle import Moment, StreamHandle
+if TYPE_CHECKING:
+    from .stream_handle import Moment, StreamHandle
 
 WAKE_EVERY_S = 1
 """If a signal reaches another thread, its handler runs only once the main thread wakes."""
@@ -29,10 +33,10 @@ class StreamDependencies:
     def of_task(
         cls,
         name: str,
-        needs: Iterable["StreamDependencies"],
+        needs: Iterable[StreamDependencies],
         reads: set[StreamHandle],
         writes: set[StreamHandle],
-    ) -> "StreamDependencies":
+    ) -> StreamDependencies:
         earlier = [needed for needed in needs if needed]
         if not (earlier or reads or writes):
             return NO_DEPENDENCIES

@@ -129,7 +129,7 @@ def test_a_difference_is_found_again_if_word_of_it_is_lost(run, tmp_path, saves_
         ctx = context()
         first = ctx.checkpoints.restore({"out": out}) or 0
         if ctx.attempt == 2:  # as if its node could not reach the controller
-            out._host.differs = lambda text: mark(tmp_path / "unheard", first)
+            out._state.host.differs = lambda text: mark(tmp_path / "unheard", first)
         for index in range(first, SAMPLES):
             if (ctx.attempt, index) in [(1, 4), (2, 10)][: 1 + saves_again]:
                 ctx.checkpoints.save(index, {"out": out})

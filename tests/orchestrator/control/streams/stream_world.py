@@ -1,0 +1,469 @@
+"""A simulated run around stream control: a workflow, ranks, a journal and disks, with no process.
+
+It obeys the commands, and takes its steps and its losses in an order that a seed decides. Samples
+are `(label, index, content)`, and the content tells which code and which upstream members made one.
+"""
+
+import pickle
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from ranktide.orchestrator.control.calls.failure import CallFailure, Ending
+from ranktide.orchestrator.control.streams import commands as c
+from ranktide.orchestrator.control.streams.coordinator import StreamCoordinator
+from ranktide.orchestrator.control.streams.members import StreamCall
+from ranktide.orchestrator.keys.call_key import lineage
+from ranktide.orchestrator.scheduling.events import Demand
+from ranktide.orchestrator.scheduling.resources import Shape
+from ranktide.streams import Fifo, Keep
+from ranktide.streams.protocol.labels import first_of, label_for
+from ranktide.workers.protocol import stream_messages as sm
+
+LENGTH = 3
+"""Samples of each member."""
+WAIT, MOVED = False, True
+"""What a process yields after each step."""
+
+
+@dataclass
+class Task:
+    """Its name is its code and arguments, and so decides its key."""
+
+    name: str
+    reads: tuple[str, ...] = ()
+    writes: tuple[str, ...] = ()
+    count: int = 1
+    fails: bool = False
+    checkpoints: bool = False
+    returns_early: bool = False
+    ranks: int = 1
+
+
+@dataclass
+class Stream:
+    name: str
+    kept: bool = False
+    atomic: bool = False
+    max_failures: int = 0
+    replay_epochs: int = 0
+    replay_labels: tuple[int, ...] = ()
+
+
+@dataclass
+class Folder:
+    """All that outlives a controller."""
+
+    outcomes: dict = field(default_factory=dict)
+    ledgers: defaultdict = field(default_factory=lambda: defaultdict(list))
+    checkpoints: dict = field(default_factory=dict)
+    datasets: defaultdict = field(default_factory=lambda: defaultdict(dict))  # of (row, samples)
+    complete: set = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class Call:
+    kind: str  # "writer", "reader", "keeper" or "loader"
+    target: object  # what commands call it
+    task: Task | None = None
+    key: bytes = b""
+    arguments: tuple = ()
+    stage: str = "idle"
+    stopping: bool = False
+    attempt: int = 0
+    outcome: object = None
+    process: object = None
+    inbox: deque = field(default_factory=deque)
+    listening: dict = field(default_factory=dict)  # its receivers, by secret
+    saved: int = 0  # the samples that a writer's checkpoint has behind it
+    execution: int = 0  # attempts that go on from one checkpoint share it
+
+
+class ControllerLost(Exception):
+    pass
+
+
+class Start:
+    """One start of a run. `maps` has lists of tasks, of which a lone one is submitted."""
+
+    def __init__(self, rng, folder, streams, maps, fired, losses):
+        self.rng, self.folder, self.fired, self.losses = rng, folder, fired, losses
+        self.control = StreamCoordinator(lambda shape, beside: None, (), rng.randbytes)
+        self.calls, self.dispatched, self.disturbed = {}, Counter(), False
+        self.unkeyed, self.undo, self.cut_off = [], [], {}
+        self.open_datasets = {stream.name for stream in streams if stream.kept}
+        self.workflow = self._workflow(streams, maps)
+
+    def run(self):
+        """Raises if nothing can move while a call or a dataset is unfinished."""
+        for _ in range(20_000):
+            if self.rng.random() < 0.04 and self.losses:
+                self._inject(self.losses.pop())
+            steps = self._steps()
+            self.rng.shuffle(steps)
+            if not any(step() for step in steps) and not self._settle():
+                unfinished = [call for call in self.calls.values() if call.stage != "idle"]
+                unfinished += [call for call in self.user_calls if call.outcome is None]
+                assert not unfinished and not self.open_datasets, "the run hangs"
+                return
+            self._obey()
+        raise AssertionError("the run never ends")
+
+    @property
+    def user_calls(self):
+        return [call for call in self.calls.values() if call.task]
+
+    def _steps(self):
+        steps = [lambda: next(self.workflow, False), self._settle]
+        steps += [partial(self._key, call) for call in self.unkeyed]
+        steps += [lambda: self.undo.pop()() or True] if self.undo else []
+        for call in self.calls.values():
+            if call.stage != "idle":
+                steps.append(
+                    partial(self._dispatch if call.stage == "queued" else self._step, call)
+                )
+        return steps
+
+    # The workflow, and the table of calls.
+
+    def _workflow(self, streams, maps):
+        control, self.specs = self.control, {}
+        for stream in streams:
+            place = (Path(stream.name), Keep()) if stream.kept else ()
+            spec = c.StreamSpec(stream.name, stream.max_failures, stream.atomic, True, *place)
+            labels = np.array(stream.replay_labels)
+            replay = c.Replay(b"", labels, stream.replay_epochs) if stream.replay_epochs else None
+            self.specs[stream.name] = spec
+            if stream.kept:
+                control.on_consumer_added(c.KeeperSpec(spec))
+            tasks = [task for tasks in maps for task in tasks if stream.name in task.reads]
+            for task in tasks or [Task("nobody")]:
+                self.specs[stream.name, task.name] = c.ReaderSpec(spec, Fifo(8), None, replay)
+                control.on_consumer_added(self.specs[stream.name, task.name])
+        for tasks in maps:
+            task = tasks[0]
+            reads = tuple(self.specs[name, task.name] for name in task.reads)
+            writes = tuple(self.specs[name] for name in task.writes)
+            batch = task.count if task.count > 1 else 0
+            plan = c.Submission(task.name, Demand(Shape()), reads, writes, batch)
+            if len(tasks) > 1:
+                control.on_source_begun(plan, self.rng.choice([None, len(tasks) * task.count]))
+            for index, task in enumerate(tasks):
+                yield MOVED
+                if len(tasks) > 1 and plan in self.cut_off:
+                    break
+                number, key = len(self.calls) + 1, xxh3_128_digest(task.name.encode())
+                self.calls[number] = Call("reader" if reads else "writer", number, task, key)
+                control.on_submitted(StreamCall(number, plan, index * task.count, task.count, key))
+                self.unkeyed.append(self.calls[number])
+            if len(tasks) > 1:
+                control.on_source_ended(plan, self.cut_off.get(plan))
+        for stream in streams:
+            yield MOVED
+            control.on_closed(self.specs[stream.name])
+        yield MOVED
+
+    def _key(self, call):
+        self.unkeyed.remove(call)
+        if call.outcome is None:
+            key, ledgers = call.key, {}
+            if call.task.reads and self.folder.ledgers[key]:
+                ledgers = self.folder.ledgers[key][-1]
+                key = lineage(key, ledgers)
+            outcome = self.folder.outcomes.get(key)
+            self.control.on_keyed(
+                call.target, call.key, None, outcome and c.Recorded(key, outcome, ledgers)
+            )
+        return MOVED
+
+    def _settle(self):
+        self.control.settle()
+        return self._obey()
+
+    def _obey(self):
+        obeyed = False
+        while commands := self.control.take_commands():
+            obeyed = True
+            for command in commands:
+                self._perform(command)
+        return obeyed
+
+    def _perform(self, command):
+        calls = self.calls
+        match command:
+            case c.QueueCall(number):
+                assert calls[number].stage == "idle", "a call would run twice at once"
+                calls[number].stage = "queued"
+            case c.StartInternalCall(spec, arguments):
+                assert spec not in calls or calls[spec].stage == "idle"
+                kind = "keeper" if isinstance(spec, c.KeeperSpec) else "loader"
+                calls[spec] = Call(kind, spec, arguments=arguments, stage="queued")
+            case c.Stop(target):
+                self._stop(calls[target])
+            case c.Send(target, message) if calls[target].stage == "running":
+                calls[target].inbox.append(message)
+            case c.FailCall(number, failure):
+                self._stop(calls[number])
+                calls[number].outcome = calls[number].outcome or failure
+            case c.SkipCall(number, outcome) | c.ReuseResult(number, _, outcome):
+                assert calls[number].outcome is None, "a call has two outcomes"
+                calls[number].outcome = outcome
+                self.fired[f"{type(command).__name__} {calls[number].kind}"] += 1
+            case c.StopFeeding(plan, failure):
+                self.cut_off[plan] = failure
+            case c.EndDataset(keeper):
+                self.open_datasets.remove(keeper.stream.name)
+
+    def _stop(self, call):
+        if call.stage == "running":
+            call.stopping = True
+        elif call.stage == "queued":
+            call.stage = "idle"
+            if not call.task:
+                self.control.on_internal_call_ended(call.target, Ending.INTERRUPTED, None)
+
+    def _dispatch(self, call):
+        call.stage, call.attempt = "running", call.attempt + 1
+        if call.task:
+            self.dispatched[call.task.name] += 1
+            self.control.on_dispatched(call.target, call.attempt, ends := sm.Bindings({}, {}, {}))
+            call.process = self._task(call, ends)
+        else:
+            call.process = (self._keep if call.kind == "keeper" else self._load)(call)
+        return MOVED
+
+    def _step(self, call):
+        """A call that is being stopped may still get some way, and even succeed."""
+        try:
+            if not (call.stopping and self.rng.random() < 0.5) and next(call.process):
+                return MOVED
+            if not call.stopping:
+                return WAIT
+            self._end(call, Ending.INTERRUPTED)
+        except StopIteration as returned:
+            self._end(call, Ending.SUCCEEDED, pickle.dumps(returned.value))
+        except ArithmeticError:
+            self._end(call, Ending.FAILED)
+        return MOVED
+
+    def _end(self, call, ending, value=b""):
+        if call.stopping and ending is not Ending.SUCCEEDED:
+            ending = Ending.INTERRUPTED
+        call.stage, call.stopping, call.listening, call.inbox = "idle", False, {}, deque()
+        control, failure = self.control, CallFailure(ArithmeticError("diverged"))
+        if not call.task:
+            has_failure = ending in (Ending.FAILED, Ending.LOST)
+            control.on_internal_call_ended(call.target, ending, failure if has_failure else None)
+        elif ending is Ending.SUCCEEDED:
+            key = call.key
+            if call.task.reads:
+                key, ledgers = control.on_reader_ending(call.target)
+                self.folder.ledgers[call.key].append(ledgers)
+            if call.outcome is None or call.task.writes:
+                self.folder.outcomes[key] = (value, None)
+            call.outcome, call.saved = call.outcome or value, 0
+            control.on_succeeded(call.target, True)
+        elif ending is Ending.FAILED:
+            if call.outcome is None and not call.task.reads:
+                self.folder.outcomes[call.key] = failure.record()
+            call.outcome = call.outcome or failure
+            control.on_failed(call.target, failure, False)
+        else:
+            control.on_interrupted(call.target, call.attempt, call.saved > 0)
+
+    def _inject(self, loss):
+        """Only a loss that finds a victim counts as fired."""
+        rng, control = self.rng, self.control
+        running = [call for call in self.calls.values() if call.stage == "running"]
+        kind, _, how = loss.partition(" ")
+        if kind == "controller":
+            self.fired[loss] += 1
+            raise ControllerLost
+        if how == "cancelled":
+            victims = [c for c in self.user_calls if c.kind == kind and c.outcome is None]
+        elif how == "paused":
+            victims = [spec for spec, reader in control.readers.items() if reader.active]
+        else:
+            victims = [call for call in running if call.kind == kind]
+        if not victims:
+            return self.losses.insert(0, loss)
+        victim = rng.choice(victims)
+        self.fired[loss] += 1
+        self.disturbed |= how in ("cancelled", "fails")
+        if how == "cancelled":
+            victim.outcome = CallFailure.cancellation()
+            self._stop(victim)
+            control.on_failed(victim.target, victim.outcome, victim.stage == "running")
+        elif how == "paused":
+            control.on_congestion(victim, True)
+            self.undo.append(partial(control.on_congestion, victim, False))
+        elif how == "evicted":
+            control.on_giving_way(victim.target, True)
+            self.undo.append(partial(control.on_giving_way, victim.target, False))
+        else:
+            self._end(victim, Ending.FAILED if how == "fails" else Ending.LOST)
+        self._obey()
+
+    # The ranks.
+
+    def _receiver(self, to):
+        """None if nobody listens there any more."""
+        return next(
+            (c.listening[to.secret] for c in self.calls.values() if to.secret in c.listening), None
+        )
+
+    def _send(self, to, index, content):
+        """A receiver takes each index of a label once, as a ledger does."""
+        while (receiver := self._receiver(to)) is None:
+            yield WAIT
+        assert index <= len(receiver[to.member]), "samples are left out"
+        if index == len(receiver[to.member]):
+            receiver[to.member].append(content)
+        yield MOVED
+
+    def _task(self, call, ends):
+        task = call.task
+        seen = (yield from self._read(call, ends.readers)) if task.reads else {}
+        if call.saved and self.rng.random() < 0.3:
+            self.fired["writer differs"] += 1
+            call.saved = 0
+            for name in task.writes:
+                self.control.on_report(call.target, sm.Differs(0, name, ""), 1)
+            yield MOVED
+            while call.stopping:
+                yield WAIT
+        if not call.saved:
+            call.execution = self.rng.getrandbits(32)
+        content = (content_of(task, seen), call.execution)
+        for index in range(LENGTH):
+            if task.fails and index == 1:
+                raise ArithmeticError
+            for end in ends.writers.values():
+                for to in () if end.atomic else end.destinations:
+                    yield from self._send(to, index, content)
+            call.saved = index + 1 if task.checkpoints and not task.reads else 0
+        for end in ends.writers.values():
+            for to in end.destinations if end.atomic else ():
+                for index in range(LENGTH):
+                    yield from self._send(to, index, content)
+        return seen
+
+    def _read(self, call, ends):
+        task, supplies = call.task, {}
+        report = partial(self.control.on_report, call.target, ranks=task.ranks)
+        received = {name: defaultdict(list) for name in ends}
+
+        def news():
+            while call.inbox:
+                supply = call.inbox.popleft()
+                supplies[supply.stream] = supply
+            return len(supplies) == len(ends)
+
+        place = call.key, len(self.folder.ledgers[call.key])
+        if saved := self.folder.checkpoints.get(place):
+            for name, token in pickle.loads(saved)[0].items():
+                report(sm.Inquiry(0, name, [token]))
+            yield MOVED
+            while not (news() and all(supply.answers for supply in supplies.values())):
+                yield WAIT
+            outdated = any(supply.answers[0] for supply in supplies.values())
+            self.fired["checkpoint outdated" if outdated else "checkpoint restored"] += 1
+            received = received if outdated else pickle.loads(saved)[1]
+        for name, end in ends.items():
+            call.listening[end.secret] = received[name]
+            whole = [(n, n + 1) for n, got in received[name].items() if len(got) == LENGTH]
+            for rank in range(task.ranks):
+                if task.returns_early and self.rng.random() < 0.2:
+                    return {}
+                report(sm.Listening(0, name, rank, b"address", whole))
+                yield MOVED
+        while not (news() and all(supply.ended for supply in supplies.values())):
+            if task.returns_early and sum(map(len, received.values())) > 1:
+                return {}
+            if task.checkpoints and news() and self.rng.random() < 0.3:
+                tokens = {name: supply.roster for name, supply in supplies.items()}
+                if all(_covers(tokens[name], received[name]) for name in ends):
+                    self.folder.checkpoints[place] = pickle.dumps((tokens, received))
+            yield WAIT
+        return {
+            name: sorted((n, i, made[0]) for n, got in labels.items() for i, made in enumerate(got))
+            for name, labels in received.items()
+        }
+
+    def _load(self, call):
+        name, source, period, _, destinations = call.arguments
+        rows = {row.member: row for row in pickle.loads(source)[1]} if source else {}
+        for to in destinations:
+            first = first_of(to.member)
+            if period:
+                samples = [(first % period, 0)] * LENGTH
+            else:
+                row, samples = self.folder.datasets[name][first]
+                assert row == rows[first], "a loader is sent to an outdated shard"
+            for index, content in enumerate(samples):
+                yield from self._send(to, index, content)
+
+    def _keep(self, call):
+        name, *_, secret, _ = call.arguments
+        report = partial(self.control.on_internal_report, call.target)
+        disk, unsealed, outdated = self.folder.datasets[name], {}, []
+        deliveries = call.listening[secret] = defaultdict(list)
+        yield MOVED
+        report(sm.DatasetScanned(0, name, b"address", [disk[n][0] for n in sorted(disk)]))
+        yield MOVED
+        while True:
+            told = call.inbox.popleft() if call.inbox else None
+            if told:
+                if told.reopen:
+                    self.folder.complete.discard(name)
+                outdated += told.set_aside
+                for delivery, member, width, key, _ in told.accept:
+                    samples = deliveries.pop(delivery)
+                    assert len(samples) == LENGTH, "a part of a member is kept"
+                    assert len(set(samples)) == 1, "attempts are spliced"
+                    assert member not in unsealed, "a member is kept twice"
+                    shard = str(self.rng.random())
+                    row = sm.KeptRow(member, key.hex(), LENGTH, shard, 0, width or 1)
+                    unsealed[member] = row, samples
+            if (told and (told.seal or told.end)) or (unsealed and self.rng.random() < 0.1):
+                while outdated:
+                    disk.pop(outdated.pop(), None)
+                assert not disk.keys() & unsealed.keys(), "a member is kept twice"
+                disk.update(unsealed)
+                sealed, unsealed = [row for row, _ in unsealed.values()], {}
+                yield MOVED  # a keeper may die between the rename and its report
+                if sealed:
+                    report(sm.Sealed(0, name, sealed))
+            elif not told:
+                yield WAIT
+                continue
+            if told:
+                if told.end is sm.Ending.COMPLETE:
+                    self.folder.complete.add(name)
+                report(sm.CommandsAck(0, name))
+            yield MOVED
+            if told and told.end:
+                return
+
+    def dataset(self, name):
+        return sorted(
+            (label_for(row.member, row.width), index, made[0])
+            for row, samples in self.folder.datasets[name].values()
+            for index, made in enumerate(samples)
+        )
+
+
+def content_of(task, seen):
+    """A task's samples follow from its code, and from the members that it has read whole."""
+    whole = [sample for samples in seen.values() for sample in samples if sample[1] == LENGTH - 1]
+    return task.name, tuple(whole)
+
+
+def _covers(token, received):
+    covers = msgspec.msgpack.decode(token, type=sm.RosterToken).covers
+    return all(covers(first_of(label)) for label in received)

@@ -1,0 +1,224 @@
+"""Stream control under shuffled losses, with no process. `stream_world.py` plays all the rest."""
+
+import ast
+import pickle
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+import pytest
+from stream_world import LENGTH, ControllerLost, Folder, Start, Stream, Task, content_of
+
+from ranktide.orchestrator.control import streams as package
+from ranktide.orchestrator.control.calls.failure import CallFailure
+from ranktide.orchestrator.control.streams.consumer import Consumer
+from ranktide.orchestrator.control.streams.phases import TRANSITIONS
+from ranktide.streams.protocol.labels import label_for
+
+SEEDS = 150
+SURVIVABLE = [
+    "writer",
+    "reader",
+    "keeper",
+    "loader",
+    "controller",
+    "reader paused",
+    "reader evicted",
+]
+FATAL = ["reader fails", "keeper fails", "loader fails", "reader cancelled", "writer cancelled"]
+
+
+def random_stream(rng, name):
+    tolerated = rng.choice([0, 4, 100, 100])
+    return Stream(name, rng.random() < 0.6, rng.random() < 0.3, tolerated)
+
+
+def random_reader(rng, name, reads, writes=()):
+    early = not writes and rng.random() < 0.1
+    ranks = rng.choice([1, 2])
+    return Task(name, reads, writes, 1, False, rng.random() < 0.6, early, ranks)
+
+
+def random_writers(rng, writes):
+    maps = []
+    for number in range(rng.randint(0, 3)):
+        count, checkpoints = rng.choice([1, 1, 2]), rng.random() < 0.4
+        names = [f"solve {writes} {number} {item}" for item in range(rng.randint(1, 3))]
+        maps.append([Task(n, (), writes, count, rng.random() < 0.12, checkpoints) for n in names])
+    return maps
+
+
+def one_reader(rng):
+    stream = random_stream(rng, "a")
+    readers = [] if stream.kept and rng.random() < 0.3 else [[random_reader(rng, "train", ("a",))]]
+    return [stream], readers + random_writers(rng, ("a",))
+
+
+def two_readers(rng):
+    """Users cannot ask for this yet, but nothing in stream control assumes one reader."""
+    readers = [[random_reader(rng, name, ("a",))] for name in ("train", "statistics")]
+    return [random_stream(rng, "a")], readers + random_writers(rng, ("a",))
+
+
+def two_streams(rng):
+    reads = rng.choice([[("a", "b")], [("a",), ("b",)]])
+    readers = [[random_reader(rng, f"train {each}", each)] for each in reads]
+    writers = random_writers(rng, ("a", "b")) + random_writers(rng, ("b",))
+    return [random_stream(rng, "a"), random_stream(rng, "b")], readers + writers
+
+
+def pipeline(rng):
+    stages = [random_reader(rng, "relay", ("a",), ("b",))], [random_reader(rng, "train", ("b",))]
+    return [random_stream(rng, "a"), random_stream(rng, "b")], [
+        *stages,
+        *random_writers(rng, ("a",)),
+    ]
+
+
+def replay(rng):
+    labels = (0, label_for(1, 2), 4, 5)[: rng.randint(1, 4)]
+    stream = Stream("a", replay_epochs=rng.randint(1, 3), replay_labels=labels)
+    return [stream], [[random_reader(rng, "train", ("a",))]]
+
+
+STUDIES = [one_reader, two_readers, two_streams, pipeline, replay]
+
+
+def edited(rng, maps):
+    """The user changes a task's code, or adds or drops an item."""
+    maps = [list(tasks) for tasks in maps]
+    tasks = rng.choice(maps or [[Task("nobody")]])
+    place, name = rng.randrange(len(tasks)), f"{tasks[0].name} {rng.random()}"
+    match rng.choice(["change", "add", "drop"] if not tasks[0].reads else ["change"]):
+        case "add":
+            tasks.append(replace(tasks[0], name=name))
+        case "drop" if len(tasks) > 1:
+            tasks.pop()
+        case _:
+            tasks[place] = replace(tasks[place], name=name, fails=False)
+    return maps
+
+
+def expected(stream, streams, maps):
+    """Each sample of each member that does not fail, once. None if the stream must be aborted."""
+    if stream.replay_epochs:
+        period = max(label % 2**40 + label // 2**40 + 1 for label in stream.replay_labels)
+        labels = [
+            (e * period, n) for e in range(stream.replay_epochs) for n in stream.replay_labels
+        ]
+        return sorted((base + n, i, n % 2**40) for base, n in labels for i in range(LENGTH))
+    samples, number, failures = [], 0, 0
+    for task in (task for tasks in maps for task in tasks if stream.name in task.writes):
+        seen = {s.name: expected(s, streams, maps) for s in streams if s.name in task.reads}
+        if task.fails or None in seen.values():
+            failures += task.count
+        else:
+            label, content = label_for(number, task.count), content_of(task, seen)
+            samples += [(label, index, content) for index in range(LENGTH)]
+        number += task.count
+    return sorted(samples) if failures <= stream.max_failures else None
+
+
+def check(start, streams, maps):
+    failing = {task.name for tasks in maps for task in tasks if task.fails}
+    wanted = {stream.name: expected(stream, streams, maps) for stream in streams}
+    for stream in (stream for stream in streams if stream.kept):
+        if wanted[stream.name] is not None:
+            assert stream.name in start.folder.complete
+            assert start.dataset(stream.name) == wanted[stream.name]
+    for call in start.user_calls:
+        if not call.task.reads or call.task.returns_early:
+            continue
+        if any(wanted[name] is None for name in call.task.reads):
+            assert isinstance(call.outcome, CallFailure)
+            start.fired["too many failures"] += 1
+        elif isinstance(call.outcome, CallFailure):
+            assert call.task.writes and call.outcome.cancelled  # its own reader returned early
+        else:
+            for name, samples in pickle.loads(call.outcome).items():
+                atomic = next(stream.atomic for stream in streams if stream.name == name)
+                # Only a stream that is not atomic may give the first samples of a failed member.
+                whole = [s for s in samples if atomic or not failing & {_task_of(s)}]
+                assert whole == wanted[name]
+                start.fired["reader checked"] += 1
+
+
+def _task_of(sample):
+    return sample[2][0] if isinstance(sample[2], tuple) else None
+
+
+def simulate(study, seed, fired):
+    """Several starts in one run folder, between some of which the user edits the workflow."""
+    rng, folder = Random(f"{study.__name__} {seed}"), Folder()
+    streams, maps = study(rng)
+    rng.shuffle(maps)
+    is_settled = False
+    for _ in range(5):
+        losses = rng.choices(SURVIVABLE, k=rng.randint(0, 5)) + rng.sample(
+            FATAL, rng.random() < 0.2
+        )
+        rng.shuffle(losses)
+        start = Start(rng, folder, streams, maps, fired, losses)
+        try:
+            start.run()
+        except ControllerLost:
+            start.disturbed = True
+        if not start.disturbed:
+            check(start, streams, maps)
+        if is_settled:
+            assert not start.dispatched or start.disturbed, "an unchanged study runs again"
+            fired["unchanged start"] += 1
+        tasks = [task for tasks in maps for task in tasks]
+        is_settled = not (start.disturbed or any(t.fails or t.returns_early for t in tasks))
+        if rng.random() < 0.4:
+            maps, is_settled = edited(rng, maps), False
+
+
+@pytest.fixture
+def fired(monkeypatch):
+    counts, move = Counter(), Consumer.move
+
+    def counted(consumer, trigger):
+        counts[consumer.phase, trigger] += 1
+        move(consumer, trigger)
+
+    monkeypatch.setattr(Consumer, "move", counted)
+    return counts
+
+
+def test_each_consumer_finishes_each_sample_once_whatever_is_lost(fired):
+    for study in STUDIES:
+        for seed in range(SEEDS):
+            try:
+                simulate(study, seed, fired)
+            except Exception as error:
+                error.add_note(f"In simulate({study.__name__}, {seed})")
+                raise
+    paths = [
+        *("checkpoint restored", "checkpoint outdated", "writer differs", "too many failures"),
+        *("ReuseResult reader", "ReuseResult writer", "SkipCall writer"),
+        *("reader checked", "unchanged start"),
+    ]
+    assert not [each for each in (*SURVIVABLE, *FATAL, *TRANSITIONS, *paths) if fired[each] < 3]
+
+
+def test_stream_control_knows_no_table_thread_clock_or_file():
+    allowed = {"..calls.failure"}
+    forbidden = (
+        "..",
+        "os",
+        "time",
+        "threading",
+        "secrets",
+        "random",
+        "ranktide.orchestrator.control",
+    )
+    for path in Path(package.__file__).parent.glob("*.py"):
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                names.add("." * node.level + (node.module or ""))
+            elif isinstance(node, ast.Import):
+                names.update(alias.name for alias in node.names)
+        assert not {name for name in names - allowed if name.startswith(forbidden)}, path
