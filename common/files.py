@@ -48,3 +48,10 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def stat_afresh(path: Path) -> os.stat_result | None:
+    """Open the file first, which makes NFS ask its server. None if the file is missing."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return os.fstat(file.fileno())
+    return None

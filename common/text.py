@@ -1,7 +1,8 @@
 """Small pieces of the messages that users read."""
 
 import os
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 
 MOST_LISTED = 5
 LONGEST_LINE = 400
@@ -40,3 +41,20 @@ def joined(items: Sequence[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def suggestion(word: str, known: Collection[str], lead: str, cutoff: float = 0.6) -> str:
+    """A sentence that names the closest of `known`, or else lists them all after `lead`."""
+    import difflib  # which workers need not load
+
+    close = difflib.get_close_matches(word, known, n=1, cutoff=cutoff)
+    return f"Did you mean {close[0]}?" if close else f"{lead} {', '.join(known)}."
+
+
+def shell_word(text: str) -> str:
+    """Quote text for bash in printable characters, which survive sbatch and a copy from a page."""
+    if text.isprintable():
+        return shlex.quote(text)
+    kept = set(range(32, 127)) - set(b"'\\")
+    spelt = (chr(byte) if byte in kept else f"\\x{byte:02x}" for byte in os.fsencode(text))
+    return f"$'{''.join(spelt)}'"

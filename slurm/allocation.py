@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ranktide.common.launch.layout import Node
@@ -20,6 +20,8 @@ ORIGINAL_SCRIPT = "RANKTIDE_BATCH_SCRIPT"
 
 @dataclass(frozen=True)
 class Allocation:
+    """What a running job holds, over all of its components."""
+
     job_id: str  # as scontrol and scancel want it: `1234_7` for a task of an array
     nodes: tuple[Node, ...]  # in Slurm's order, which is the order in which srun places ranks
     end_time: float | None  # Unix time; None without a limit
@@ -76,10 +78,7 @@ def _nodes(record: JobRecord, pool: int, env: Mapping[str, str]) -> list[Node]:
     # The record knows which nodes are still alive. The environment knows how many CPUs steps may
     # use, which is fewer than the record's when the job leaves hardware threads idle.
     usable = _cpus_by_node(env, pool)
-    return [
-        Node(name, usable.get(name, share.cpus), share.memory_mb or None, share.gpus, pool)
-        for name, share in record.shares().items()
-    ]
+    return [replace(node, cpus=usable.get(node.name, node.cpus)) for node in record.nodes(pool)]
 
 
 def _suffix(env: Mapping[str, str], pool: int) -> str:
@@ -108,7 +107,7 @@ def _cpus_by_node(env: Mapping[str, str], pool: int) -> dict[str, int]:
 
 
 def _from_environment(job_id: str, env: Mapping[str, str]) -> Allocation:
-    """Serve a container that has no Slurm commands, and so can use only the node that it is on."""
+    """For a container that has no Slurm commands, and so can use only the node that it is on."""
     cpus_by_node = _cpus_by_node(env, 0)
     if len(cpus_by_node) != 1 or "SLURM_HET_SIZE" in env:
         raise SlurmError(

@@ -22,12 +22,18 @@ class UnknownJob(SlurmError):
 
 
 def run(
-    argv: Sequence[str], env: Mapping[str, str], *, stdin: str = "", cwd: str | None = None
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    *,
+    stdin: str = "",
+    cwd: str | None = None,
+    timeout_s: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Run a command once, in exactly `env`, whatever its exit status."""
+    timeout_s = timeout_s or TIMEOUT_S
     try:
         done = subprocess.run(
-            argv, env=env, cwd=cwd, input=os.fsencode(stdin), capture_output=True, timeout=TIMEOUT_S
+            argv, env=env, cwd=cwd, input=os.fsencode(stdin), capture_output=True, timeout=timeout_s
         )
     except FileNotFoundError as error:
         if error.filename != argv[0]:
@@ -37,7 +43,7 @@ def run(
             "outside any container, with the site's Slurm module loaded."
         ) from None
     except subprocess.TimeoutExpired:
-        raise QueryFailed(f"{argv[0]} gave no answer within {TIMEOUT_S:g} s.") from None
+        raise QueryFailed(f"{argv[0]} gave no answer within {timeout_s:g} s.") from None
     return subprocess.CompletedProcess(
         argv, done.returncode, os.fsdecode(done.stdout), os.fsdecode(done.stderr)
     )
@@ -65,7 +71,7 @@ def ask_once(argv: Sequence[str], env: Mapping[str, str] = os.environ) -> str:
 
 def client_environment(env: Mapping[str, str]) -> dict[str, str]:
     """Copy `env` for squeue, scontrol and scancel, without the defaults that alter them."""
-    defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SINFO_", "SACCT_")
+    defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_")
     kept = {
         name: text for name, text in step_environment(env).items() if not name.startswith(defaults)
     }

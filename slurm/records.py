@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ranktide.common.launch.layout import Node
+
 from .commands import ask
 from .errors import QueryFailed
 from .text import count_gpus, count_ids, expand_hostlist, parse_duration
@@ -17,15 +19,6 @@ _FREE_TEXT = re.compile(
     re.MULTILINE,
 )
 _NODE_LINE = re.compile(r"^ +Nodes=(\S+) CPU_IDs=(\S+) Mem=(\d+)(?: GRES\w*=(\S*))?", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Share:
-    """What a job holds on one node."""
-
-    cpus: int
-    memory_mb: int
-    gpus: int
 
 
 @dataclass(frozen=True)
@@ -45,13 +38,13 @@ class JobRecord:
         match = re.search(rf"{start}{key}=(.*)", self.text, re.MULTILINE)
         return match[1] if match and match[1] not in _ABSENT else None
 
-    def shares(self) -> dict[str, Share]:
+    def nodes(self, pool: int) -> list[Node]:
         """Give the nodes that the job still has, in Slurm's order."""
-        return {
-            name: Share(count_ids(cpu_ids), int(memory), count_gpus(gres))
+        return [
+            Node(name, count_ids(cpu_ids), int(memory) or None, count_gpus(gres), pool)
             for hosts, cpu_ids, memory, gres in _NODE_LINE.findall(self.text)
             for name in expand_hostlist(hosts)
-        }
+        ]
 
     def end_time(self) -> float | None:
         """Give the Unix time of the job's limit, or None if it has none or has not started."""

@@ -1,7 +1,8 @@
-"""Lists the subcommands."""
+"""The subcommands and their options, and how errors become exit statuses."""
 
 import io
 import os
+import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from ranktide.common.launch.errors import PlatformError
+from ranktide.common.package import ROOT
 from ranktide.common.run_folder import folder_name
 from ranktide.slurm.batch.script import JobRequest, render
 from ranktide.slurm.profiles import load_profile
@@ -16,7 +18,7 @@ from ranktide.slurm.profiles import load_profile
 from ..errors import RunError
 from .cancel import cancel_run
 from .clean import clean_run
-from .logs import Selection, show_logs
+from .logs import LogFilter, show_logs
 from .run_lookup.follow import DEFAULT_PATIENCE_S
 from .run_lookup.run_files import JOB_LOG, find_run
 from .status import show_status
@@ -24,7 +26,7 @@ from .submit import command as submitting
 from .submit.pools import parse_pool
 from .submit.script_analysis import plan_invocation
 from .submit.wait import wait_for_run
-from .terminal import MISUSED, Refusal, remark
+from .terminal import MISUSED, CommandError, remark
 
 # Typer exports no name for it, and only some of its releases take it from click.
 _UsageError: Any = typer.BadParameter.__base__
@@ -217,8 +219,8 @@ def logs(
     names: Annotated[bool, _switch("Print the files' paths instead.", "--list")] = False,
 ) -> None:
     """Print what a run's tasks and its job have printed."""
-    selection = Selection(job, task, number, start, attempt, rank)
-    show_logs(find_run(run_dir), selection, tail, follow, names)
+    wanted = LogFilter(job, task, number, start, attempt, rank)
+    show_logs(find_run(run_dir), wanted, tail, follow, names)
 
 
 @app.command()
@@ -344,10 +346,16 @@ def flags(
     \b
       cc -O2 solver.c $(ranktide flags --c) -o solver
     """
-    from .build_flags import build_line
-
+    if c + fortran + cmake_dir + directory != 1:
+        raise CommandError("Give one of --c, --fortran, --cmake-dir and --dir.", MISUSED)
+    sources = ROOT.resolve() / "streams" / "client"
+    if cmake_dir or directory:
+        line = str(sources / "cmake" if cmake_dir else sources)  # unquoted, so that "$(...)" works
+    else:
+        first = f"-I{sources}" if c else str(sources / "ranktide_module.f90")
+        line = shlex.join([first, str(sources / "ranktide.c")])
     # As bytes, so that a path comes out as it is in any locale.
-    sys.stdout.buffer.write(os.fsencode(build_line(c, fortran, cmake_dir, directory)) + b"\n")
+    sys.stdout.buffer.write(os.fsencode(line) + b"\n")
 
 
 def main() -> None:
@@ -363,7 +371,7 @@ def main() -> None:
         )
         remark(f"{error.format_message().rstrip('.')}. {advice}")
         sys.exit(MISUSED)
-    except Refusal as error:
+    except CommandError as error:
         remark(str(error))
         sys.exit(error.exit_status)
     except (PlatformError, RunError) as error:

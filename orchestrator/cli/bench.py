@@ -11,7 +11,7 @@ from ranktide.common.launch.environment import rank_environment, step_environmen
 from ranktide.common.launch.launcher import local_launch
 from ranktide.workers.system.mpich_pmi2_workaround import gaps_filled
 
-from .terminal import MISUSED, Refusal, remark, say
+from .terminal import MISUSED, CommandError, remark, say
 
 _RANK_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
 _DONE = "Done."
@@ -22,10 +22,14 @@ def bench(ranks: int | None, largest_mib: int, save: bool) -> None:
     """Under mpiexec or srun, measure those ranks. Otherwise start some on this machine."""
     if any(name in os.environ for name in _RANK_VARIABLES):
         if ranks is not None:
-            raise Refusal("The launcher has already chosen the ranks. Leave out --ranks.", MISUSED)
+            raise CommandError(
+                "The launcher has already chosen the ranks. Leave out --ranks.", MISUSED
+            )
         return _measure(largest_mib, save)
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        raise Refusal("srun started these ranks without MPI. Give it --mpi=pmix or --mpi=pmi2.")
+        raise CommandError(
+            "srun started these ranks without MPI. Give it --mpi=pmix or --mpi=pmi2."
+        )
     cores = len(os.sched_getaffinity(0))
     ranks = ranks or max(cores, 2)
     launch = local_launch(ranks)
@@ -41,7 +45,9 @@ def bench(ranks: int | None, largest_mib: int, save: bool) -> None:
             say(line.rstrip())
     # A launcher can exit with 0 after a rank died.
     if not finished:
-        raise Refusal("The ranks did not finish. If no cause is shown, try a smaller --largest.")
+        raise CommandError(
+            "The ranks did not finish. If no cause is shown, try a smaller --largest."
+        )
 
 
 def _measure(largest_mib: int, save: bool) -> None:
@@ -50,7 +56,7 @@ def _measure(largest_mib: int, save: bool) -> None:
 
     world = MPI.COMM_WORLD
     if world.size < 2:
-        raise Refusal("MPI sees one rank. Start at least two, with a launcher that suits it.")
+        raise CommandError("MPI sees one rank. Start at least two, with a launcher that suits it.")
 
     def show(line: str) -> None:
         if world.rank == 0:
@@ -77,7 +83,7 @@ def _measure(largest_mib: int, save: bool) -> None:
         try:
             say(f"Saved the choices in {selection.save(tuner.key, tuner.selection(rows))}")
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise Refusal(
+            raise CommandError(
                 f"Cannot save in {selection.table_path()} ({error}). Mend or delete that file, "
                 "or set RANKTIDE_SELECTION to another."
             ) from None
@@ -87,5 +93,5 @@ def _measure(largest_mib: int, save: bool) -> None:
 if __name__ == "__main__":
     try:
         _measure(int(sys.argv[1]), sys.argv[2] == "1")
-    except Refusal as refusal:
+    except CommandError as refusal:
         remark(str(refusal))

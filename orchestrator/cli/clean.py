@@ -12,16 +12,16 @@ from ranktide.workers.system.processes import kill_marked
 
 from ..resume import lease
 from .run_lookup.run_state import observe
-from .terminal import Refusal, command_for, say
+from .terminal import CommandError, command_for, say
 
 
 def clean_run(root: Path) -> None:
-    condition = observe(root)
-    if condition.ended is None:
-        raise Refusal(f"Nothing was removed, since the run may be live. {condition.detail}")
-    if not condition.ended:
-        raise Refusal(
-            f"The run in {root} is {condition.state}, so nothing was removed. Wait for it, or end "
+    run = observe(root)
+    if run.ended is None:
+        raise CommandError(f"Nothing was removed, since the run may be live. {run.detail}")
+    if not run.ended:
+        raise CommandError(
+            f"The run in {root} is {run.state}, so nothing was removed. Wait for it, or end "
             f"it with {command_for('cancel', root)}."
         )
     last = lease.refuse_if_live(root)
@@ -44,7 +44,7 @@ def _free(folder: RunFolder) -> int:
         marker = json.loads(folder.agent_orders.read_bytes())["marker"]
         if re.fullmatch("[0-9a-f]{16,}", marker):  # a short one could match other runs' processes
             kill_marked(marker)
-    # They hold the last words of agents and ranks, which may explain the crash.
+    # They hold the last output of agents and ranks, which may explain the crash.
     for log in folder.scratch.glob("*.log"):
         if log.stat().st_size:
             kept = folder.root / "logs" / f"start{folder.start}-{log.name}"

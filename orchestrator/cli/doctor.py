@@ -14,13 +14,13 @@ from ranktide.slurm.errors import SlurmError
 from ranktide.slurm.profiles import Profile, load_profile
 from ranktide.slurm.text import compress_hostlist
 
-from ..doctor.findings import Check, Finding, Verdict, failed, gravest, passed, skipped
+from ..doctor.findings import Check, Finding, Verdict, failed, passed, skipped, worst
 from ..doctor.isolation import NoAnswer, default_timeout_s, in_child
-from ..doctor.runner import examine
+from ..doctor.runner import run_checks
 from ..doctor.site_profile import write_profile
 from ..platforms.detect import exit_unless_first_copy
 from .submit.command import check_setup
-from .terminal import MISUSED, Refusal, remark
+from .terminal import MISUSED, CommandError, remark
 
 JSON_VERSION = 1
 MOST_SHOWN = 8  # findings of one check
@@ -37,7 +37,9 @@ def run_doctor(
 ) -> int:
     """Give the exit status."""
     if as_json and print_profile:
-        raise Refusal("--json and --print-profile exclude each other. Give one of them.", MISUSED)
+        raise CommandError(
+            "--json and --print-profile exclude each other. Give one of them.", MISUSED
+        )
     exit_unless_first_copy()
     timeout_s = timeout_s or default_timeout_s()
     for ending in (signal.SIGTERM, signal.SIGHUP):  # so that it still tidies up
@@ -46,9 +48,9 @@ def run_doctor(
         remark(f"Checking. That takes seconds, and {timeout_s:g} s for each probe that hangs.")
     profile, finding = _load(profile_name, timeout_s)
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
-    findings = [finding, *examine(folder, profile, timeout_s)]
+    findings = [finding, *run_checks(folder, profile, timeout_s)]
     checks = [_summarise(check, [f for f in findings if f.check is check]) for check in Check]
-    ok = gravest(findings) is not Verdict.FAILED
+    ok = worst(findings) is not Verdict.FAILED
     if as_json:
         print(json.dumps({"version": JSON_VERSION, "ok": ok, "checks": checks}, indent=2))
     else:
@@ -66,7 +68,7 @@ def _load(name: str | None, timeout_s: float) -> tuple[Profile, Finding]:
     def load() -> Profile | Finding:
         try:
             check_setup(profile := load_profile(name))
-        except (SlurmError, Refusal) as error:
+        except (SlurmError, CommandError) as error:
             return failed(Check.PROFILE, str(error), remedy)
         return profile
 
@@ -91,7 +93,7 @@ def _summarise(check: Check, findings: Sequence[Finding]) -> dict[str, Any]:
         {"verdict": verdict.value, "nodes": [*filter(None, nodes)], "text": text, "remedy": remedy}
         for (verdict, text, remedy), nodes in alike.items()
     ]
-    return {"name": check.name.lower(), "verdict": gravest(findings).value, "findings": entries}
+    return {"name": check.name.lower(), "verdict": worst(findings).value, "findings": entries}
 
 
 def _lines(checks: Sequence[dict[str, Any]]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from ..resume import lease
 
 
 def interrupt_here(holder: lease.LeaseHolder) -> bool:
-    """False if that very process is on another machine."""
+    """Interrupt the lease's holder. False if it is on another machine."""
     alive = holder.is_alive_here()
     if alive:
         with suppress(ProcessLookupError, FileNotFoundError):
@@ -21,7 +21,7 @@ def interrupt_here(holder: lease.LeaseHolder) -> bool:
 
 
 def _ignores_sigint(pid: int) -> bool:
-    """As does whatever a script starts with `&`."""
+    """A process that a script starts with `&` ignores it."""
     mask = re.search(rb"^SigIgn:\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)
     return bool(mask and int(mask[1], 16) >> (signal.SIGINT - 1) & 1)
 

@@ -1,6 +1,5 @@
 """`ranktide logs`: what the tasks and the job have printed."""
 
-import difflib
 import os
 import re
 import sys
@@ -11,22 +10,24 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ranktide.common.run_folder import folder_name
-from ranktide.common.text import plain
+from ranktide.common.text import plain, suggestion
 from ranktide.slurm.errors import SlurmError
 from ranktide.slurm.records import show_job
 
 from .run_lookup.follow import watch
-from .run_lookup.run_files import JOB_LOG, read_traces
+from .run_lookup.run_files import JOB_LOG, read_run_files
 from .run_lookup.run_state import RunState, observe
 from .status import QUERY_S
-from .terminal import MISUSED, Refusal, remark, say
+from .terminal import MISUSED, CommandError, remark, say
 
 BLOCK_BYTES = 2**16
 _NAME = re.compile(r"(\d+)-start(\d+)-attempt(\d+)\.rank(\d+)\.log")
 
 
 @dataclass(frozen=True)
-class Selection:
+class LogFilter:
+    """Which logs to show. None stands for any."""
+
     job_only: bool
     task: str | None
     number: int | None
@@ -40,61 +41,57 @@ class Selection:
 
     @property
     def tasks_only(self) -> bool:
-        return any(wish is not None for wish in (self.task, *self.numbers))
+        return any(given is not None for given in (self.task, *self.numbers))
 
 
-def show_logs(
-    root: Path, selection: Selection, tail: int | None, follow: bool, names: bool
-) -> None:
-    if selection.job_only and selection.tasks_only:
-        raise Refusal(
+def show_logs(root: Path, wanted: LogFilter, tail: int | None, follow: bool, names: bool) -> None:
+    if wanted.job_only and wanted.tasks_only:
+        raise CommandError(
             "--job shows no task's output. Omit it, or the options that choose tasks.", MISUSED
         )
     if names and follow:
-        raise Refusal("--list and --follow exclude each other. Give one of them.", MISUSED)
-    job_logs = [] if selection.tasks_only else _job_logs(root)
-    files = [*_task_logs(root, selection), *filter(os.path.isfile, job_logs)]
-    if not files and not follow:
-        return _explain_nothing(root, selection)
+        raise CommandError("--list and --follow exclude each other. Give one of them.", MISUSED)
+    job_logs = [] if wanted.tasks_only else _job_logs(root)
+    paths = [*_task_logs(root, wanted), *filter(os.path.isfile, job_logs)]
+    if not paths and not follow:
+        return _explain_nothing(root, wanted)
     if names:
-        for path in files:
+        for path in paths:
             say(str(path))
         return
-    printer = _Printer(root, headed=not selection.job_only)
-    for path in files:
-        printer.print_news(path, tail)
+    printer = _Printer(root, headed=not wanted.job_only)
+    for path in paths:
+        printer.print_new(path, tail)
     if follow:
-        condition = _follow(root, selection, job_logs, printer)
+        run = _follow(root, wanted, job_logs, printer)
         if not printer.has_seen_files:
-            _explain_nothing(root, selection)
-        remark(str(condition))
+            _explain_nothing(root, wanted)
+        remark(str(run))
 
 
-def _follow(
-    root: Path, selection: Selection, job_logs: list[Path], printer: "_Printer"
-) -> RunState:
+def _follow(root: Path, wanted: LogFilter, job_logs: list[Path], printer: "_Printer") -> RunState:
     def catch_up() -> None:
-        for path in [*_task_logs(root, selection), *job_logs]:
-            printer.print_news(path, None)
+        for path in [*_task_logs(root, wanted), *job_logs]:
+            printer.print_new(path, None)
 
     look_at = 0.0
-    for condition in watch(root):  # noqa: B007
+    for run in watch(root):  # noqa: B007
         if (began := time.monotonic()) >= look_at:
             catch_up()
             look_at = began + 5 * (time.monotonic() - began)  # many logs load the file server
     catch_up()
-    return condition
+    return run
 
 
-def _task_logs(root: Path, selection: Selection) -> list[Path]:
-    if selection.job_only:
+def _task_logs(root: Path, wanted: LogFilter) -> list[Path]:
+    if wanted.job_only:
         return []
-    task = "*" if selection.task is None else folder_name(selection.task)
+    task = "*" if wanted.task is None else folder_name(wanted.task)
     found = []
     for path in (root / "logs").glob(f"{task}/*.log"):
         if match := _NAME.fullmatch(path.name):
             number, start, *_ = numbers = [*map(int, match.groups())]
-            if all(wish in (None, n) for wish, n in zip(selection.numbers, numbers, strict=True)):
+            if all(given in (None, n) for given, n in zip(wanted.numbers, numbers, strict=True)):
                 found.append((start, number, numbers, path))
     return [path for *_, path in sorted(found)]
 
@@ -102,8 +99,8 @@ def _task_logs(root: Path, selection: Selection) -> list[Path]:
 def _job_logs(root: Path) -> list[Path]:
     """Only Slurm knows where a job of plain sbatch writes, and only until it forgets the job."""
     paths = [root / JOB_LOG]
-    traces = read_traces(root)
-    if traces.holder and traces.holder.job_id:
+    files = read_run_files(root)
+    if files.holder and files.holder.job_id:
         job = observe(root, query_s=QUERY_S).job
         if job and job.is_batch:
             with suppress(SlurmError):
@@ -112,18 +109,17 @@ def _job_logs(root: Path) -> list[Path]:
     return list(dict.fromkeys(path.resolve() for path in paths))
 
 
-def _explain_nothing(root: Path, selection: Selection) -> None:
-    traces = read_traces(root)
+def _explain_nothing(root: Path, wanted: LogFilter) -> None:
+    files = read_run_files(root)
     known = {path.name for path in (root / "logs").glob("*/")}
-    known |= set(map(folder_name, traces.status.tasks if traces.status else ()))
-    if selection.task is not None and known and folder_name(selection.task) not in known:
-        close = difflib.get_close_matches(selection.task, known, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"They are: {', '.join(sorted(known))}."
-        raise Refusal(f"The run has no task {selection.task!r}. {hint}")
-    if selection.job_only:
+    known |= set(map(folder_name, files.status.tasks if files.status else ()))
+    if wanted.task is not None and known and folder_name(wanted.task) not in known:
+        hint = suggestion(wanted.task, sorted(known), "They are:")
+        raise CommandError(f"The run has no task {wanted.task!r}. {hint}")
+    if wanted.job_only:
         remark("There is no job log. Only a job of `ranktide submit` keeps one in the run folder.")
     else:
-        remark("No such task has printed anything." if selection.tasks_only else "No output yet.")
+        remark("No such task has printed anything." if wanted.tasks_only else "No output yet.")
 
 
 def start_of_tail(file: BinaryIO, lines: int) -> int:
@@ -153,7 +149,7 @@ class _Printer:
     def has_seen_files(self) -> bool:
         return bool(self._printed)
 
-    def print_news(self, path: Path, tail: int | None) -> None:
+    def print_new(self, path: Path, tail: int | None) -> None:
         with suppress(FileNotFoundError), path.open("rb") as file:
             found = os.fstat(file.fileno())
             inode, offset = self._printed.get(path, (found.st_ino, 0))

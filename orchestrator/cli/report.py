@@ -8,8 +8,8 @@ from ranktide.common.text import counted
 from ..report.page import render
 from ..report.starts import read_starts
 from ..report.tensorboard_export import MOST_RUNS, write_events
-from .run_lookup.run_state import Pulse, observe
-from .terminal import Refusal, remark, say
+from .run_lookup.run_state import Liveness, observe
+from .terminal import CommandError, remark, say
 
 FILE_NAME = "report.html"
 QUERY_S = 5
@@ -20,17 +20,17 @@ def write_report(root: Path, output: Path | None, tensorboard: Path | None) -> N
     if path.is_dir():
         path /= FILE_NAME
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
-        raise Refusal(f"{path} exists and is no web page. Give a name that ends in .html.")
-    condition = observe(root, query_s=QUERY_S)
-    traces, live = condition.traces, condition.pulse is not Pulse.NONE
-    if traces.status_fault:
-        remark(traces.status_fault)
-    starts = read_starts(root, traces.folder.start if traces.folder else 0, live)
-    page, verdict = render(root, condition.state, starts, traces.status)
+        raise CommandError(f"{path} exists and is no web page. Give a name that ends in .html.")
+    run = observe(root, query_s=QUERY_S)
+    files, live = run.files, run.liveness is not Liveness.GONE
+    if files.status_error:
+        remark(files.status_error)
+    starts = read_starts(root, files.folder.start if files.folder else 0, live)
+    page, verdict = render(root, run.state, starts, files.status)
     try:
         path.write_text(page, "utf-8")
     except OSError as error:
-        raise Refusal(
+        raise CommandError(
             f"{path} cannot be written: {error.strerror}. Name another place with --output."
         ) from None
     say(verdict.sentence)

@@ -16,8 +16,8 @@ from ..monitoring.status_text import details, headline, waiting
 from ..status import Status, Wait, at_rest
 from .run_lookup.follow import watch
 from .run_lookup.queue_reasons import why_pending
-from .run_lookup.run_files import read_traces
-from .run_lookup.run_state import Pulse, RunState, observe
+from .run_lookup.run_files import read_run_files
+from .run_lookup.run_state import Liveness, RunState, observe
 from .terminal import INTERRUPTED, say
 
 JSON_VERSION = 1
@@ -34,38 +34,38 @@ def show_status(root: Path, as_json: bool, watching: bool = False) -> None:
     try:
         if sys.stdout.isatty() and not as_json:
             return _redraw(root)
-        for condition in _updates(root, REDRAW_S if as_json else REPRINT_S):
-            _print(condition, as_json, indent=None)
+        for run in _updates(root, REDRAW_S if as_json else REPRINT_S):
+            _print(run, as_json, indent=None)
     except KeyboardInterrupt:
         raise SystemExit(INTERRUPTED) from None
 
 
-def describe(condition: RunState) -> list[str]:
-    traces, progress = condition.traces, _progress(condition)
-    if progress and progress.state == condition.state:
-        lines = [f"{traces.root}: {headline(progress)}. {condition.detail}".strip()]
+def describe(run: RunState) -> list[str]:
+    files, progress = run.files, _progress(run)
+    if progress and progress.state == run.state:
+        lines = [f"{files.root}: {headline(progress)}. {run.detail}".strip()]
     else:
-        lines = [f"{traces.root}: {condition}"]
-    lines += [f"  {waiting(wait)}" for wait in _in_the_queue(condition)]
-    if condition.pulse is not Pulse.NONE and (holder := traces.holder):
+        lines = [f"{files.root}: {run}"]
+    lines += [f"  {waiting(wait)}" for wait in _in_the_queue(run)]
+    if run.liveness is not Liveness.GONE and (holder := files.holder):
         job = f", job {holder.job_id}" if holder.job_id else ""
         lines.append(f"  controller: process {holder.pid} on {holder.host}{job}")
     if progress:
-        if condition.pulse is not Pulse.BEATING or time.time() - progress.updated > STALE_S:
+        if run.liveness is not Liveness.ALIVE or time.time() - progress.updated > STALE_S:
             lines.append(f"  as of {time.strftime('%F %T', time.localtime(progress.updated))}")
         lines += details(progress)
-    if traces.status_fault:
-        lines.append(f"  {traces.status_fault}")
-    if condition.slurm_error and condition.state != "unknown":
-        lines.append(f"  Slurm cannot be asked: {condition.slurm_error}")
+    if files.status_error:
+        lines.append(f"  {files.status_error}")
+    if run.slurm_error and run.state != "unknown":
+        lines.append(f"  Slurm cannot be asked: {run.slurm_error}")
     return lines
 
 
-def _print(condition: RunState, as_json: bool, indent: int | None) -> None:
+def _print(run: RunState, as_json: bool, indent: int | None) -> None:
     if as_json:
-        print(json.dumps(_document(condition), indent=indent), flush=True)
+        print(json.dumps(_document(run), indent=indent), flush=True)
     else:
-        for line in describe(condition):
+        for line in describe(run):
             say(line)
 
 
@@ -74,49 +74,49 @@ def _redraw(root: Path) -> None:
     from rich.text import Text
 
     with Live(auto_refresh=False) as live:
-        for condition in _updates(root, REDRAW_S):
-            first, *rest = map(plain, describe(condition))
+        for run in _updates(root, REDRAW_S):
+            first, *rest = map(plain, describe(run))
             live.update(Text("\n").join([Text(first, "bold"), *map(Text, rest)]), refresh=True)
 
 
 def _updates(root: Path, every_s: float) -> Iterator[RunState]:
-    """So often, and at each change of state. The counts are fresh, though Slurm is seldom asked."""
+    """Yield every `every_s`, and at each change of state, with counts that are read anew."""
     state, due = None, 0.0
-    for condition in watch(root):
-        if condition.state != state or time.monotonic() >= due:
-            state, due = condition.state, time.monotonic() + every_s
-            if condition.pulse is Pulse.BEATING and not (traces := read_traces(root)).released:
-                condition = replace(condition, traces=traces)
-            yield condition
+    for run in watch(root):
+        if run.state != state or time.monotonic() >= due:
+            state, due = run.state, time.monotonic() + every_s
+            if run.liveness is Liveness.ALIVE and not (files := read_run_files(root)).released:
+                run = replace(run, files=files)
+            yield run
 
 
-def _in_the_queue(condition: RunState) -> list[Wait]:
-    job = condition.job
+def _in_the_queue(run: RunState) -> list[Wait]:
+    job = run.job
     if job is None or job.state.name != "PENDING":
         return []
     return [Wait("", 0, "queue", why_pending(job.id, job.state.reason))]
 
 
-def _progress(condition: RunState) -> Status | None:
-    """The last controller's counts, unless a newer submission has made them history."""
-    status = condition.traces.status
-    if status is None or condition.pulse is not Pulse.NONE:
+def _progress(run: RunState) -> Status | None:
+    """The last controller's counts, unless a newer submission has outdated them."""
+    status = run.files.status
+    if status is None or run.liveness is not Liveness.GONE:
         return status
-    return None if condition.traces.awaits_controller else at_rest(status)
+    return None if run.files.awaits_controller else at_rest(status)
 
 
-def _document(condition: RunState) -> dict[str, Any]:
-    traces, job, progress = condition.traces, condition.job, _progress(condition)
-    holder, folder = traces.holder, traces.folder
+def _document(run: RunState) -> dict[str, Any]:
+    files, job, progress = run.files, run.job, _progress(run)
+    holder, folder = files.holder, files.folder
     fields = msgspec.to_builtins(progress) if progress else {}
-    fields["waits"] = [*msgspec.to_builtins(_in_the_queue(condition)), *fields.get("waits", ())]
+    fields["waits"] = [*msgspec.to_builtins(_in_the_queue(run)), *fields.get("waits", ())]
     return {
         "version": JSON_VERSION,
-        "directory": str(traces.root),
-        "state": condition.state,
-        "ended": condition.ended,
-        "detail": " ".join(filter(None, [condition.detail, traces.status_fault])),
-        "slurm_error": condition.slurm_error,
+        "directory": str(files.root),
+        "state": run.state,
+        "ended": run.ended,
+        "detail": " ".join(filter(None, [run.detail, files.status_error])),
+        "slurm_error": run.slurm_error,
         "job": job
         and {
             "id": job.id,

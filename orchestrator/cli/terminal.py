@@ -12,7 +12,7 @@ UNDECIDED = 69  # EX_UNAVAILABLE
 INTERRUPTED = 130
 
 
-class Refusal(Exception):
+class CommandError(Exception):
     """The command cannot do what was asked. The message names the cause and the remedy."""
 
     def __init__(self, message: str, exit_status: int = 1) -> None:

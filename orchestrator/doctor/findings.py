@@ -28,7 +28,7 @@ class Check(enum.Enum):
 
 
 class Verdict(enum.Enum):
-    """The gravest first."""
+    """The worst comes first."""
 
     FAILED = "failed"
     WARNING = "warning"
@@ -68,7 +68,7 @@ def from_error(check: Check, error: Exception, otherwise: str) -> Finding:
     return failed(check, cause, remedy) if cause else failed(check, remedy, otherwise)
 
 
-def gravest(findings: Iterable[Finding]) -> Verdict:
+def worst(findings: Iterable[Finding]) -> Verdict:
     return min((finding.verdict for finding in findings), key=list(Verdict).index)
 
 

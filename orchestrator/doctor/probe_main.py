@@ -10,7 +10,7 @@ from ranktide.workers.system.processes import kill_marked
 from .checks import folder, gpus, limits, memory, mpi_launch, network, software
 from .findings import Check
 from .isolation import bounded
-from .probe_messages import Orders, report, take_orders
+from .probe_messages import ProbeRequest, report, take_request
 
 _PROBES = (
     (Check.PYTHON, software.describe_python, software.SAME_PYTHON),
@@ -27,31 +27,31 @@ _PROBES = (
 )
 
 
-def _inspect(orders: Orders) -> None:
+def _inspect(request: ProbeRequest) -> None:
     # In turn, since one that uses up memory or processes would make the others fail.
     for check, probe, remedy in _PROBES:
-        report(orders, bounded(check, partial(probe, orders), orders.timeout_s, remedy))
+        report(request, bounded(check, partial(probe, request), request.timeout_s, remedy))
 
 
-def _sweep(orders: Orders) -> None:
+def _sweep(request: ProbeRequest) -> None:
     """Remove what the ranks of a failed launch have left."""
-    kill_marked(mpi_launch.rank_marker(orders))
+    kill_marked(mpi_launch.rank_marker(request))
     time.sleep(UNMAPPED_FOR_S + 0.1)
     free_abandoned_segments()
 
 
 def main() -> None:
-    orders = take_orders()
-    report(orders)
+    request = take_request()
+    report(request)
     raise_open_files_limit()
-    errands = {
+    actions = {
         "inspect": _inspect,
         "connect": network.connect,
         "launch": mpi_launch.try_launchers,
         "sweep": _sweep,
     }
-    errands[orders.errand](orders)
-    report(orders, last=True)
+    actions[request.action](request)
+    report(request, last=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""What the doctor tells the scouts that it starts on the nodes, and what they answer.
+"""What the doctor asks of the probes that it starts on the nodes, and what they answer.
 
-Orders travel in the environment and reports on standard output, so that neither needs the shared
+Requests travel in the environment and reports on standard output, so that neither needs the shared
 folder or the network, which are under test.
 """
 
@@ -22,27 +22,29 @@ from ranktide.slurm.text import compress_hostlist, expand_hostlist
 
 from .findings import Finding
 
-VARIABLE = "RANKTIDE_DOCTOR_ORDERS"
+REQUEST_VARIABLE = "RANKTIDE_DOCTOR_REQUEST"
 # srun keeps the lines of different nodes apart only up to 1 KiB.
 _PIECE_CHARACTERS = 700
-_LINE = re.compile(r"ranktide-scout (\S+) ([+.])(.*)")
+_LINE = re.compile(r"ranktide-probe (\S+) ([+.])(.*)")
 
-Errand = Literal["inspect", "connect", "launch", "sweep"]
+Action = Literal["inspect", "connect", "launch", "sweep"]
 
 
-class Alike(Struct):
+class NodeRange(Struct):
+    """Consecutive nodes with the same resources."""
+
     hostlist: str
     cpus: int
     gpus: int
     pool: int
 
 
-class Orders(Struct):
-    errand: Errand
+class ProbeRequest(Struct):
+    action: Action
     marker: str
     secret: str
     timeout_s: float
-    alike: list[Alike]  # the nodes, in a form that fits a variable however many they are
+    node_ranges: list[NodeRange]  # a form that fits a variable, however many the nodes are
     is_remote: bool
     gang_launcher: bytes  # pickled, and without its nodes
     cwd: str
@@ -55,9 +57,9 @@ class Orders(Struct):
     @property
     def nodes(self) -> list[Node]:
         return [
-            Node(name, alike.cpus, None, alike.gpus, alike.pool)
-            for alike in self.alike
-            for name in expand_hostlist(alike.hostlist)
+            Node(name, run.cpus, None, run.gpus, run.pool)
+            for run in self.node_ranges
+            for name in expand_hostlist(run.hostlist)
         ]
 
     @property
@@ -74,11 +76,11 @@ class Orders(Struct):
 
     @property
     def patience_s(self) -> float:
-        """For one connection or file, which leaves its probe the time to say what is missing."""
+        """The wait for one connection or file. It leaves a probe time to say what is missing."""
         return self.timeout_s / 4
 
 
-class Report(Struct):
+class ProbeReport(Struct):
     """Every report is also a sign of life."""
 
     clock: float
@@ -86,26 +88,26 @@ class Report(Struct):
     last: bool
 
 
-def pack(nodes: Sequence[Node]) -> list[Alike]:
+def pack(nodes: Sequence[Node]) -> list[NodeRange]:
     runs = itertools.groupby(nodes, lambda node: (node.cpus, node.gpus, node.pool))
-    return [Alike(compress_hostlist(node.name for node in run), *kind) for kind, run in runs]
+    return [NodeRange(compress_hostlist(node.name for node in run), *kind) for kind, run in runs]
 
 
-def encode(message: Orders | Report) -> str:
+def encode(message: ProbeRequest | ProbeReport) -> str:
     """As ASCII. Unlike msgspec's JSON, Python's carries paths that are not UTF-8."""
     return json.dumps(msgspec.to_builtins(message))
 
 
-def take_orders() -> Orders:
-    return msgspec.convert(json.loads(os.environ.pop(VARIABLE)), Orders)
+def take_request() -> ProbeRequest:
+    return msgspec.convert(json.loads(os.environ.pop(REQUEST_VARIABLE)), ProbeRequest)
 
 
-def report(orders: Orders, findings: Iterable[Finding] = (), last: bool = False) -> None:
-    text = encode(Report(time.time(), list(findings), last))
+def report(request: ProbeRequest, findings: Iterable[Finding] = (), last: bool = False) -> None:
+    text = encode(ProbeReport(time.time(), list(findings), last))
     for start in range(0, len(text), _PIECE_CHARACTERS):
         end = start + _PIECE_CHARACTERS
         mark = "+" if end < len(text) else "."
-        os.write(1, f"\nranktide-scout {orders.own_name} {mark}{text[start:end]}\n".encode())
+        os.write(1, f"\nranktide-probe {request.own_name} {mark}{text[start:end]}\n".encode())
 
 
 class ReportReader:
@@ -115,7 +117,7 @@ class ReportReader:
         self._unfinished_line = ""
         self._pieces: defaultdict[str, str] = defaultdict(str)
 
-    def feed(self, data: bytes) -> list[tuple[str, Report]]:
+    def feed(self, data: bytes) -> list[tuple[str, ProbeReport]]:
         text = self._unfinished_line + data.decode(errors="replace")
         *lines, self._unfinished_line = text.split("\n")
         reports = []
@@ -123,5 +125,7 @@ class ReportReader:
             node, mark, piece = match.groups()
             self._pieces[node] += piece
             if mark == ".":
-                reports.append((node, msgspec.convert(json.loads(self._pieces.pop(node)), Report)))
+                reports.append(
+                    (node, msgspec.convert(json.loads(self._pieces.pop(node)), ProbeReport))
+                )
         return reports

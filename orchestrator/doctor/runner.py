@@ -25,14 +25,14 @@ from ..platforms.detect import find_platform
 from .checks import clocks, folder, gpus, network, software
 from .findings import IF_SLOW, Check, Finding, failed, failing_nodes, from_error, passed, skipped
 from .isolation import NoAnswer, bounded, in_child
-from .probe_launch import Account, scout
-from .probe_messages import Orders, pack
+from .probe_launch import ProbeResult, run_probes
+from .probe_messages import ProbeRequest, pack
 
 _SIGNS_OF_NO_PYTHON = ("execve()", "No module named", "error while loading shared", "Traceback")
 _ASK_SLURM = "See whether `scontrol ping` answers, and if not, tell the site."
 
 
-def examine(directory: Path, profile: Profile, timeout_s: float) -> list[Finding]:
+def run_checks(directory: Path, profile: Profile, timeout_s: float) -> list[Finding]:
     """Give at least one finding for each check but the profile's."""
     platform, findings = _find_platform(profile, timeout_s)
     if platform:
@@ -42,12 +42,12 @@ def examine(directory: Path, profile: Profile, timeout_s: float) -> list[Finding
 
 
 def _try_nodes(platform: Platform, directory: Path, timeout_s: float) -> list[Finding]:
-    orders = Orders(
-        errand="inspect",
+    request = ProbeRequest(
+        action="inspect",
         marker=secrets.token_hex(8),
         secret=secrets.token_hex(32),
         timeout_s=timeout_s,
-        alike=pack(platform.group.nodes),
+        node_ranges=pack(platform.group.nodes),
         is_remote=platform.has_remote_nodes,
         gang_launcher=pickle.dumps(dataclasses.replace(platform.group.launcher, nodes=())),
         cwd=os.getcwd(),
@@ -55,12 +55,12 @@ def _try_nodes(platform: Platform, directory: Path, timeout_s: float) -> list[Fi
         interface=platform.interface,
     )
     try:
-        accounts, findings = _inspect(orders, platform.group.nodes, directory)
-        if nodes := [node for node in platform.group.nodes if accounts[node.name].complete]:
-            findings += network.examine(orders, platform, nodes)
-            findings += _launch(orders, _fit_for_mpi(nodes, findings), platform)
+        results, findings = _inspect(request, platform.group.nodes, directory)
+        if nodes := [node for node in platform.group.nodes if results[node.name].complete]:
+            findings += network.check(request, platform, nodes)
+            findings += _launch(request, _fit_for_mpi(nodes, findings), platform)
     finally:
-        kill_marked(orders.marker)
+        kill_marked(request.marker)
     return findings
 
 
@@ -82,7 +82,7 @@ def _find_platform(profile: Profile, timeout_s: float) -> tuple[Platform | None,
 
 
 def _ask_for_platform(timeout_s: float) -> Platform | Finding:
-    """In a job that takes scontrol, and outside one nvidia-smi. Either may hang."""
+    """Discovery runs scontrol in a job, and nvidia-smi outside one. Either may hang."""
     in_job = job_id_of(os.environ) is not None
     check, remedy = (Check.SLURM, _ASK_SLURM) if in_job else (Check.GPUS, gpus.CHECK_DRIVER)
 
@@ -117,42 +117,42 @@ def _outside_a_job(profile: Profile) -> Finding:
 
 
 def _inspect(
-    orders: Orders, nodes: Sequence[Node], directory: Path
-) -> tuple[dict[str, Account], list[Finding]]:
-    trial = directory / f".ranktide-doctor-{orders.marker}"
-    in_folder = partial(bounded, Check.FOLDER, limit_s=orders.timeout_s, remedy=folder.MEND_MOUNT)
+    request: ProbeRequest, nodes: Sequence[Node], directory: Path
+) -> tuple[dict[str, ProbeResult], list[Finding]]:
+    trial = directory / f".ranktide-doctor-{request.marker}"
+    in_folder = partial(bounded, Check.FOLDER, limit_s=request.timeout_s, remedy=folder.MEND_MOUNT)
     findings: list[Finding] = []
     try:
-        findings += in_folder(partial(folder.prepare, trial, orders))
+        findings += in_folder(partial(folder.prepare, trial, request))
         if not failing_nodes(findings, Check.FOLDER):
-            orders = replace(orders, trial_folder=str(trial))
-        accounts = scout(orders, nodes)
-        reported = [finding for account in accounts.values() for finding in account.findings]
+            request = replace(request, trial_folder=str(trial))
+        results = run_probes(request, nodes)
+        reported = [finding for result in results.values() for finding in result.findings]
         answers = [f for f in reported if f.check is Check.FOLDER and f.facts]
-        unseen = in_folder(partial(folder.read_answers, trial, orders, [f.node for f in answers]))
+        unseen = in_folder(partial(folder.read_answers, trial, request, [f.node for f in answers]))
     finally:
         findings += in_folder(partial(folder.remove, trial))
     disproved = failing_nodes(unseen, Check.FOLDER)
     findings += [f for f in reported if f.check is not Check.FOLDER or f.node not in disproved]
     findings += unseen
-    for name, account in accounts.items():
-        if account.clock_ahead_s:
-            findings.append(clocks.judge(name, account))
-        if not account.complete:
-            findings.append(_unheard(orders, name, account))
-    if orders.is_remote:
+    for name, result in results.items():
+        if result.clock_ahead_s:
+            findings.append(clocks.check(name, result))
+        if not result.complete:
+            findings.append(_explain_silence(request, name, result))
+    if request.is_remote:
         [own] = bounded(
-            Check.PYTHON, software.describe_python, orders.timeout_s, software.SAME_PYTHON
+            Check.PYTHON, software.describe_python, request.timeout_s, software.SAME_PYTHON
         )
         findings = software.compare_pythons(own, findings) if own.facts else [*findings, own]
-    return accounts, software.compare_libraries(findings)
+    return results, software.compare_libraries(findings)
 
 
-def _unheard(orders: Orders, node: str, account: Account) -> Finding:
-    words = account.last_words
-    if not orders.is_remote and account.timed_out:
+def _explain_silence(request: ProbeRequest, node: str, result: ProbeResult) -> Finding:
+    words = result.exit_report
+    if not request.is_remote and result.timed_out:
         return failed(Check.PYTHON, f"Ranktide did not start: {words}", IF_SLOW, node)
-    if not orders.is_remote or any(sign in words for sign in _SIGNS_OF_NO_PYTHON):
+    if not request.is_remote or any(sign in words for sign in _SIGNS_OF_NO_PYTHON):
         return failed(Check.PYTHON, f"Ranktide does not run:\n{words}", software.SAME_PYTHON, node)
     remedy = (
         "The node may be down or cut off: see `sinfo -R`, tell the site, and submit with "
@@ -172,19 +172,19 @@ def _fit_for_mpi(nodes: Sequence[Node], findings: Sequence[Finding]) -> list[Nod
     return [node for node in nodes if node.name not in unfit]
 
 
-def _launch(orders: Orders, nodes: Sequence[Node], platform: Platform) -> list[Finding]:
+def _launch(request: ProbeRequest, nodes: Sequence[Node], platform: Platform) -> list[Finding]:
     if not nodes:
         return []
-    orders = replace(orders, errand="launch", alike=pack(nodes))
-    [account] = scout(orders, nodes[:1]).values()
-    findings = account.findings
-    if not account.complete:
+    request = replace(request, action="launch", node_ranges=pack(nodes))
+    [result] = run_probes(request, nodes[:1]).values()
+    findings = result.findings
+    if not result.complete:
         remedy = f"Mend any other failure first. {IF_SLOW}"
-        findings = [failed(Check.MPI_LAUNCHER, f"its trial ended: {account.last_words}", remedy)]
+        findings = [failed(Check.MPI_LAUNCHER, f"its trial ended: {result.exit_report}", remedy)]
     for finding in findings:
         finding.node = ""
     if failing_nodes(findings, Check.MPI_LAUNCHER):
-        scout(replace(orders, errand="sweep"), nodes)
+        run_probes(replace(request, action="sweep"), nodes)
     if left_out := [node.name for node in platform.group.nodes if node not in nodes]:
         text = f"not tried on {compress_hostlist(left_out)}, for the failures above"
         findings.append(skipped(Check.MPI_LAUNCHER, text))

@@ -11,7 +11,7 @@ from ranktide.common.launch.environment import step_environment
 from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
 from ranktide.workers.system.machine import ipv4_addresses
-from ranktide.workers.system.processes import describe_exit, tail
+from ranktide.workers.system.processes import describe_exit, start_detached, tail
 
 from ..errors import RunError
 from .base import NodeGroup, Platform
@@ -56,16 +56,9 @@ class AgentProcess:
         launch = group.launcher.agent_launch(nodes)
         program = [sys.executable, "-P", "-m", AGENT, str(folder.root), str(folder.start)]
         self._log = folder.agent_log.open("a+b")
+        env = step_environment(environment) | launch.env
         try:
-            # In a session of its own, so that Ctrl-C reaches the controller alone.
-            self._process = subprocess.Popen(
-                [*launch.argv, *program],
-                env=step_environment(environment) | launch.env,
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            self._process = start_detached([*launch.argv, *program], env, self._log.fileno())
         except OSError as error:
             self._log.close()
             raise RunError(f"The run's agents could not be started: {error}") from error
@@ -79,7 +72,7 @@ class AgentProcess:
         return f"{ending}{tail(self._log.fileno())}".strip()
 
     def finish(self, deadline: float) -> None:
-        """An srun that spans a dead node may never exit."""
+        """Wait until `deadline`, and then kill: a launcher that spans a dead node may hang."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
         if not self.has_exited():

@@ -15,7 +15,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.slurm.allocation import Allocation, discover, job_id_of
 from ranktide.slurm.batch import queue
 from ranktide.slurm.batch.sbatch import SUCCESSOR
-from ranktide.slurm.batch.successor import JobDescription
+from ranktide.slurm.batch.successor import JobDescription, describe_job, submit_successor
 from ranktide.slurm.errors import SlurmError
 from ranktide.slurm.launch.launcher import SlurmLauncher
 from ranktide.slurm.text import expand_counts, expand_hostlist
@@ -90,7 +90,7 @@ class Slurm(Platform):
     def prepare_successor(self, folder: RunFolder) -> None:
         if self._allocation.is_batch:
             with suppress(SlurmError, OSError):  # then there can be no successor
-                self._description = queue.describe_job(self._allocation)
+                self._description = describe_job(self._allocation)
                 text = json.dumps(self._description)
                 write_file(folder.job_description, text.encode(), durable=False)
 
@@ -110,7 +110,7 @@ class Slurm(Platform):
             if (state := queue.job_state(job_id).name) != "RUNNING":
                 return f"Its job is {state}. {RESUME_BY_HAND}"
             if new_job:
-                successor = queue.submit_successor(self._description or allocation, exclude=())
+                successor = submit_successor(self._description or allocation, exclude=())
                 return f"It goes on in job {successor}."
             if (requeues := allocation.restart_count) >= max_requeues:
                 return f"It has been requeued {requeues} times, the most. {RESUME_BY_HAND}"

@@ -1,1 +1,1 @@
-"""What a run leaves behind to be looked at: its timeline, its metrics, and the page of both."""
+"""A run's timeline and metrics: their formats, and the page that `ranktide report` makes."""

@@ -16,7 +16,7 @@ from ranktide.common.text import plain
 from .sections.faults import PlacedFault
 from .sections.metric_curves import Panel
 from .sections.occupancy import MOST_LANES, Floats, Occupancy, sample_edges
-from .starts import Start
+from .starts import StartHistory
 
 # They stay apart for readers with the common kinds of colour blindness.
 COLOURS = ("#2a78b8", "#e69f00", "#009e73", "#9467bd", "#56b4e9", "#cc79a7", "#8c6d31", "#7f8790")
@@ -43,16 +43,16 @@ _STYLE = {
 
 
 @contextmanager
-def house_style() -> Iterator[None]:
-    """Draw inside it. It also sets aside the user's matplotlibrc, which may ask for LaTeX."""
+def chart_style() -> Iterator[None]:
+    """The style to draw in. It also ignores the user's matplotlibrc, which may ask for LaTeX."""
     with style.context(["default", _STYLE]):
         yield
 
 
 class TimeCharts:
-    """They share their margins and their time axis, so that they line up."""
+    """The charts over time. They share their margins and their time axis, so that they line up."""
 
-    def __init__(self, starts: Sequence[Start], grid: Occupancy) -> None:
+    def __init__(self, starts: Sequence[StartHistory], grid: Occupancy) -> None:
         self._starts, self._grid = starts, grid
         seconds = grid.edges[-1]
         units = [(3600, "hours"), (60, "minutes")]
@@ -69,12 +69,12 @@ class TimeCharts:
         axes.spines["left"].set_visible(False)
         if count <= 2 * MOST_NODE_LABELS:
             axes.hlines(np.arange(count - 1) + 0.5, *extent[:2], color="white", linewidth=2)
-        struck, recovered = [], []
+        failed, recovered = [], []
         for start, fault in faults:
-            struck += self._places(start, fault.at, fault.nodes)
+            failed += self._places(start, fault.at, fault.nodes)
             if recovery := start.recoveries.get(fault.number):
                 recovered += self._places(start, recovery.at, recovery.nodes)
-        marks = ((recovered, ">", "white", INK), (struck, "X", FAULT, "white"))
+        marks = ((recovered, ">", "white", INK), (failed, "X", FAULT, "white"))
         for places, marker, face, edge in marks:
             times, lanes = np.reshape(places, (-1, 2)).T
             axes.plot(times, lanes, marker, mfc=face, mec=edge, mew=0.7, ms=8, clip_on=False)
@@ -107,7 +107,7 @@ class TimeCharts:
         axes.set_ylabel("of the buffer")
         return _image(axes)
 
-    def _places(self, start: Start, at: float, nodes: list[str]) -> list[tuple[float, int]]:
+    def _places(self, start: StartHistory, at: float, nodes: list[str]) -> list[tuple[float, int]]:
         time = (start.offset_s + min(at, start.seconds)) / self._unit_s
         return [(time, self._grid.lane_of[node]) for node in nodes]
 

@@ -13,7 +13,9 @@ from .formats.versions import refuse_other_version
 
 
 @dataclass
-class Start:
+class StartHistory:
+    """The records of one start: one controller's use of the run folder."""
+
     number: int
     opening: r.Start
     offset_s: float  # how long the earlier starts ran
@@ -49,16 +51,18 @@ class Start:
                 self.end = record
 
 
-def read_starts(root: Path, count: int, live: bool) -> list[Start]:
-    """Those of the `count` starts that have a timeline. `live` says that the last one goes on."""
-    starts: list[Start] = []
+def read_starts(root: Path, count: int, live: bool) -> list[StartHistory]:
+    """Read those of the `count` starts that have a timeline. `live` says that the last goes on."""
+    starts: list[StartHistory] = []
     for number in range(1, count + 1):
         path = RunFolder(root, number).timeline
         first, *rest = path.read_bytes().split(b"\n") if path.exists() else [b""]
         refuse_other_version(path, first, r.FORMAT_VERSION)
         if isinstance(opening := _decode(first), r.Start):
             offset_s = starts[-1].offset_s + starts[-1].seconds if starts else 0.0
-            starts.append(start := Start(number, opening, offset_s, live=live and number == count))
+            starts.append(
+                start := StartHistory(number, opening, offset_s, live=live and number == count)
+            )
             for record in filter(None, map(_decode, rest)):
                 start.add(record)
     return starts

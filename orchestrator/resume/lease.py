@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from ranktide.common.files import stat_afresh
 from ranktide.common.procfs import start_time
 from ranktide.common.run_folder import RunFolder
 
@@ -27,6 +28,8 @@ CLOCK_SKEW_S = 300
 
 
 class LeaseHolder(msgspec.Struct):
+    """What a lease file says of the controller that made it."""
+
     host: str = ""
     process_table: str = ""  # process ids mean the same to those who share it
     pid: int = 0
@@ -45,7 +48,7 @@ class LeaseHolder(msgspec.Struct):
         )
 
     def is_alive_here(self) -> bool | None:
-        """None if it is not on this machine."""
+        """None if the holder is on another machine."""
         here = LeaseHolder.this_process()
         if (self.host, self.process_table) != (here.host, here.process_table):
             return None
@@ -75,20 +78,19 @@ def holder_of(folder: RunFolder) -> LeaseHolder:
 
 def is_live(folder: RunFolder, job: RunningJob | None = None) -> bool:
     """For a holder on another machine, this waits for a renewal or for the lease to expire."""
-    if folder.released.exists() or not folder.lease.exists():
+    if folder.released.exists() or not (first := stat_afresh(folder.lease)):
         return False
     holder = holder_of(folder)
     if (alive := holder.is_alive_here()) is not None:
         return alive
     if job and holder.job_id == job.id and holder.restart_count < job.restart_count:
         return False
-    renewal = _renewal(folder)
-    age_s = max(0.0, _file_server_time(folder) - renewal)
+    age_s = max(0.0, _file_server_time(folder) - first.st_mtime)
     if age_s > EXPIRY_S + CLOCK_SKEW_S or (holder.job_id and job_has_ended(holder.job_id)):
         return False
     deadline = time.monotonic() + max(EXPIRY_S - age_s, SHORTEST_WATCH_S)
     while time.monotonic() < deadline and not _has_appeared(folder.released):
-        if _renewal(folder) != renewal:
+        if (later := stat_afresh(folder.lease)) and later.st_mtime != first.st_mtime:
             return True
         time.sleep(0.1)
     return False
@@ -138,11 +140,6 @@ def release(folder: RunFolder) -> None:
 def _has_appeared(path: Path) -> bool:
     """NFS remembers for up to a minute that a file was missing, unless its folder is opened."""
     return path.name in os.listdir(path.parent)
-
-
-def _renewal(folder: RunFolder) -> float:
-    with folder.lease.open("rb") as lease:  # opening makes NFS ask its server
-        return os.fstat(lease.fileno()).st_mtime
 
 
 def _file_server_time(folder: RunFolder) -> float:

@@ -1,6 +1,5 @@
 """Takes a run folder for a new controller: sets an old one aside, or reads its journal."""
 
-import difflib
 import itertools
 import time
 from collections.abc import Collection
@@ -8,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ranktide.common.run_folder import RunFolder
+from ranktide.common.text import suggestion
 
 from ..errors import RunError
 from ..platforms.base import RunningJob
@@ -42,10 +42,7 @@ def open_journal(
     history = JournalReader(folder.root)
     for name in rerun:
         if history.recipes and name not in history.recipes:
-            close = difflib.get_close_matches(name, history.recipes, n=1)
-            hint = (
-                f"Did you mean {close[0]}?" if close else f"They are: {', '.join(history.recipes)}."
-            )
+            hint = suggestion(name, history.recipes, "They are:")
             raise RunError(f"--rerun {name}: no task of that name has run in {folder.root}. {hint}")
     folder.scratch.mkdir(parents=True, exist_ok=True)
     journal = Journal(folder)

@@ -1,4 +1,4 @@
-"""Submitting, watching, cancelling and requeuing jobs. None of it needs accounting."""
+"""Submitting, watching, cancelling and requeuing jobs. None of it needs Slurm's accounting."""
 
 import contextlib
 import dataclasses
@@ -18,20 +18,6 @@ from ..errors import QueryFailed, SlurmError
 from ..records import earliest_end, show_job
 from .directives import directives_of
 from .sbatch import cluster_option, run_sbatch, submission_environment, tagged_jobs, target_cluster
-from .successor import describe_job, submit_successor
-
-__all__ = [
-    "Job",
-    "JobState",
-    "cancel",
-    "describe_job",
-    "end_time",
-    "job_state",
-    "recorded_job",
-    "requeue",
-    "submit",
-    "submit_successor",
-]
 
 FORGOTTEN = "FORGOTTEN"  # not one of Slurm's: the job has ended, and its outcome is unknown
 _ENDED = {
@@ -43,7 +29,6 @@ _LIVE = {
     *("REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT", "STOPPED", "REVOKED"),
     *("RESV_DEL_HOLD", "SIGNALING", "EXPEDITING"),
 }
-_CLOCK_SKEW_S = 300
 RECORD_VERSION = 1
 
 
@@ -51,7 +36,6 @@ RECORD_VERSION = 1
 class Job:
     id: str
     cluster: str | None = None
-    submitted: float | None = None  # Unix time; ids are reused, so history needs it
 
 
 @dataclass(frozen=True)
@@ -70,7 +54,9 @@ class JobState:
 
 
 @dataclass(frozen=True)
-class _Record:
+class _SubmissionRecord:
+    """The file in which `submit` notes a job, even before sbatch has named it."""
+
     tag: str
     script_digest: str
     submitted: float
@@ -100,7 +86,7 @@ def submit(script_text: str, *, record: Path) -> Job:
 
     env = submission_environment(os.environ, script_text)
     tag = earlier.tag if earlier and unanswered else f"ranktide:{uuid.uuid4().hex}"
-    note = _Record(tag, digest, time.time(), target_cluster(script_text, env))
+    note = _SubmissionRecord(tag, digest, time.time(), target_cluster(script_text, env))
     _write(record, note)
     comment = " ".join(filter(None, [directives_of(script_text).get("comment"), tag]))
     try:
@@ -114,7 +100,7 @@ def submit(script_text: str, *, record: Path) -> Job:
             record.unlink()
         raise
     _write(record, dataclasses.replace(note, job_id=job_id, cluster=cluster))
-    return Job(job_id, cluster, note.submitted)
+    return Job(job_id, cluster)
 
 
 def recorded_job(record: Path) -> Job | None:
@@ -122,7 +108,7 @@ def recorded_job(record: Path) -> Job | None:
     if (note := _read(record)) is None:
         return None
     job_id = [note.job_id, *tagged_jobs(note.tag, note.cluster)][-1]
-    return Job(job_id, note.cluster, note.submitted) if job_id else None
+    return Job(job_id, note.cluster) if job_id else None
 
 
 def job_state(job: Job | str) -> JobState:
@@ -138,18 +124,7 @@ def job_state(job: Job | str) -> JobState:
         for name, reason in re.findall(r"^([^\s|]+)[^|\n]*\|(.*)", listing, re.MULTILINE)
     ]
     # A heterogeneous job has a line for each component, and lasts as long as any of them.
-    return min(states, key=lambda state: state.ended) if states else _from_history(job)
-
-
-def _from_history(job: Job) -> JobState:
-    if job.submitted is not None:
-        query = ["sacct", "--noheader", "--parsable2", "--allocations", "--format=Submit,State"]
-        with contextlib.suppress(SlurmError):  # many sites keep no accounts
-            listing = ask_once([*query, f"--jobs={job.id}", *cluster_option(job.cluster)])
-            for submitted, name in re.findall(r"^(\d+)\|(\w+)", listing, re.MULTILINE):
-                if int(submitted) >= job.submitted - _CLOCK_SKEW_S and name in _ENDED:
-                    return JobState(name)
-    return JobState(FORGOTTEN)
+    return min(states, key=lambda state: state.ended) if states else JobState(FORGOTTEN)
 
 
 def end_time(job_id: str) -> float | None:
@@ -173,12 +148,12 @@ def requeue(job_id: str) -> None:
         raise SlurmError(f"Cannot requeue job {job_id}: {cause}. Submit the run again.") from None
 
 
-def _read(record: Path) -> _Record | None:
+def _read(record: Path) -> _SubmissionRecord | None:
     try:
         fields = dict(json.loads(record.read_bytes()))
         if fields.get("version", RECORD_VERSION) > RECORD_VERSION:
             raise SlurmError(f"{record} was written by a later Ranktide. Upgrade to use this run.")
-        return _Record(**fields)
+        return _SubmissionRecord(**fields)
     except FileNotFoundError:
         return None
     except (ValueError, TypeError):
@@ -187,6 +162,6 @@ def _read(record: Path) -> _Record | None:
         ) from None
 
 
-def _write(record: Path, note: _Record) -> None:
+def _write(record: Path, note: _SubmissionRecord) -> None:
     record.parent.mkdir(parents=True, exist_ok=True)
     write_file(record, json.dumps(dataclasses.asdict(note)).encode(), durable=True)

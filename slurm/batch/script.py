@@ -2,11 +2,12 @@
 
 import os
 import re
-import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from ranktide.common.text import shell_word
 
 from ..errors import SlurmError
 from ..profiles import Profile
@@ -195,9 +196,4 @@ def _literal_log(path: str) -> str:
 def _quote(text: str) -> str:
     if "\0" in text:
         raise SlurmError(f"No argument or path can hold a null character, as {text!r} does.")
-    if text.isprintable():
-        return shlex.quote(text)
-    # sbatch refuses a script with a Windows line end, even inside quotes.
-    plain = set(range(32, 127)) - set(b"'\\")
-    escaped = (chr(byte) if byte in plain else f"\\x{byte:02x}" for byte in os.fsencode(text))
-    return f"$'{''.join(escaped)}'"
+    return shell_word(text)  # sbatch refuses a Windows line end, even inside quotes

@@ -1,4 +1,4 @@
-"""Queuing a copy of the running job, for when a requeue would strand it."""
+"""Queuing a copy of the running job, for when a requeue would hang or would not help."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from .sbatch import SUCCESSOR, run_sbatch, submission_environment, tagged_jobs
 
 _FOLLOWS = "ranktide-follows:"
 # These said when and where the first job could start, or are restated in another form.
-_SPENT = (
+_NOT_COPIED = (
     *("array", "begin", "clusters", "dependency", "hold", "nodefile", "nodelist", "quiet", "wait"),
     *("gpus-per-node", "ntasks-per-gpu"),
 )
@@ -82,7 +82,7 @@ def describe_job(allocation: Allocation) -> JobDescription:
     return JobDescription(
         job_id=allocation.job_id,
         restart_count=allocation.restart_count,
-        script=without_directives(script, _SPENT),
+        script=without_directives(script, _NOT_COPIED),
         script_path=str(allocation.script or ""),
         arguments=script_arguments(allocation, records[0], script),
         submit_directory=os.environ.get("SLURM_SUBMIT_DIR") or records[0].line("WorkDir") or "/",

@@ -13,6 +13,7 @@ from ranktide.common.launch.layout import Launch, Layout, Node, check_layout
 from ranktide.common.launch.library import PMI_TYPE, MpiLibrary, find_library
 
 from ..batch import queue
+from ..batch.successor import submit_successor
 from ..commands import client_environment, run
 from ..errors import SlurmError, UnsupportedLayout
 from .hosts import hosts_launch
@@ -78,7 +79,7 @@ class SlurmLauncher(GangLauncher):
 
     def replace_job(self, description: bytes, lost_node: str) -> None:
         job = json.loads(description)
-        queue.submit_successor(job, exclude=[lost_node])
+        submit_successor(job, exclude=[lost_node])
         queue.cancel(job["job_id"])
 
 

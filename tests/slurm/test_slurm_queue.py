@@ -28,7 +28,7 @@ def login(testbed, monkeypatch, tmp_path):
     """Sends this process's Slurm commands to the testbed, and gives their real command lines."""
     real = {
         name: f'{SCRIPT} --name {testbed.name} exec {shutil.which(name)} "$@"'
-        for name in ("sbatch", "squeue", "scancel", "scontrol", "sacct")
+        for name in ("sbatch", "squeue", "scancel", "scontrol")
     }
     stand_ins.install(monkeypatch, tmp_path, **real)
     return real
@@ -67,7 +67,7 @@ def test_a_jobs_life(login, monkeypatch, tmp_path):
 
 
 def test_a_forgotten_job_has_ended_without_accounting(login):
-    assert queue.job_state(Job("999999", submitted=time.time())) == JobState("FORGOTTEN")
+    assert queue.job_state("999999") == JobState("FORGOTTEN")
     queue.cancel("999999")
     with pytest.raises(SlurmError):
         queue.requeue("999999")
@@ -97,13 +97,13 @@ def test_the_record_follows_a_chain_of_successors(login, tmp_path):
     code = """
 import os
 from ranktide.slurm import allocation
-from ranktide.slurm.batch import queue
+from ranktide.slurm.batch import successor
 with open("jobs", "a+") as jobs:
     print(os.environ["SLURM_JOB_ID"], os.environ.get("RANKTIDE_SUCCESSOR"), file=jobs)
     jobs.seek(0)
     last = len(jobs.readlines()) == 3
 if not last:
-    queue.submit_successor(allocation.discover(os.environ), exclude=[])
+    successor.submit_successor(allocation.discover(os.environ), exclude=[])
 """
     # Inside the job, the real commands come first again.
     command = ["env", f"PATH={os.defpath}", sys.executable, "-c", code, "$1"]
@@ -163,7 +163,7 @@ def test_a_stored_record_is_read_and_a_later_version_refused(monkeypatch, tmp_pa
     stand_ins.install(monkeypatch, tmp_path, squeue="")
     record = tmp_path / "job.json"
     record.write_text(STORED_RECORD)
-    assert queue.recorded_job(record) == Job("12", "east", 1_800_000_000.5)
+    assert queue.recorded_job(record) == Job("12", "east")
     record.write_text(STORED_RECORD.replace('"version": 1', '"version": 2, "new": 0'))
     with pytest.raises(SlurmError, match="later Ranktide"):
         queue.recorded_job(record)
@@ -183,18 +183,17 @@ def test_a_failed_query_is_not_an_end(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("squeue", "sacct", "name", "ended", "known"),
+    ("squeue", "name", "ended", "known"),
     [
-        ("echo 'RUNNING|None'", "echo '1000|COMPLETED'", "RUNNING", False, True),
-        ("echo 'OUT_OF_MEMORY|None'", "", "OUT_OF_MEMORY", True, True),
-        ("echo 'FAILED|None'; echo 'COMPLETING|None'", "", "COMPLETING", False, True),
-        ("echo 'HIBERNATING|None'", "", "HIBERNATING", False, False),
-        (PURGED, "echo '1800000001|CANCELLED by 1001'", "CANCELLED", True, True),
-        (PURGED, "echo '1000|COMPLETED'", "FORGOTTEN", True, True),
-        ("", "echo '1800000001|RUNNING'", "FORGOTTEN", True, True),
+        ("echo 'RUNNING|None'", "RUNNING", False, True),
+        ("echo 'OUT_OF_MEMORY|None'", "OUT_OF_MEMORY", True, True),
+        ("echo 'FAILED|None'; echo 'COMPLETING|None'", "COMPLETING", False, True),
+        ("echo 'HIBERNATING|None'", "HIBERNATING", False, False),
+        (PURGED, "FORGOTTEN", True, True),
+        ("", "FORGOTTEN", True, True),
     ],
 )
-def test_states(monkeypatch, tmp_path, squeue, sacct, name, ended, known):
-    stand_ins.install(monkeypatch, tmp_path, squeue=squeue, sacct=sacct)
-    state = queue.job_state(Job("5", submitted=1_800_000_000))
+def test_states(monkeypatch, tmp_path, squeue, name, ended, known):
+    stand_ins.install(monkeypatch, tmp_path, squeue=squeue)
+    state = queue.job_state("5")
     assert (state.name, state.ended, state.known) == (name, ended, known)

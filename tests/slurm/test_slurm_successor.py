@@ -4,7 +4,7 @@ import pytest
 import stand_ins
 
 from ranktide.slurm.allocation import Allocation
-from ranktide.slurm.batch import queue
+from ranktide.slurm.batch import successor
 
 from support import wait_until
 
@@ -13,7 +13,7 @@ STUDY = """#!/usr/bin/env python
 #SBATCH --nodelist=node1 --time=1 --signal=B:USR1@0
 import dataclasses, json, os, subprocess, sys, time
 from pathlib import Path
-from ranktide.slurm.batch import queue
+from ranktide.slurm.batch import queue, successor
 from ranktide.slurm.allocation import discover
 from ranktide.slurm.launch.steps import agent_step
 from ranktide.common.launch.environment import step_environment
@@ -29,7 +29,7 @@ if sys.argv[1:] == ["agent"]:
         time.sleep(0.02)
     exclude = Path("go").read_text().split()
     try:
-        publish("ids", [queue.submit_successor(description, exclude=exclude) for _ in range(2)])
+        publish("ids", [successor.submit_successor(description, exclude=exclude) for _ in range(2)])
     except Exception as error:
         publish("ids", repr(error))
     time.sleep(600)
@@ -46,7 +46,7 @@ seen = {
 print("started", flush=True)
 publish("second" if os.environ.get("RANKTIDE_SUCCESSOR") == "1" else "first", seen)
 if "RANKTIDE_SUCCESSOR" not in os.environ:
-    publish("description", queue.describe_job(allocation))
+    publish("description", successor.describe_job(allocation))
     step = agent_step(allocation.nodes[-1:], allocation.heterogeneous)
     agent = [sys.executable, "../study.py", "agent"]
     subprocess.run([*step.argv, *agent], env=step_environment(os.environ))
@@ -133,7 +133,7 @@ def described(monkeypatch, tmp_path, fields):
     (tmp_path / "script").write_text('#!/bin/sh\nexec solver "$2" "$1"\n')
     scontrol = f'if [ "$1" = write ]; then cat {tmp_path}/script; else cat {tmp_path}/record; fi'
     stand_ins.install(monkeypatch, tmp_path, scontrol=scontrol)
-    return queue.describe_job(Allocation("9", (), None, 0, None, False, True, None))
+    return successor.describe_job(Allocation("9", (), None, 0, None, False, True, None))
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,6 @@ def test_a_successor_knows_its_arguments_where_slurm_hides_them(monkeypatch, tmp
     assert first["arguments"] is None
     sbatch = 'printf %s "$RANKTIDE_BATCH_ARGUMENTS" >"$0.saw"; echo 10'
     stand_ins.install(monkeypatch, tmp_path, sbatch=sbatch, squeue="")
-    queue.submit_successor(first | {"arguments": ARGUMENTS}, exclude=[])
+    successor.submit_successor(first | {"arguments": ARGUMENTS}, exclude=[])
     monkeypatch.setenv("RANKTIDE_BATCH_ARGUMENTS", (tmp_path / "sbatch.saw").read_text())
     assert described(monkeypatch, tmp_path, "")["arguments"] == ARGUMENTS

@@ -37,7 +37,7 @@ def find_route(hosts: Sequence[str], port: int, limit_s: float) -> tuple[str, st
 
 
 class ControllerLink:
-    """One life of the connection. Once it has dropped, messages may be missing: make a new one."""
+    """One connection. Once it has dropped, messages may be missing, so make a new link."""
 
     def __init__(
         self, context: zmq.Context[zmq.Socket[bytes]], secret: bytes, url: str, patience_s: float

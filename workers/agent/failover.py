@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ranktide.common.files import stat_afresh
 from ranktide.common.launch.errors import PlatformError
 from ranktide.common.launch.launcher import GangLauncher
 from ranktide.common.run_folder import RunFolder
@@ -15,13 +16,15 @@ MOST_TRIES = 8
 
 
 class LeaseWatch:
-    def __init__(self, folder: RunFolder, launcher: GangLauncher, orders: AgentSettings) -> None:
+    """Judges from the lease whether a controller that cannot be reached is still alive."""
+
+    def __init__(self, folder: RunFolder, launcher: GangLauncher, settings: AgentSettings) -> None:
         self._folder = folder
         self._launcher, self._node = launcher, launcher.this_node()
-        self._patience_s = orders.node_timeout_s
-        self._controller_node = orders.controller_node
-        self._controller = Path(f"/proc/{orders.controller_pid}")
-        self._sees_controller = self._node == orders.controller_node and self._controller.exists()
+        self._patience_s = settings.node_timeout_s
+        self._controller_node = settings.controller_node
+        self._controller = Path(f"/proc/{settings.controller_pid}")
+        self._sees_controller = self._node == settings.controller_node and self._controller.exists()
         self.reset()
 
     def reset(self) -> None:
@@ -39,19 +42,15 @@ class LeaseWatch:
             os.listdir(folder.journal)  # or NFS may answer from its cache of missing files
         if folder.released.exists() or folder.next_lease.exists():
             return True
-        try:
-            # Opening makes NFS ask its server. Only a change counts, since clocks differ.
-            with folder.lease.open("rb") as lease:
-                renewal = os.fstat(lease.fileno()).st_mtime_ns
-        except FileNotFoundError:
+        if (lease := stat_afresh(folder.lease)) is None:
             return True
-        if renewal != self._renewal:
-            self._renewal, self._changed_at = renewal, time.monotonic()
+        if lease.st_mtime_ns != self._renewal:  # only a change counts, since clocks differ
+            self._renewal, self._changed_at = lease.st_mtime_ns, time.monotonic()
         periods = int((time.monotonic() - self._changed_at) / self._patience_s)
-        return periods > 0 and self._hand_over(periods)
+        return periods > 0 and self._queue_successor(periods)
 
-    def outwait(self, look_every_s: float) -> None:
-        """For an agent that never reached the controller. Returns once that shows life, too."""
+    def wait_for_outcome(self, look_every_s: float) -> None:
+        """Wait until the run is over, or until a renewal shows that the controller lives."""
         if self.run_is_over():
             return
         first = self._renewal
@@ -60,7 +59,7 @@ class LeaseWatch:
             if self.run_is_over():
                 return
 
-    def _hand_over(self, periods: int) -> bool:
+    def _queue_successor(self, periods: int) -> bool:
         folder = self._folder
         if not folder.job_description.exists():
             return True  # no batch script could be run again

@@ -19,22 +19,22 @@ from ..ipc.memfd import memory_file
 from ..ipc.tickets import TicketWriter
 from ..protocol import messages as p
 from ..protocol.base import Message
-from ..system.processes import describe_exit, gang_marker, kill_marked, tail
+from ..system.processes import describe_exit, gang_marker, kill_marked, start_detached, tail
 from .launch_command import rank_launch
 from .rank_connection import RankConnection
 from .rank_monitor import RankMonitor
 
 START_LIMIT_S = 180
 QUIT_GRACE_S = 2
-LAST_WORDS_S = 0.3  # for a launcher to say why a rank died
+EXIT_REPORT_S = 0.3  # for a launcher to say why a rank died
 EXIT_LIMIT_S = 5  # a killed process can be stuck in the kernel, on a dead file server say
-HOSTAGE_LIMIT_S = 0.15
+RECALL_AFTER_S = 0.15  # calls that are queued behind so long a call go back to the controller
 BLOCKED_AFTER_S = 1
 
 
 @dataclass
 class AgentContext:
-    """What the agent lends to each of its gangs."""
+    """What all gangs of one agent share."""
 
     site: p.LaunchSettings
     node: str
@@ -46,51 +46,51 @@ class AgentContext:
 
 class LocalGang:
     def __init__(
-        self, harbour: AgentContext, plan: p.GangPlan, predecessors: list["LocalGang"]
+        self, context: AgentContext, plan: p.GangPlan, predecessors: list["LocalGang"]
     ) -> None:
         self.id = plan.gang
-        self.dashboard = GangPage()
+        self.page = GangPage()
         self.blobs: set[int] = set()
         self.ending = False
         self.gone = False
-        self.may_leave_stragglers = plan.command and len(plan.berths) > 1
+        self.may_start_late_ranks = plan.command and len(plan.berths) > 1
         """Slurm may start a program's rank here just after the gang was killed."""
-        self._harbour = harbour
+        self._context = context
         self._plan = plan
-        # They may still hold the memory and GPUs that this gang was given.
+        # Ending gangs may still hold the memory and GPUs that this gang was given.
         self._predecessors = predecessors
-        self._leads = plan.berths[0].node == harbour.node
+        self._leads = plan.berths[0].node == context.node
         self._tickets = TicketWriter()
         self._unstarted: list[int] = []
         self._next_ticket = 1
         self._connections: list[RankConnection] = []
-        self._marker = gang_marker(harbour.marker, self.id)
+        self._marker = gang_marker(context.marker, self.id)
         alone = plan.processes == 1
-        self.vitals = RankMonitor(self.id, self._marker, alone, self._connections, harbour.tell)
+        self.monitor = RankMonitor(self.id, self._marker, alone, self._connections, context.tell)
         self._admitted = False
         self._backlog: list[bytes] = []
         self._launcher: subprocess.Popen[bytes] | None = None
         self._launcher_output = memory_file("launcher")
         self._cause = ""
-        self._born = time.monotonic()
+        self._launched_at = time.monotonic()
         self._kill_at = float("inf")
         self._killed = False
         self._watched = (0, 0.0)  # the running ticket, and since when
         self._blocked_on: tuple[int, int | None] = (0, None)
-        self._forgiven = (0, 0.0)  # for which ticket, and how long
+        self._extension = (0, 0.0)  # for which ticket, and how long
         self._timed_out = False
-        berth = next(berth for berth in plan.berths if berth.node == harbour.node)
+        berth = next(berth for berth in plan.berths if berth.node == context.node)
         self._expected = int(self._leads) if plan.command else len(berth.cores)
         if self._leads:
             self._launch()
 
     def join(self, sock: socket.socket) -> None:
-        selector = self._harbour.selector
+        selector = self._context.selector
         try:
             connection = RankConnection(sock, selector, self._report, self._on_rank_exit)
         except OSError as error:
             sock.close()
-            self._break(f"The agent could not take in a rank: {error}. Raise `ulimit -n`.")
+            self._fail(f"The agent could not take in a rank: {error}. Raise `ulimit -n`.")
             return
         self._connections.append(connection)
         self._admit()
@@ -112,7 +112,7 @@ class LocalGang:
 
     def recall(self) -> None:
         if tickets := self._tickets.take_back():
-            self._harbour.tell(p.CallsReturned(self.id, tickets))
+            self._context.tell(p.CallsReturned(self.id, tickets))
 
     def end(self, gently: bool, at_once: bool = False) -> None:
         if gently and self._admitted:
@@ -121,69 +121,62 @@ class LocalGang:
         elif at_once or not self.ending:
             self._begin_ending(0)
 
-    def forgive(self, seconds: float) -> None:
-        """That time counts toward no limit."""
-        ticket, earlier = self._forgiven
-        running = self.dashboard.ticket
-        self._forgiven = (running, seconds + (earlier if ticket == running else 0))
-        self._born += seconds
+    def extend_deadlines(self, seconds: float) -> None:
+        """Let `seconds`, in which the job was suspended, count toward no limit."""
+        ticket, earlier = self._extension
+        running = self.page.ticket
+        self._extension = (running, seconds + (earlier if ticket == running else 0))
+        self._launched_at += seconds
 
     def check(self, now: float) -> None:
-        """Act on whatever only time can show."""
+        """Look for exits and expired limits, of which no message tells."""
         if not self.ending:
             self._admit()
-            self.vitals.check(now)
+            self.monitor.check(now)
             if self._leads:
                 self._check_health(now)
         if self.ending:
             self._check_ending(now)
 
     def _launch(self) -> None:
-        harbour = self._harbour
+        context = self._context
         try:
-            launch = rank_launch(harbour.site, self._plan, harbour.marker)
-            self._launcher = subprocess.Popen(
-                launch.argv,
-                env=launch.env,
-                stdin=subprocess.DEVNULL,
-                stdout=self._launcher_output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+            launch = rank_launch(context.site, self._plan, context.marker)
+            self._launcher = start_detached(launch.argv, launch.env, self._launcher_output)
         except PlatformError as error:
-            harbour.tell(p.Reports(self.id, [p.Unfit(str(error))]))
+            context.tell(p.Reports(self.id, [p.Unfit(str(error))]))
         except OSError as error:
-            self._break(f"The launcher could not start: {error}")
+            self._fail(f"The launcher could not start: {error}")
         else:
             if launch.steps:
-                harbour.tell(p.Reports(self.id, [p.StepsUsed(launch.steps)]))
+                context.tell(p.Reports(self.id, [p.StepsUsed(launch.steps)]))
 
     def _admit(self) -> None:
         if self._admitted or self.ending or len(self._connections) < self._expected:
             return
         if not all(gang.gone for gang in self._predecessors):
             return
-        harbour = self._harbour
-        setup = frame(p.Setup(harbour.site, self._plan, harbour.node, harbour.address))
+        context = self._context
+        setup = frame(p.Setup(context.site, self._plan, context.node, context.address))
         self._admitted = True
         self._predecessors = []
         for connection in self._connections:
-            connection.admit([self.dashboard.fd, self._tickets.fd])
+            connection.admit([self.page.fd, self._tickets.fd])
         for data in (setup, *self._backlog):
             self.forward(data)
         self._backlog.clear()
 
     def _report(self, frames: list[bytearray]) -> None:
-        self._harbour.tell(p.Reports(self.id, cast(Any, list(map(Raw, frames)))))
+        self._context.tell(p.Reports(self.id, cast(Any, list(map(Raw, frames)))))
 
     def _on_rank_exit(self, connection: RankConnection) -> None:
         if not self.ending:
-            self._break("", connection.rank)
+            self._fail("", connection.rank)
 
-    def _break(self, cause: str, rank: int | None = None) -> None:
+    def _fail(self, cause: str, rank: int | None = None) -> None:
         self._cause = cause
-        self._harbour.tell(p.Broken(self.id, rank))
-        self._begin_ending(LAST_WORDS_S)
+        self._context.tell(p.Broken(self.id, rank))
+        self._begin_ending(EXIT_REPORT_S)
 
     def _begin_ending(self, grace_s: float) -> None:
         self.ending = True
@@ -191,24 +184,24 @@ class LocalGang:
         self._kill_at = min(self._kill_at, time.monotonic() + grace_s)
 
     def _check_health(self, now: float) -> None:
-        dashboard, tell = self.dashboard, self._harbour.tell
+        page, tell = self.page, self._context.tell
         if self._launcher and self._launcher.poll() is not None:
-            self._break("")
-        elif not dashboard.ready and now - self._born > START_LIMIT_S:
-            self._break(f"Its ranks did not come up within {START_LIMIT_S} s.")
-        ticket = dashboard.ticket
+            self._fail("")
+        elif not page.ready and now - self._launched_at > START_LIMIT_S:
+            self._fail(f"Its ranks did not come up within {START_LIMIT_S} s.")
+        ticket = page.ticket
         if ticket != self._watched[0]:
             self._watched = (ticket, now)
-        elif ticket and now - self._watched[1] > HOSTAGE_LIMIT_S:
+        elif ticket and now - self._watched[1] > RECALL_AFTER_S:
             self.recall()
         if not ticket or self._timed_out:
             return
-        forgiven_s = self._forgiven[1] if self._forgiven[0] == ticket else 0
-        if dashboard.overdue(now, forgiven_s) and dashboard.ticket == ticket:
+        extension_s = self._extension[1] if self._extension[0] == ticket else 0
+        if page.overdue(now, extension_s) and page.ticket == ticket:
             self._timed_out = True
             self.recall()
             tell(p.TimedOut(self.id, ticket))
-        stream = dashboard.stream_awaited_before(now - BLOCKED_AFTER_S)
+        stream = page.stream_awaited_before(now - BLOCKED_AFTER_S)
         told_ticket, told_stream = self._blocked_on
         if stream != (told_stream if told_ticket == ticket else None):
             self._blocked_on = (ticket, stream)
@@ -234,10 +227,10 @@ class LocalGang:
         # Summaries quote the first line, where srun's routine warnings would pass for the cause.
         ending = f"{self._cause}\n{tail(self._launcher_output)}".rstrip()
         tickets = self._unstarted, self._next_ticket
-        self._harbour.tell(p.GangGone(self.id, self.dashboard.ready, *tickets, ending))
+        self._context.tell(p.GangGone(self.id, self.page.ready, *tickets, ending))
         for connection in self._connections:
             connection.close()
         self._tickets.close()
-        self.dashboard.close()
+        self.page.close()
         os.close(self._launcher_output)
         self.gone = True

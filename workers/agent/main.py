@@ -1,4 +1,4 @@
-"""The node agent: starts and ends this node's ranks, and vouches for the node.
+"""The node agent: starts and ends this node's ranks, and sends the node's heartbeats.
 
 It runs no user code, so it keeps answering whatever a task does.
 """
@@ -36,36 +36,36 @@ from .failover import LeaseWatch
 from .gang import AgentContext, LocalGang
 
 CHECK_EVERY_S = 0.05
-HASTY_CHECK_EVERY_S = 0.005  # while a gang is ending, and others may wait for its slots
+ENDING_CHECK_EVERY_S = 0.005  # while a gang is ending, and others may wait for its slots
 GATHER_S = 0.004
 DEEP_PREFETCH = 32
 SECOND_SWEEP_AFTER_S = 3
-SUSPENDED_AFTER_S = 2  # so long a gap between checks means that Slurm suspended the job
+SUSPENDED_AFTER_S = 2  # so long a gap between checks means that the job was suspended
 
 
 class Agent:
-    def __init__(self, folder: RunFolder, orders: p.AgentSettings) -> None:
-        self._folder, self._orders = folder, orders
+    def __init__(self, folder: RunFolder, settings: p.AgentSettings) -> None:
+        self._folder, self._settings = folder, settings
         self._secret = folder.secret.read_bytes()
-        self._launcher = GangLauncher.unpickle(orders.launcher)
+        self._launcher = GangLauncher.unpickle(settings.launcher)
         self._node = self._launcher.this_node()
-        self._lease = LeaseWatch(folder, self._launcher, orders)
+        self._lease = LeaseWatch(folder, self._launcher, settings)
         host, own_address = self._find_controller()
-        self._url = f"tcp://{host}:{orders.port}"
-        self._address = interface_address(orders.interface) or own_address
-        self._chunks = (
+        self._url = f"tcp://{host}:{settings.port}"
+        self._address = interface_address(settings.interface) or own_address
+        self._memory_server = (
             MemoryServer(self._address, self._secret, folder.checkpoints)
-            if orders.is_remote
+            if settings.is_remote
             else None
         )
         self._selector = selectors.EpollSelector()
-        self._listener = RankListener(orders.marker, self._secret, self._selector, self._on_rank)
-        self._standbys = StandbyPool(orders, self._secret, self._selector)
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._harbour: AgentContext | None = None
+        self._listener = RankListener(settings.marker, self._secret, self._selector, self._on_rank)
+        self._standbys = StandbyPool(settings, self._secret, self._selector)
+        self._zmq: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context: AgentContext | None = None
         self._gangs: dict[int, LocalGang] = {}
         self._blobs: dict[int, bytes] = {}
-        self._early: dict[int, list[socket.socket]] = {}
+        self._early_ranks: dict[int, list[socket.socket]] = {}
         self._second_sweeps: deque[tuple[float, int]] = deque()
         self._segments = SegmentSweeper()
         self._newest_gang = 0
@@ -77,71 +77,71 @@ class Agent:
         self._connect()
 
     def serve(self) -> None:
-        for number in (signal.SIGTERM, self._orders.warning_signal):
+        for number in (signal.SIGTERM, self._settings.warning_signal):
             signal.signal(number, self._on_signal)
         next_check = next_heartbeat = 0.0
         while self._running:
             self._wait(max(0.0, min(next_check, next_heartbeat) - time.monotonic()))
             now = time.monotonic()
-            hasty = any(gang.ending for gang in self._gangs.values())
-            if hasty or now >= next_check:
+            ending = any(gang.ending for gang in self._gangs.values())
+            if ending or now >= next_check:
                 self._check(now)
-                next_check = now + (HASTY_CHECK_EVERY_S if hasty else CHECK_EVERY_S)
+                next_check = now + (ENDING_CHECK_EVERY_S if ending else CHECK_EVERY_S)
             if now >= next_heartbeat:
-                self._beat()
-                next_heartbeat = now + self._orders.heartbeat_s
-            self._uplink.flush()
+                self._send_heartbeat()
+                next_heartbeat = now + self._settings.heartbeat_s
+            self._link.flush()
             if now < self._gather_until:
                 # Waking for each result of a very short task would cost more than the task.
                 time.sleep(GATHER_S)
         self._end_gangs(gently=True)
-        # After a local controller was killed, a resume can still use it.
+        # After a local controller was killed, a resume can still use the checkpoint memory.
         if not self._is_orphan():
             free_memory(self._folder.checkpoints)
 
     def _find_controller(self) -> tuple[str, str]:
-        orders = self._orders
+        settings = self._settings
         try:
-            return find_route(orders.hosts, orders.port, 2 * orders.node_timeout_s)
+            return find_route(settings.hosts, settings.port, 2 * settings.node_timeout_s)
         except ConnectionError:
-            if orders.is_remote:
-                # If its node was lost while we started, no other agent may be left to act.
-                self._lease.outwait(orders.heartbeat_s)
+            if settings.is_remote:
+                # The controller's node may have died, with no other agent left to act.
+                self._lease.wait_for_outcome(settings.heartbeat_s)
             raise
 
     def _connect(self) -> None:
-        patience_s = self._orders.node_timeout_s if self._orders.is_remote else 0
-        self._uplink = ControllerLink(self._context, self._secret, self._url, patience_s)
+        patience_s = self._settings.node_timeout_s if self._settings.is_remote else 0
+        self._link = ControllerLink(self._zmq, self._secret, self._url, patience_s)
         cores, step = sorted(os.sched_getaffinity(0)), self._launcher.this_step()
         hello = p.Hello(self._node, cores, visible_gpus(), memory_mb(), step)
-        hello.chunk_address = self._chunks.address if self._chunks else None
-        self._uplink.tell(hello)
+        hello.chunk_address = self._memory_server.address if self._memory_server else None
+        self._link.tell(hello)
         self._poller = zmq.Poller()
-        for source in (self._uplink.socket, self._uplink.monitor, self._selector.fileno()):
+        for source in (self._link.socket, self._link.monitor, self._selector.fileno()):
             self._poller.register(source, zmq.POLLIN)
 
     def _rejoin(self) -> None:
         self._end_gangs(gently=False)
         self._blobs.clear()
-        self._harbour = None
-        self._uplink.close()
+        self._context = None
+        self._link.close()
         self._connect()
 
     def _wait(self, timeout_s: float) -> None:
         ready = dict(self._poller.poll(int(timeout_s * 1000) + 1))
         if self._signal and not self._stopping:
-            # Before any word of ranks that the same signal killed.
-            self._uplink.tell(p.Stopping(warning=self._signal != signal.SIGTERM))
+            # Before any report of ranks that the same signal killed.
+            self._link.tell(p.Stopping(warning=self._signal != signal.SIGTERM))
             self._stop()
         if self._selector.fileno() in ready:
             self._serve_ranks(0)
-        uplink = self._uplink
-        if uplink.socket in ready:
-            for message in uplink.received():
+        link = self._link
+        if link.socket in ready:
+            for message in link.received():
                 self._handle(message)
-                if self._uplink is not uplink:
+                if self._link is not link:
                     return
-        if self._running and uplink.monitor in ready and uplink.dropped():
+        if self._running and link.monitor in ready and link.dropped():
             self._rejoin()
 
     def _serve_ranks(self, timeout_s: float) -> None:
@@ -174,14 +174,14 @@ class Agent:
             case p.EndGang(number, gently, at_once) if gang := self._gangs.get(number):
                 gang.end(gently, at_once)
             case wm.Examine(number) if gang := self._gangs.get(number):
-                gang.vitals.examine(time.monotonic())
+                gang.monitor.request_stacks(time.monotonic())
             case wm.Prepare():
                 self._standbys.prepare(message)
             case p.StartGang(plan):
                 self._start_gang(plan)
             case p.Welcome(site):
-                marker, tell = self._orders.marker, self._uplink.tell
-                self._harbour = AgentContext(
+                marker, tell = self._settings.marker, self._link.tell
+                self._context = AgentContext(
                     site, self._node, self._address, marker, self._selector, tell
                 )
                 self._lease.reset()
@@ -195,17 +195,17 @@ class Agent:
                 self._running = False
 
     def _start_gang(self, plan: p.GangPlan) -> None:
-        assert self._harbour is not None
+        assert self._context is not None
         ending = [gang for gang in self._gangs.values() if gang.ending]
-        gang = self._gangs[plan.gang] = LocalGang(self._harbour, plan, ending)
+        gang = self._gangs[plan.gang] = LocalGang(self._context, plan, ending)
         self._newest_gang = plan.gang
-        for sock in self._early.pop(plan.gang, ()):
+        for sock in self._early_ranks.pop(plan.gang, ()):
             gang.join(sock)
 
     def _on_rank(self, number: int, sock: socket.socket) -> None:
         if number > self._newest_gang:
-            # Another node's launcher was quicker than the controller's word to us.
-            self._early.setdefault(number, []).append(sock)
+            # Another node's launcher was quicker than the controller's StartGang.
+            self._early_ranks.setdefault(number, []).append(sock)
         elif (gang := self._gangs.get(number)) and not gang.ending:
             gang.join(sock)
         else:
@@ -215,15 +215,15 @@ class Agent:
         gap_s, self._last_check = now - self._last_check, now
         for gang in list(self._gangs.values()):
             if gap_s > SUSPENDED_AFTER_S:
-                gang.forgive(gap_s)
+                gang.extend_deadlines(gap_s)
             gang.check(now)
             if gang.gone:
                 del self._gangs[gang.id]
                 self._segments.note_ending(now)
-                if gang.may_leave_stragglers:
+                if gang.may_start_late_ranks:
                     self._second_sweeps.append((now + SECOND_SWEEP_AFTER_S, gang.id))
         while self._second_sweeps and self._second_sweeps[0][0] < now:
-            kill_marked(gang_marker(self._orders.marker, self._second_sweeps.popleft()[1]))
+            kill_marked(gang_marker(self._settings.marker, self._second_sweeps.popleft()[1]))
         self._segments.check(now)
         self._listener.serve()
         self._standbys.listener.serve()
@@ -231,12 +231,12 @@ class Agent:
             self._running = False
 
     def _is_orphan(self) -> bool:
-        return not self._orders.is_remote and os.getppid() != self._orders.controller_pid
+        return not self._settings.is_remote and os.getppid() != self._settings.controller_pid
 
-    def _beat(self) -> None:
-        if self._harbour is not None:
-            self._uplink.tell(p.Heartbeat())
-        elif self._orders.is_remote and self._lease.run_is_over():
+    def _send_heartbeat(self) -> None:
+        if self._context is not None:
+            self._link.tell(p.Heartbeat())
+        elif self._settings.is_remote and self._lease.run_is_over():
             self._running = False
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -245,46 +245,46 @@ class Agent:
     def _stop(self) -> None:
         self._stopping = True
         for gang in self._gangs.values():
-            gang.dashboard.mark_stopping()
+            gang.page.mark_stopping()
             gang.recall()
 
     def _end_gangs(self, gently: bool) -> None:
         for gang in self._gangs.values():
-            gang.end(gently and not gang.dashboard.ticket)
-        for sockets in self._early.values():
+            gang.end(gently and not gang.page.ticket)
+        for sockets in self._early_ranks.values():
             for sock in sockets:
                 sock.close()
-        self._early.clear()
+        self._early_ranks.clear()
         while self._gangs:
             self._check(time.monotonic())
-            self._serve_ranks(HASTY_CHECK_EVERY_S)
+            self._serve_ranks(ENDING_CHECK_EVERY_S)
 
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]), int(sys.argv[2]))
-    orders = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings)
+    settings = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings)
     raise_open_files_limit()
     # Dask needs its workers to hash alike, and ranks and attempts then agree on the order of a set.
     os.environ.setdefault("PYTHONHASHSEED", "1")
-    # Whatever is meant for a job's programs reaches every step.
+    # A warning that is meant for a job's programs reaches the agents too, and must not kill them.
     for warning in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(warning, lambda *_: None)
-    if not orders.is_remote:
-        os.environ[OWNER_VARIABLE] = str(orders.controller_pid)
-    free_what_others_left(folder, in_job=orders.is_remote)
+    if not settings.is_remote:
+        os.environ[OWNER_VARIABLE] = str(settings.controller_pid)
+    free_what_others_left(folder, in_job=settings.is_remote)
     try:
-        agent = Agent(folder, orders)
+        agent = Agent(folder, settings)
     except ConnectionError as error:
         sys.exit(str(error))
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             sys.exit(f"{socket.gethostname()} still has its agent, and needs no replacement.")
         raise
-    kill_marked(orders.marker)  # whatever a killed predecessor has left
+    kill_marked(settings.marker)  # whatever a killed predecessor has left
     try:
         agent.serve()
     finally:
-        kill_marked(orders.marker)
+        kill_marked(settings.marker)
         free_abandoned_segments()
 
 

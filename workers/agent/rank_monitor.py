@@ -16,7 +16,9 @@ ANSWER_WITHIN_S = 3
 MOST_PROGRAMS = 256
 
 
-class _Clock:
+class _QuietTime:
+    """How long one rank has shown no progress, and how long it has been stopped."""
+
     def __init__(self) -> None:
         self.mark = (0.0, 0.0)
         self.quiet_s = self.stopped_s = 0.0
@@ -30,7 +32,7 @@ class _Clock:
         self.stopped_s = self.stopped_s + elapsed_s if stopped else 0
 
 
-def _imports(rank: RankConnection, reading: Reading, clock: _Clock, stale: bool) -> bool:
+def _is_importing(rank: RankConnection, reading: Reading, clock: _QuietTime, stale: bool) -> bool:
     """Loading a library holds the GIL, but so may whatever came right after the import."""
     if not (reading.importing and stale and 0 < reading.limit_s <= clock.quiet_s):
         return bool(reading.importing)
@@ -53,21 +55,21 @@ class RankMonitor:
     ) -> None:
         self._gang, self._marker, self._alone = gang, marker, alone
         self._connections, self._tell = connections, tell
-        self._clocks: dict[RankConnection, _Clock] = {}
-        self._looked_at = 0.0
+        self._clocks: dict[RankConnection, _QuietTime] = {}
+        self._sampled_at = 0.0
         self._told_of_stop = False
         self._answers_due: float | None = None
         self._answers: list[str] = []
 
     def check(self, now: float) -> None:
         if self._answers_due is not None:
-            self._collect(now, self._answers_due)
-        elif (elapsed_s := now - self._looked_at) >= REPORT_EVERY_S:
-            self._looked_at = now
+            self._collect_stacks(now, self._answers_due)
+        elif (elapsed_s := now - self._sampled_at) >= REPORT_EVERY_S:
+            self._sampled_at = now
             # A longer gap means that this process stood still too, as in a suspended job.
-            self._look(now, min(elapsed_s, 2 * REPORT_EVERY_S))
+            self._sample(now, min(elapsed_s, 2 * REPORT_EVERY_S))
 
-    def examine(self, now: float) -> None:
+    def request_stacks(self, now: float) -> None:
         for connection in self._ranks():
             ask_for_stacks(connection.page, connection.pid)
         self._answers_due, self._answers = now + ANSWER_WITHIN_S, []
@@ -75,34 +77,34 @@ class RankMonitor:
     def _ranks(self) -> list[RankConnection]:
         return [c for c in self._connections if c.open and c.rank is not None]
 
-    def _look(self, now: float, elapsed_s: float) -> None:
-        pulses, matters = [], self._told_of_stop
+    def _sample(self, now: float, elapsed_s: float) -> None:
+        progress, worth_sending = [], self._told_of_stop
         for connection in self._ranks():
             reading, clock = read_page(connection.page), self._clocks.get(connection)
             if clock is None:
-                clock = self._clocks[connection] = _Clock()
+                clock = self._clocks[connection] = _QuietTime()
             stale = now - reading.noted_at > STALE_AFTER_S
             clock.advance(reading, stale and process_state(connection.pid) in "Tt", elapsed_s)
             quiet_s = clock.quiet_s
-            if reading.loading or _imports(connection, reading, clock, stale):
+            if reading.loading or _is_importing(connection, reading, clock, stale):
                 quiet_s = max(0, quiet_s - IMPORT_ALLOWANCE_S)
             totals = int(reading.collectives), reading.waited_s, reading.excused_s
             rank, ticket = connection.rank or 0, int(reading.ticket)
             frozen_s, on_stream = min(quiet_s, now - reading.noted_at), bool(reading.stream_waits)
-            pulses.append(
+            progress.append(
                 wm.RankProgress(
                     rank, ticket, quiet_s, clock.stopped_s, *totals, frozen_s, on_stream
                 )
             )
             if ticket and self._alone:
-                matters |= 0 < reading.limit_s <= quiet_s
+                worth_sending |= 0 < reading.limit_s <= quiet_s
             elif ticket:
-                matters |= bool(reading.limit_s or reading.collectives)
-        self._told_of_stop = any(pulse.stopped_s for pulse in pulses)
-        if matters or self._told_of_stop:
-            self._tell(wm.GangProgress(self._gang, pulses))
+                worth_sending |= bool(reading.limit_s or reading.collectives)
+        self._told_of_stop = any(rank.stopped_s for rank in progress)
+        if worth_sending or self._told_of_stop:
+            self._tell(wm.GangProgress(self._gang, progress))
 
-    def _collect(self, now: float, due: float) -> None:
+    def _collect_stacks(self, now: float, due: float) -> None:
         ranks = self._ranks()
         earlier, self._answers = self._answers, [read_stacks(rank.page) for rank in ranks]
         states = [process_state(rank.pid) for rank in ranks]
@@ -113,10 +115,10 @@ class RankMonitor:
         )
         if now < due and not (answered and earlier == self._answers):
             return
-        findings = []
+        ranks_seen = []
         for rank, state, stacks in zip(ranks, states, self._answers, strict=True):
             page = read_page(rank.page)
-            findings.append(
+            ranks_seen.append(
                 wm.RankState(
                     rank=rank.rank or 0,
                     pid=rank.pid,
@@ -132,5 +134,5 @@ class RankMonitor:
         pids = {rank.pid for rank in ranks}
         programs = [wm.Program(*one) for one in marked_programs(self._marker) if one[0] not in pids]
         programs.sort(key=lambda program: program.state not in "Tt")
-        self._tell(wm.Examined(self._gang, findings, programs[:MOST_PROGRAMS]))
+        self._tell(wm.Examined(self._gang, ranks_seen, programs[:MOST_PROGRAMS]))
         self._answers_due = None

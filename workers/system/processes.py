@@ -8,6 +8,8 @@ import os
 import re
 import shutil
 import signal
+import subprocess
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from ranktide.common.procfs import process_stat, read_proc
@@ -83,6 +85,16 @@ def _marked(needle: bytes, known: set[int]) -> set[int]:
 def _signal(pid: int, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def start_detached(
+    argv: Sequence[str], env: Mapping[str, str], stdout: int, stderr: int = subprocess.STDOUT
+) -> subprocess.Popen[bytes]:
+    """Start a process with no input, in a session of its own, which Ctrl-C does not reach."""
+    empty = subprocess.DEVNULL
+    return subprocess.Popen(
+        argv, env=env, stdin=empty, stdout=stdout, stderr=stderr, start_new_session=True
+    )
 
 
 def describe_exit(returncode: int) -> str:

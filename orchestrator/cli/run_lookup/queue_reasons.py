@@ -7,7 +7,7 @@ _TOO_MUCH = f"with a request above the limit for one job. {_AGAIN} with less"
 _HELD = "on hold, after a requeue: scontrol release {job}"
 _SHARED_LIMIT = "until other jobs end or the staff raise it"
 # The first pattern that matches counts.
-_DEAD_ENDS = {
+_PERMANENT = {
     "DependencyNeverSatisfied": f"for another job, in vain. {_AGAIN}",
     "JobHeldAdmin": "for the cluster's staff to lift a hold",
     "JobHoldMaxRequeue": _HELD,
@@ -24,7 +24,7 @@ _DEAD_ENDS = {
     "*Max*PerJob*": _TOO_MUCH,
     "*Max*PerNode": _TOO_MUCH,
 }
-_DELAYS = {
+_TEMPORARY = {
     "Priority": "behind jobs of higher priority. A shorter --time may fit a gap sooner",
     "Resources": "for nodes to come free",
     "BeginTime": "for its earliest start time, which Slurm puts off after a requeue",
@@ -47,13 +47,13 @@ _DELAYS = {
 def why_pending(job_id: str, reason: str | None) -> str:
     """Words that follow "waiting"."""
     other = "for a reason that `man squeue` explains" if reason else "for Slurm to consider it"
-    meaning = _meaning(reason, _DEAD_ENDS) or _meaning(reason, _DELAYS) or other
+    meaning = _meaning(reason, _PERMANENT) or _meaning(reason, _TEMPORARY) or other
     return f"in Slurm's queue, {meaning.format(job=job_id)}"
 
 
-def needs_a_person(reason: str | None) -> bool:
-    """Whether a job that is pending for this reason would stay so, unasked."""
-    return _meaning(reason, _DEAD_ENDS) is not None
+def is_permanent(reason: str | None) -> bool:
+    """Whether a job that is pending for this reason stays so until somebody acts."""
+    return _meaning(reason, _PERMANENT) is not None
 
 
 def _meaning(reason: str | None, meanings: dict[str, str]) -> str | None:

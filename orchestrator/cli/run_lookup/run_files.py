@@ -2,17 +2,17 @@
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from ranktide.common.files import stat_afresh
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.resume import lease
 from ranktide.orchestrator.status import FORMAT_VERSION, Status
 
-from ..terminal import Refusal
+from ..terminal import CommandError
 
 SUBMISSION = Path("submission")
 RECORD = SUBMISSION / "job.json"
@@ -28,7 +28,7 @@ class Submission(msgspec.Struct):
     job_id: str | None = None
 
 
-class _Versioned(msgspec.Struct):
+class _StatusVersion(msgspec.Struct):
     version: int
 
 
@@ -43,7 +43,7 @@ class RunFiles:
     released: bool = False
     renewed: float = 0
     status: Status | None = None
-    status_fault: str | None = None
+    status_error: str | None = None
 
     @property
     def last_seen(self) -> float:
@@ -56,7 +56,7 @@ class RunFiles:
 
     @property
     def outcome(self) -> str | None:
-        """The last controller's own word for how it ended."""
+        """How the last controller said that it ended, if it did."""
         state = self.status.state if self.status and self.released else None
         return None if state in ("running", "stopping") else state
 
@@ -76,7 +76,7 @@ def find_run(typed: Path) -> Path:
         else "Give a run folder, such as runs/study. If you have just used sbatch or python, "
         "try again once the workflow has started."
     )
-    raise Refusal(f"{root} {'holds no run' if root.exists() else 'does not exist'}. {remedy}")
+    raise CommandError(f"{root} {'holds no run' if root.exists() else 'does not exist'}. {remedy}")
 
 
 def _holds_run(root: Path) -> bool:
@@ -85,7 +85,7 @@ def _holds_run(root: Path) -> bool:
     )
 
 
-def read_traces(root: Path, submission: Submission | None = None) -> RunFiles:
+def read_run_files(root: Path, submission: Submission | None = None) -> RunFiles:
     """`submission` stands in for the folder's, which is missing while `--fresh` moves it."""
     submission = submission or _read_submission(root / RECORD)
     script = stat_afresh(root / SCRIPT)
@@ -104,19 +104,13 @@ def read_traces(root: Path, submission: Submission | None = None) -> RunFiles:
     )
 
 
-def stat_afresh(path: Path) -> os.stat_result | None:
-    with suppress(FileNotFoundError), path.open("rb") as file:  # opening makes NFS ask its server
-        return os.fstat(file.fileno())
-    return None
-
-
 def _read_submission(record: Path) -> Submission | None:
     try:
         return msgspec.json.decode(record.read_bytes(), type=Submission)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
-        raise Refusal(
+        raise CommandError(
             f"{record} is damaged. See with squeue that the run has no job, then delete that file."
         ) from None
 
@@ -124,7 +118,7 @@ def _read_submission(record: Path) -> Submission | None:
 def _read_status(folder: RunFolder) -> tuple[Status | None, str | None]:
     try:
         data = folder.status.read_bytes()
-        if (version := msgspec.json.decode(data, type=_Versioned).version) != FORMAT_VERSION:
+        if (version := msgspec.json.decode(data, type=_StatusVersion).version) != FORMAT_VERSION:
             return None, f"status.json has format {version}: use the Ranktide that wrote it."
         status = msgspec.json.decode(data, type=Status)
     except FileNotFoundError:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
+from ranktide.common.files import stat_afresh
 from ranktide.orchestrator.resume import lease
 from ranktide.slurm.errors import SlurmError
 
-from .run_files import RunFiles, Submission, read_traces, stat_afresh
+from .run_files import RunFiles, Submission, read_run_files
 from .slurm_jobs import RunJob, jobs_of_run, list_jobs
 
 LIVE_STATES = ("pending", "starting", "running", "stopping", "unresponsive")
@@ -19,20 +20,24 @@ REQUEUE_DUE_S = 300
 _RESUME = "The same command resumes the run."
 
 
-class Pulse(Enum):
-    BEATING = auto()
-    FAINT = auto()  # the lease is not being renewed, but its holder may be alive
-    NONE = auto()
+class Liveness(Enum):
+    """Whether the run's last controller is still there."""
+
+    ALIVE = auto()
+    SILENT = auto()  # the lease is not being renewed, but its holder may be alive
+    GONE = auto()
 
 
 @dataclass(frozen=True)
 class RunState:
+    """How a run is doing, and the evidence for it."""
+
     state: str
     detail: str
     job: RunJob | None  # the one that explains the state
     jobs: list[RunJob]
-    pulse: Pulse
-    traces: RunFiles
+    liveness: Liveness
+    files: RunFiles
     slurm_error: str | None
 
     @property
@@ -46,83 +51,85 @@ class RunState:
 def observe(
     root: Path, submission: Submission | None = None, query_s: float = PATIENT_QUERY_S
 ) -> RunState:
-    traces = read_traces(root, submission)
+    files = read_run_files(root, submission)
     listed: list[RunJob] = []
     error = None
-    if traces.involves_slurm:
+    if files.involves_slurm:
         try:
-            listed = list_jobs(traces, query_s)
+            listed = list_jobs(files, query_s)
         except SlurmError as failure:
-            error = str(failure)
-        # The folder must be the newer witness, or a run that just finished would seem crashed.
-        traces = read_traces(root, submission)
-    jobs = jobs_of_run(listed, traces)
-    pulse = _feel_pulse(traces, jobs)
-    later = read_traces(root, submission)
-    if (later.folder, later.released) != (traces.folder, traces.released):
+            error = str(failure).rstrip(".")
+        # The folder must be read after the queue, or a run that just finished would seem crashed.
+        files = read_run_files(root, submission)
+    jobs = jobs_of_run(listed, files)
+    liveness = _liveness(files, jobs)
+    later = read_run_files(root, submission)
+    if (later.folder, later.released) != (files.folder, files.released):
         return observe(root, submission, query_s)
-    return RunState(*judge(later, jobs, pulse, error), jobs, pulse, later, error)
+    return RunState(*_decide(later, jobs, liveness, error), jobs, liveness, later, error)
 
 
-def _feel_pulse(traces: RunFiles, jobs: list[RunJob]) -> Pulse:
-    folder, holder = traces.folder, traces.holder
+def _liveness(files: RunFiles, jobs: list[RunJob]) -> Liveness:
+    folder, holder = files.folder, files.holder
     # `submit` saw that an earlier holder was gone, and it has renewed nothing since.
-    if not folder or not holder or traces.released or traces.awaits_controller:
-        return Pulse.NONE
+    if not folder or not holder or files.released or files.awaits_controller:
+        return Liveness.GONE
     if (alive := holder.is_alive_here()) is False:
-        return Pulse.NONE
-    if alive and traces.silent_s < RENEWAL_DUE_S:
-        return Pulse.BEATING
+        return Liveness.GONE
+    if alive and files.silent_s < RENEWAL_DUE_S:
+        return Liveness.ALIVE
     if not alive:
-        # Slurm has seen to it if the job is over, or has got as far as its next start.
+        # Slurm has killed the holder if its job is over, or has got as far as its next start.
         same_id = [job for job in jobs if job.id == holder.job_id and job.is_batch]
         if any(job.state.ended or (job.is_next and job.active) for job in same_id):
-            return Pulse.NONE
+            return Liveness.GONE
     deadline = time.monotonic() + RENEWAL_DUE_S
-    while time.monotonic() < deadline and traces.silent_s < CLOCK_SKEW_S:
+    while time.monotonic() < deadline and files.silent_s < CLOCK_SKEW_S:
         renewal = stat_afresh(folder.lease)
         if not renewal or folder.released.exists():
-            return Pulse.NONE
-        if renewal.st_mtime != traces.renewed:
-            return Pulse.BEATING
+            return Liveness.GONE
+        if renewal.st_mtime != files.renewed:
+            return Liveness.ALIVE
         time.sleep(0.05)
-    return Pulse.FAINT if alive or traces.silent_s < lease.EXPIRY_S else Pulse.NONE
+    return Liveness.SILENT if alive or files.silent_s < lease.EXPIRY_S else Liveness.GONE
 
 
-Verdict = tuple[str, str, RunJob | None]
+_Decision = tuple[str, str, RunJob | None]  # as the first fields of RunState
 
 
-def judge(traces: RunFiles, jobs: list[RunJob], pulse: Pulse, error: str | None) -> Verdict:
+def _decide(
+    files: RunFiles, jobs: list[RunJob], liveness: Liveness, error: str | None
+) -> _Decision:
     current = next((job for job in jobs if job.is_current), None)
-    if pulse is Pulse.BEATING:
-        stopping = traces.status and traces.status.state != "running"
+    if liveness is Liveness.ALIVE:
+        stopping = files.status and files.status.state != "running"
         return "stopping" if stopping else "running", "", current
     if coming := [job for job in jobs if job.active and not job.is_current]:
         job = coming[-1]
         if job.state.name in ("RUNNING", "CONFIGURING"):
             return "starting", f"{job}, and its workflow has not opened the run yet.", job
         return "pending", f"{job}.", job
-    concluded = traces.outcome in ("finished", "failed", "cancelled")
-    if error and (traces.awaits_controller or not concluded):
-        if traces.awaits_controller or (traces.holder and traces.holder.job_id):
+    concluded = files.outcome in ("finished", "failed", "cancelled")
+    if error and (files.awaits_controller or not concluded):
+        if files.awaits_controller or (files.holder and files.holder.job_id):
             return "unknown", f"Slurm cannot be asked: {error}. Try again on a login node.", None
     in_batch_job = bool(current and current.is_batch and current.active)
-    if pulse is Pulse.FAINT or (in_batch_job and not traces.released):
+    if liveness is Liveness.SILENT or (in_batch_job and not files.released):
         held = f" {current}." if current else ""
         return "unresponsive", f"Its controller has stopped renewing its lease.{held}", current
     if later := [job for job in jobs if job.is_next]:
         return _never_opened(later[-1])
-    if traces.awaits_controller:
-        if job_id := traces.submission and traces.submission.job_id:
+    if files.awaits_controller:
+        if job_id := files.submission and files.submission.job_id:
             return "ended", f"Slurm has forgotten job {job_id}: outcome unknown. See job.log.", None
         return "ended", "sbatch has named no job, and none is queued. Submit it again.", None
-    # A controller lets go of the folder before it asks for the next allocation.
-    if in_batch_job and traces.outcome == "stopped" and traces.silent_s < REQUEUE_DUE_S:
+    # A controller releases its lease before it asks for the next allocation.
+    if in_batch_job and files.outcome == "stopped" and files.silent_s < REQUEUE_DUE_S:
         return "stopping", f"{current}, and may yet be requeued.", current
-    return _ending(traces, current)
+    return _ending(files, current)
 
 
-def _never_opened(job: RunJob) -> Verdict:
+def _never_opened(job: RunJob) -> _Decision:
     if job.completing:  # so is one that is being requeued
         return "stopping", f"{job}, and Slurm may start it again.", job
     if job.state.name == "CANCELLED":
@@ -130,8 +137,8 @@ def _never_opened(job: RunJob) -> Verdict:
     return "failed", f"{job}, and its workflow never opened this run folder.", job
 
 
-def _ending(traces: RunFiles, job: RunJob | None) -> Verdict:
-    outcome = traces.outcome
+def _ending(files: RunFiles, job: RunJob | None) -> _Decision:
+    outcome = files.outcome
     of_job = f"{job}. " if job and job.state.name != "COMPLETED" else ""
     if outcome in ("finished", "failed"):
         return outcome, of_job.strip(), job
@@ -139,6 +146,6 @@ def _ending(traces: RunFiles, job: RunJob | None) -> Verdict:
         return "cancelled", f"{of_job}{_RESUME}", job
     if outcome:
         return outcome, f"{of_job}{_RESUME}", job
-    if traces.released:
+    if files.released:
         return "ended", "Its controller left no last status: outcome unknown.", job
     return "crashed", f"Its controller ended without a word. {of_job}{_RESUME}", job

@@ -3,13 +3,12 @@
 import os
 import pwd
 import re
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from ranktide.slurm.batch.queue import Job, JobState
 from ranktide.slurm.batch.sbatch import cluster_option
-from ranktide.slurm.commands import client_environment
+from ranktide.slurm.commands import NotInstalled, client_environment, run
 from ranktide.slurm.errors import QueryFailed
 from ranktide.slurm.text import expand_hostlist
 
@@ -58,11 +57,11 @@ class RunJob:
         return f"Job {self.id} is {self.state.name}{reason}"
 
 
-def list_jobs(traces: RunFiles, timeout_s: float) -> list[RunJob]:
+def list_jobs(files: RunFiles, timeout_s: float) -> list[RunJob]:
     """Give all jobs of the folder's users, oldest first, from one query."""
-    cluster = traces.submission.cluster if traces.submission else None
+    cluster = files.submission.cluster if files.submission else None
     jobs: dict[str, RunJob] = {}
-    for row in _ROW.findall(_squeue(traces.owners, cluster, timeout_s)):
+    for row in _ROW.findall(_squeue(files.owners, cluster, timeout_s)):
         job_id, component, name, restarts, batch, submitted, hosts, reason, comment = row
         state = JobState(name, None if reason == "None" else reason)
         job = RunJob(Job(job_id, cluster), state, int(restarts), batch != "0", int(submitted), [])
@@ -75,30 +74,32 @@ def list_jobs(traces: RunFiles, timeout_s: float) -> list[RunJob]:
     return sorted(jobs.values(), key=lambda job: (job.submitted, len(job.id), job.id))
 
 
-def jobs_of_run(jobs: list[RunJob], traces: RunFiles) -> list[RunJob]:
-    holder = traces.holder
+def jobs_of_run(jobs: list[RunJob], files: RunFiles) -> list[RunJob]:
+    holder = files.holder
     for job in jobs:
-        job.is_submitted = bool(traces.submission and traces.submission.tag in job.tags)
-        if traces.awaits_controller:
+        job.is_submitted = bool(files.submission and files.submission.tag in job.tags)
+        if files.awaits_controller:
             job.is_next = job.is_submitted
         elif holder and holder.job_id:
             named = job.id == holder.job_id
             requeued = named and job.restarts > holder.restart_count
             follows = f"ranktide-follows:{holder.job_id}.{holder.restart_count}" in job.tags
-            job.is_current = named and not requeued and (job.is_submitted or _hosted(job, traces))
+            job.is_current = (
+                named and not requeued and (job.is_submitted or _ran_controller(job, files))
+            )
             # A job of the user's own may well be requeued for its other work.
             plausible = (
-                traces.outcome != "finished" and job.submitted < traces.last_seen + LONGEST_GAP_S
+                files.outcome != "finished" and job.submitted < files.last_seen + LONGEST_GAP_S
             )
             job.is_next = (requeued or follows) and (job.is_submitted or plausible)
     return [job for job in jobs if job.is_submitted or job.is_current or job.is_next]
 
 
-def _hosted(job: RunJob, traces: RunFiles) -> bool:
+def _ran_controller(job: RunJob, files: RunFiles) -> bool:
     """Clusters that share a file system number their jobs alike, but not their nodes."""
-    used = {node.name for node in traces.status.nodes} if traces.status else set()
+    used = {node.name for node in files.status.nodes} if files.status else set()
     elsewhere = job.active and used and used.isdisjoint(job.nodes)
-    return job.submitted <= traces.last_seen and not elsewhere
+    return job.submitted <= files.last_seen and not elsewhere
 
 
 def _squeue(owners: frozenset[int], cluster: str | None, timeout_s: float) -> str:
@@ -113,18 +114,9 @@ def _squeue(owners: frozenset[int], cluster: str | None, timeout_s: float) -> st
     ]
     # Not `commands.ask`, whose retries can take minutes: somebody is waiting for an answer.
     try:
-        done = subprocess.run(
-            argv,
-            env=client_environment(os.environ),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=timeout_s,
-        )
-    except FileNotFoundError:
+        done = run(argv, client_environment(os.environ), timeout_s=timeout_s)
+    except NotInstalled:
         raise QueryFailed("there is no squeue on PATH") from None
-    except subprocess.TimeoutExpired:
-        raise QueryFailed(f"squeue gave no answer within {timeout_s:g} s") from None
     if done.returncode:
         complaint = done.stderr.strip().rpartition("\n")[2]
         raise QueryFailed(complaint or f"squeue exited with status {done.returncode}")

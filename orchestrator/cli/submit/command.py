@@ -1,4 +1,4 @@
-"""`ranktide submit`: queues a script, and never twice."""
+"""`ranktide submit`: queues a run's batch script, unless the run has a job already."""
 
 import dataclasses
 import os
@@ -19,10 +19,10 @@ from ranktide.slurm.errors import QueryFailed, SlurmError
 from ranktide.slurm.profiles import Profile
 
 from ..run_lookup.follow import is_stuck
-from ..run_lookup.run_files import RECORD, SCRIPT, SUBMISSION, Submission, read_traces
+from ..run_lookup.run_files import RECORD, SCRIPT, SUBMISSION, Submission, read_run_files
 from ..run_lookup.run_state import RunState, observe
 from ..status import QUERY_S
-from ..terminal import Refusal, command_for, remark, say
+from ..terminal import CommandError, command_for, remark, say
 
 LONGEST_SUBMISSION_S = 900  # if sbatch and every query after it time out
 
@@ -32,7 +32,9 @@ def interpreter(python: str | None) -> str:
     if not python:
         return sys.executable
     if os.sep in python and not shutil.which(python := os.path.expanduser(python)):
-        raise Refusal(f"--python {python} is no program. Give an interpreter that has Ranktide.")
+        raise CommandError(
+            f"--python {python} is no program. Give an interpreter that has Ranktide."
+        )
     return os.path.abspath(python) if os.sep in python else python
 
 
@@ -53,7 +55,9 @@ def check_setup(profile: Profile) -> None:
         done = subprocess.run(argv, input=lines, capture_output=True, timeout=60)
         if done.returncode:
             complaint = os.fsdecode(done.stderr).partition("\n")[0]
-            raise Refusal(f"The setup of {profile.path} is not valid: {complaint}. Correct it.")
+            raise CommandError(
+                f"The setup of {profile.path} is not valid: {complaint}. Correct it."
+            )
 
 
 def print_script(script: str) -> None:
@@ -65,31 +69,31 @@ def print_script(script: str) -> None:
 
 def submit_script(script: str, root: Path) -> Submission:
     if not shutil.which("sbatch"):
-        raise Refusal(
+        raise CommandError(
             "There is no sbatch on PATH. Submit from a cluster's login node, or run the script "
             "with python to use this machine."
         )
     try:
         (root / SUBMISSION).mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise Refusal(
+        raise CommandError(
             f"The run folder {root} cannot be made: {error.strerror}. Choose another --run-dir."
         ) from None
     with _sole_submitter(root):
-        condition = observe(root)
-        if _was_queued_unanswered(condition, script):
+        run = observe(root)
+        if _was_queued_unanswered(run, script):
             job = queue.submit(script, record=root / RECORD)
             say(f"Job {job.id} was already submitted for {root}")
         else:
-            _refuse_if_live(condition)
-            job = _queue(script, condition)
+            _refuse_if_live(run)
+            job = _queue(script, run)
             say(f"Submitted job {job.id} for {root}")
     # A job that starts at once with --fresh moves the record, so it may be missing for a moment.
     for _ in range(100):
-        if submission := read_traces(root).submission:
+        if submission := read_run_files(root).submission:
             return submission
         time.sleep(0.1)
-    raise Refusal(f"{root / RECORD} has vanished, so follow job {job.id} with squeue.")
+    raise CommandError(f"{root / RECORD} has vanished, so follow job {job.id} with squeue.")
 
 
 def warn_if_stuck(root: Path, submission: Submission) -> None:
@@ -101,24 +105,24 @@ def warn_if_stuck(root: Path, submission: Submission) -> None:
         )
 
 
-def _was_queued_unanswered(condition: RunState, script: str) -> bool:
-    submission, saved = condition.traces.submission, condition.traces.root / SCRIPT
+def _was_queued_unanswered(run: RunState, script: str) -> bool:
+    submission, saved = run.files.submission, run.files.root / SCRIPT
     unanswered = submission and submission.job_id is None
-    found = any(job.is_submitted for job in condition.jobs)
+    found = any(job.is_submitted for job in run.jobs)
     return bool(
         unanswered and found and saved.exists() and saved.read_bytes() == os.fsencode(script)
     )
 
 
-def _refuse_if_live(condition: RunState) -> None:
-    root = condition.traces.root
-    if condition.ended is None:
-        raise Refusal(f"Nothing was submitted, since {root} may have a job. {condition.detail}")
-    busy = next((job for job in condition.jobs if job.is_submitted and job.active), None)
-    if busy or not condition.ended:
-        job = busy or condition.job
-        raise Refusal(
-            f"The run in {root} is {condition.state}{f', in job {job.id}' if job else ''}. Wait "
+def _refuse_if_live(run: RunState) -> None:
+    root = run.files.root
+    if run.ended is None:
+        raise CommandError(f"Nothing was submitted, since {root} may have a job. {run.detail}")
+    busy = next((job for job in run.jobs if job.is_submitted and job.active), None)
+    if busy or not run.ended:
+        job = busy or run.job
+        raise CommandError(
+            f"The run in {root} is {run.state}{f', in job {job.id}' if job else ''}. Wait "
             f"for it, end it with {command_for('cancel', root)}, or choose another --run-dir."
         )
     lease.refuse_if_live(root)
@@ -126,7 +130,7 @@ def _refuse_if_live(condition: RunState) -> None:
 
 def _queue(script: str, before: RunState) -> queue.Job:
     """The saved script's time stamp tells later commands which leases came before this job."""
-    root, earlier = before.traces.root, before.traces.submission
+    root, earlier = before.files.root, before.files.submission
     displaced = [root / SCRIPT]
     if earlier and earlier.job_id and not before.slurm_error:
         displaced.append(root / RECORD)  # its job has ended, and another may have that id by now
@@ -160,7 +164,7 @@ def _sole_submitter(root: Path) -> Iterator[None]:
     try:
         claim.symlink_to(msgspec.json.encode(lease.LeaseHolder.this_process()).decode())
     except FileExistsError:
-        raise Refusal(
+        raise CommandError(
             f"Another `ranktide submit` is at work on {root}. If it was killed, delete {claim}."
         ) from None
     try:

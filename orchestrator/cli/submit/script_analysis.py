@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ranktide.common.run_folder import folder_name
 
-from ..terminal import Refusal
+from ..terminal import CommandError
 from .workflow_flags import check_flags, run_dir_among
 
 MAX_SCRIPT_BYTES = 16 * 2**20
@@ -24,31 +24,33 @@ def plan_invocation(
     script: Path, arguments: Sequence[str], run_dir: str | None, own_python: bool
 ) -> Invocation:
     """`own_python` is false if another interpreter will run it, which may know newer syntax."""
-    source = _Source(script, own_python)
+    source = _Script(script, own_python)
     if (function := source.sole_workflow()) and source.leaves_argv_alone():
         check_flags(script.name, function, arguments)
     passed, given = _resolved(run_dir_among(arguments)), _resolved(run_dir)
     if passed and given and passed != given:
-        raise Refusal(f"--run-dir is given twice, as {given} and as {passed}. Give it once.")
+        raise CommandError(f"--run-dir is given twice, as {given} and as {passed}. Give it once.")
     root = passed or given
     if source.runs and not source.mains:  # it opens its Run itself, and takes no --run-dir of ours
         fixed = _resolved(source.literal_run_folder())
         if fixed and root and fixed != root:
-            raise Refusal(f"{script.name} opens its Run in {fixed}, not {root}. Omit --run-dir.")
+            raise CommandError(
+                f"{script.name} opens its Run in {fixed}, not {root}. Omit --run-dir."
+            )
         if not (root := root or fixed):
-            raise Refusal(
+            raise CommandError(
                 f"{script.name} works out its Run's folder as it runs. Name it with --run-dir."
             )
         return Invocation(root, list(arguments))
     if source.workflows and not source.mains:
-        raise Refusal(
+        raise CommandError(
             f"{script.name} never starts its workflow. End it with: "
             f'if __name__ == "__main__": {next(iter(source.workflows))}.main()'
         )
     if root:
         return Invocation(root, [*arguments, *([] if passed else [f"--run-dir={root}"])])
     if not function:
-        raise Refusal(
+        raise CommandError(
             f"Which workflow {script.name} starts cannot be told without running it. "
             "Name the run's folder with --run-dir."
         )
@@ -57,11 +59,11 @@ def plan_invocation(
 
 def _resolved(folder: str | None) -> Path | None:
     if folder == "":
-        raise Refusal("--run-dir is empty. Name a folder, or omit it.")
+        raise CommandError("--run-dir is empty. Name a folder, or omit it.")
     return None if folder is None else Path(os.path.expanduser(folder)).resolve()
 
 
-class _Source:
+class _Script:
     def __init__(self, script: Path, own_python: bool) -> None:
         self._nodes = list(ast.walk(_parse(script, own_python)))
         self._originals = {
@@ -107,16 +109,20 @@ class _Source:
 
 def _parse(script: Path, own_python: bool) -> ast.Module:
     if not script.is_file():
-        raise Refusal(f"There is no file {script}. Give the Python script of the workflow.")
+        raise CommandError(f"There is no file {script}. Give the Python script of the workflow.")
     if script.stat().st_size > MAX_SCRIPT_BYTES:
-        raise Refusal(f"{script} is larger than the limit of 16 MB. Keep data in other files.")
+        raise CommandError(f"{script} is larger than the limit of 16 MB. Keep data in other files.")
     source = script.read_bytes()
     if script.suffix in (".sh", ".sbatch", ".slurm", ".ipynb"):
-        raise Refusal(f"{script} is no Python script. Give the .py file that holds the workflow.")
+        raise CommandError(
+            f"{script} is no Python script. Give the .py file that holds the workflow."
+        )
     try:
         compile(source, script, "exec", dont_inherit=True)  # it finds more than the parser does
         return ast.parse(source)
     except (SyntaxError, ValueError) as error:
         if own_python:
-            raise Refusal(f"{script} is not valid Python: {error}. Correct it first.") from None
+            raise CommandError(
+                f"{script} is not valid Python: {error}. Correct it first."
+            ) from None
         return ast.Module([], [])

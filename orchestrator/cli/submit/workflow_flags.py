@@ -1,13 +1,13 @@
 """Checks a workflow's flags before its job waits for hours, only to print a usage message."""
 
 import ast
-import difflib
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from ranktide.common.text import suggestion
 from ranktide.orchestrator.workflow import RUN_FLAGS
 
-from ..terminal import Refusal
+from ..terminal import CommandError
 
 _KINDS: dict[str, type] = {"int": int, "float": float, "bool": bool, "str": str, "Path": str}
 
@@ -43,7 +43,7 @@ def check_flags(script: str, function: ast.FunctionDef, arguments: Sequence[str]
             required.append(flag)
     given = _given(script, kinds, arguments)
     if missing := [flag for flag in required if flag not in given]:
-        raise Refusal(
+        raise CommandError(
             f"{script} needs {' and '.join(missing)}. Give the workflow's flags after --."
         )
 
@@ -54,23 +54,23 @@ def _given(script: str, kinds: dict[str, type], arguments: Sequence[str]) -> set
     for word in words:
         flag, equals, attached = word.partition("=")
         if flag == "--help":
-            raise Refusal(f"--help needs no job. Run `python {script} --help`.")
+            raise CommandError(f"--help needs no job. Run `python {script} --help`.")
         if flag not in kinds:
-            close = difflib.get_close_matches(flag, kinds, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"It takes {', '.join(kinds)}."
-            raise Refusal(f"{script} has no flag {flag!r}. {hint}")
+            raise CommandError(
+                f"{script} has no flag {flag!r}. {suggestion(flag, kinds, 'It takes')}"
+            )
         given.add(flag)
         if (kind := kinds[flag]) is bool:
             if equals:
-                raise Refusal(f"{flag} of {script} takes no value. Give it alone, or omit it.")
+                raise CommandError(f"{flag} of {script} takes no value. Give it alone, or omit it.")
             continue
         if (value := attached if equals else next(words, None)) is None:
-            raise Refusal(f"{flag} of {script} needs a value after it.")
+            raise CommandError(f"{flag} of {script} needs a value after it.")
         try:
             kind(value)
         except ValueError:
             wanted = "a whole number" if kind is int else "a number"
-            raise Refusal(f"{flag} of {script} takes {wanted}, not {value!r}.") from None
+            raise CommandError(f"{flag} of {script} takes {wanted}, not {value!r}.") from None
     return given
 
 

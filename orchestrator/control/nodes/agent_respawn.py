@@ -14,11 +14,11 @@ from ranktide.orchestrator.platforms.agent_launch import AgentProcess
 
 MOST_TRIES = 8
 MOST_LONE_STEPS = 16
-"""In one tick. Each is a process on the controller's node."""
+"""How many steps of one node may start in a tick. Each is a process on the controller's node."""
 
 
 @dataclass
-class _Absence:
+class _Retries:
     tries: int = 0
     wait_s: float = 0
 
@@ -31,7 +31,7 @@ class AgentRespawner:
     ) -> None:
         self.steps: list[AgentProcess] = []
         self._start, self._first_pause_s = start, first_pause_s
-        self._absences: dict[str, _Absence] = {}
+        self._retries: dict[str, _Retries] = {}
 
     def reap(self) -> list[AgentProcess]:
         """The steps that have ended since the last call."""
@@ -41,21 +41,21 @@ class AgentRespawner:
             step.close()
         return ended
 
-    def tend(self, absent: Sequence[Node], elapsed_s: float) -> None:
-        """Nodes lost together share their first step. A dead one spoils it, so they then part."""
-        self._absences = {n.name: self._absences.get(n.name) or _Absence() for n in absent}
+    def respawn(self, absent: Sequence[Node], elapsed_s: float) -> None:
+        """Nodes lost together share one step. A dead node aborts it, so retries are separate."""
+        self._retries = {n.name: self._retries.get(n.name) or _Retries() for n in absent}
         together, alone = [], []
         for node in absent:
-            absence = self._absences[node.name]
-            absence.wait_s -= elapsed_s
-            if not absence.tries:
+            retries = self._retries[node.name]
+            retries.wait_s -= elapsed_s
+            if not retries.tries:
                 together.append(node)
-            elif absence.wait_s <= 0 and absence.tries < MOST_TRIES:
+            elif retries.wait_s <= 0 and retries.tries < MOST_TRIES:
                 alone.append([node])
         for nodes in filter(None, [together, *alone[:MOST_LONE_STEPS]]):
             for node in nodes:
-                absence = self._absences[node.name]
-                absence.wait_s = self._first_pause_s * 2**absence.tries
-                absence.tries += 1
+                retries = self._retries[node.name]
+                retries.wait_s = self._first_pause_s * 2**retries.tries
+                retries.tries += 1
             with suppress(RunError):  # the run goes on without them
                 self.steps.append(self._start(nodes))

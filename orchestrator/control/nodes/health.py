@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection
 
 CONFIRMATIONS = 3
-BAD_LUCK = 1e-8
+CHANCE_LIMIT = 1e-8
 """A run of failures counts only if chance would give it less often than this."""
 
 
@@ -13,7 +13,7 @@ class NodeHealth:
 
     def __init__(self) -> None:
         self.streaks: Counter[tuple[str, str]] = Counter()
-        """Failures since the last success there."""
+        """By node and task, the failures since the last success."""
         self._confirmed: Counter[tuple[str, str]] = Counter()
         self._failures: Counter[str] = Counter()
 
@@ -30,10 +30,10 @@ class NodeHealth:
             self._confirmed.pop((node, task), None)
         suspects = [node for node in failed_on if (node, task) in self.streaks]
         self._confirmed.update((node, task) for node in suspects)
-        return [node for node in suspects if self._is_guilty(node, task, successes)]
+        return [node for node in suspects if self._is_faulty(node, task, successes)]
 
-    def _is_guilty(self, node: str, task: str, successes: int) -> bool:
+    def _is_faulty(self, node: str, task: str, successes: int) -> bool:
         streak = self.streaks[node, task]
         others = self._failures[task] - streak
         usual_rate = (others + 1) / (others + successes + 2)
-        return self._confirmed[node, task] >= CONFIRMATIONS and usual_rate**streak < BAD_LUCK
+        return self._confirmed[node, task] >= CONFIRMATIONS and usual_rate**streak < CHANCE_LIMIT

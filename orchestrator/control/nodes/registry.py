@@ -41,11 +41,13 @@ _decode = msgspec.msgpack.Decoder(list[p.ToController]).decode
 
 class NodeGone(NamedTuple):
     why: str
-    for_good: bool
+    for_good: bool  # False for a local agent, which is replaced at once
 
 
 @dataclass(eq=False)
 class NodeLink:
+    """What the controller knows of one node, and of its connection to that node's agent."""
+
     node: Node
     order: int
     pool: str | None
@@ -53,7 +55,7 @@ class NodeLink:
     identity: bytes | None = None
     hello: p.Hello | None = None
     silent_s: float = 0
-    awaited: bool = False
+    may_return: bool = False  # it is lost, and the scheduler still counts on it
     agent_exited: bool = False  # its agent's step has ended, and nothing has come from it since
     free_slots: list[int] = field(default_factory=list)
     blobs: set[int] = field(default_factory=set)
@@ -116,7 +118,7 @@ class NodeRegistry:
         )
         try:
             folder.agent_orders.write_bytes(msgspec.json.encode(settings))
-            self._agents = self._start_agents(platform.group.nodes)
+            self._agents = self._start_agents(group.nodes)
         except BaseException:
             self._context.destroy()
             raise
@@ -134,7 +136,7 @@ class NodeRegistry:
                 zmq_link.send(self.socket, _encode([p.Rejoin()]), [identity])
 
     def overdue(self, elapsed_s: float) -> list[tuple[str, NodeGone]]:
-        """Call it right after `received`. Time in which we could not listen must not count."""
+        """Find lost nodes. Call it just after `received`, or unread messages count as silence."""
         exited = self._agents.has_exited()
         if exited and not self.ready:
             raise RunError(f"The run's agents did not start. {self._agents.exit_report()}")
@@ -147,16 +149,12 @@ class NodeRegistry:
         lost = []
         for name, node in self.nodes.items():
             node.silent_s += elapsed_s
+            silent = node.silent_s > self._timeout_s
             if node.state == "starting" and node.silent_s > self._start_limit_s:
                 lost.append((name, self._give_up(node, "never connected to the controller")))
-            elif node.identity and (
-                node.silent_s > self._timeout_s or (exited and not self._remote)
-            ):
-                why = (
-                    "lost its agent"
-                    if node.agent_exited
-                    else f"was silent for {self._timeout_s:g} s"
-                )
+            elif node.identity and (silent or (exited and not self._remote)):
+                silence = f"was silent for {self._timeout_s:g} s"
+                why = "lost its agent" if node.agent_exited else silence
                 lost.append((name, self._give_up(node, why)))
         if lost and not any(node.hello for node in self.nodes.values()):
             raise RunError(f"No agent connected to the controller. {self._agents.exit_report()}")
@@ -165,18 +163,18 @@ class NodeRegistry:
     def replace_agents(self, elapsed_s: float) -> None:
         if self._remote and self.ready:
             absent = [n.node for n in self.nodes.values() if n.agent_exited or not n.identity]
-            self._respawner.tend(absent, elapsed_s)
+            self._respawner.respawn(absent, elapsed_s)
 
     def given_up(self) -> list[str]:
-        """Lost nodes that have now had as long again to return. Each is named once."""
+        """Name, once each, the lost nodes whose time to return has run out."""
         late = [
             name
             for name, n in self.nodes.items()
-            if n.awaited
+            if n.may_return
             and n.silent_s > (self._start_limit_s if n.agent_exited else 2 * self._timeout_s)
         ]
         for name in late:
-            self.nodes[name].awaited = False
+            self.nodes[name].may_return = False
         return late
 
     def seems_cut_off(self) -> bool:
@@ -263,7 +261,7 @@ class NodeRegistry:
                 self.send(name, message)
 
     def dismantle(self, gang: GangRecord, gently: bool) -> None:
-        # The launcher's last words are worth waiting for only if the call is about to fail.
+        # The launcher's last output is worth waiting for only if the call is about to fail.
         at_once = gang.head is not None and gang.head.losses < gang.head.plan.restarts
         for name, slots in gang.slots.items():
             self.nodes[name].free_slots += slots
@@ -278,8 +276,8 @@ class NodeRegistry:
         self._context.destroy(linger=0)
 
     def end_agents(self, patiently: bool) -> None:
-        hasty_s = 1 if self._remote else 0  # for the last message to leave
-        deadline = time.monotonic() + (EXIT_LIMIT_S if patiently else hasty_s)
+        least_s = 1 if self._remote else 0  # for the last message to leave
+        deadline = time.monotonic() + (EXIT_LIMIT_S if patiently else least_s)
         for step in (self._agents, *self._respawner.steps):
             step.finish(deadline)
             step.close()
@@ -294,7 +292,7 @@ class NodeRegistry:
             yield hello.node, self._disconnect(node, "lost its connection to the controller")
         node.identity, node.hello, node.silent_s = identity, hello, 0
         node.free_slots, node.blobs, node.outbox = list(range(node.node.cpus)), set(), []
-        node.awaited = node.agent_exited = False
+        node.may_return = node.agent_exited = False
         self._by_identity[identity] = node
         self.send(hello.node, p.Welcome(self._site))
         yield hello.node, hello
@@ -311,7 +309,7 @@ class NodeRegistry:
 
     def _disconnect(self, node: NodeLink, why: str) -> NodeGone:
         self._by_identity.pop(node.identity or b"", None)
-        node.identity, node.awaited = None, self._remote
+        node.identity, node.may_return = None, self._remote
         if node.state != "set aside":
             node.state = "lost"
         return NodeGone(why, for_good=self._remote)

@@ -4,18 +4,18 @@ Time limits are judged by a node's clock, and a run's last sign of life by the f
 """
 
 from ..findings import Check, Finding, Verdict
-from ..probe_launch import Account
+from ..probe_launch import ProbeResult
 
 MOST_SKEW_S = 10
 _REMEDY = "Ask the site to synchronise the clocks, or runs may misjudge their time limit."
 
 
-def judge(node: str, account: Account) -> Finding:
+def check(node: str, result: ProbeResult) -> Finding:
     """Only a certain difference counts, however long a message or a write has taken."""
-    assert account.clock_ahead_s is not None
-    least, most = account.clock_ahead_s
+    assert result.clock_ahead_s is not None
+    least, most = result.clock_ahead_s
     ahead_s = {"this process": max(0, least) + min(0, most)}
-    for finding in account.findings:
+    for finding in result.findings:
         if seconds := finding.facts.get("ahead_of_file_server_s"):
             ahead_s["the file server"] = float(seconds)
     other = max(ahead_s, key=lambda name: abs(ahead_s[name]))

@@ -9,7 +9,7 @@ from pathlib import Path
 from ranktide.common.files import write_file
 
 from ..findings import Check, Finding, failed, passed, size_text, warning
-from ..probe_messages import Orders
+from ..probe_messages import ProbeRequest
 
 MEND_MOUNT = "See that the file system is mounted and answers there, or choose another folder."
 _SHARE = (
@@ -18,14 +18,14 @@ _SHARE = (
 )
 _MAKE_WRITABLE = "Check its owner, its mount and your quota, or choose another folder."
 LITTLE_SPACE_BYTES = 2**30
-_GREETING = "greeting"
+_MARKER_FILE = "greeting"
 
 
-def prepare(trial: Path, orders: Orders) -> Iterator[Finding]:
-    """In the doctor's process."""
+def prepare(trial: Path, request: ProbeRequest) -> Iterator[Finding]:
+    """Runs in the doctor's process, and writes a file for the nodes to find."""
     try:
         trial.mkdir(mode=0o700)
-        write_file(trial / _GREETING, orders.marker.encode(), durable=True)
+        write_file(trial / _MARKER_FILE, request.marker.encode(), durable=True)
     except (FileNotFoundError, NotADirectoryError):
         yield failed(
             Check.FOLDER, f"there is no folder {trial.parent}", "Make it, or name another."
@@ -39,23 +39,23 @@ def prepare(trial: Path, orders: Orders) -> Iterator[Finding]:
         yield warning(Check.FOLDER, f"{trial.parent} has only {size_text(free)} free", remedy)
 
 
-def probe_working_directory(orders: Orders) -> Iterator[Finding]:
-    """Tasks start in it."""
-    if not os.path.isdir(orders.cwd):
-        yield failed(Check.FOLDER, f"the current folder, {orders.cwd}, is missing", _SHARE)
+def probe_working_directory(request: ProbeRequest) -> Iterator[Finding]:
+    """Tasks start in the workflow's current folder, so each node needs it."""
+    if not os.path.isdir(request.cwd):
+        yield failed(Check.FOLDER, f"the current folder, {request.cwd}, is missing", _SHARE)
 
 
-def probe(orders: Orders) -> Iterator[Finding]:
-    if orders.trial_folder is None:
+def probe(request: ProbeRequest) -> Iterator[Finding]:
+    if request.trial_folder is None:
         return
-    trial = Path(orders.trial_folder)
-    if not _appears(trial / _GREETING, orders, time.monotonic() + orders.patience_s):
-        text = f"a new file in {trial.parent} was not seen within {orders.patience_s:g} s"
+    trial = Path(request.trial_folder)
+    if not _appears(trial / _MARKER_FILE, request, time.monotonic() + request.patience_s):
+        text = f"a new file in {trial.parent} was not seen within {request.patience_s:g} s"
         yield failed(Check.FOLDER, text, _SHARE)
         return
-    answer = _answer(trial, orders.own_name)
+    answer = _answer(trial, request.own_name)
     try:
-        write_file(answer, orders.marker.encode(), durable=True)  # as shards and checkpoints are
+        write_file(answer, request.marker.encode(), durable=True)  # as shards and checkpoints are
         before = time.time()
         os.utime(answer)  # as a lease is renewed
         with answer.open("rb") as file:
@@ -68,12 +68,12 @@ def probe(orders: Orders) -> Iterator[Finding]:
     yield passed(Check.FOLDER, text, ahead_of_file_server_s=str(ahead_s))
 
 
-def read_answers(trial: Path, orders: Orders, writers: Sequence[str]) -> Iterator[Finding]:
-    """In the doctor's process. A container's overlay keeps a node's writes to itself."""
-    deadline = time.monotonic() + orders.patience_s
+def read_answers(trial: Path, request: ProbeRequest, writers: Sequence[str]) -> Iterator[Finding]:
+    """Runs in the doctor's process. A container's overlay keeps a node's writes to itself."""
+    deadline = time.monotonic() + request.patience_s
     for name in writers:
-        if not _appears(_answer(trial, name), orders, deadline):
-            text = f"what it writes in {trial.parent} was not seen within {orders.patience_s:g} s"
+        if not _appears(_answer(trial, name), request, deadline):
+            text = f"what it writes in {trial.parent} was not seen within {request.patience_s:g} s"
             yield failed(Check.FOLDER, text, _SHARE, name)
 
 
@@ -87,9 +87,9 @@ def _answer(trial: Path, node: str) -> Path:
     return trial / f"{node}.answer"
 
 
-def _appears(path: Path, orders: Orders, deadline: float) -> bool:
+def _appears(path: Path, request: ProbeRequest, deadline: float) -> bool:
     """NFS may show a file late."""
-    while not (os.path.exists(path) and path.read_text() == orders.marker):
+    while not (os.path.exists(path) and path.read_text() == request.marker):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.05)

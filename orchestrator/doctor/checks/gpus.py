@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ranktide.workers.system.machine import visible_gpus
 
 from ..findings import Check, Finding, failed, passed, skipped, warning
-from ..probe_messages import Orders
+from ..probe_messages import ProbeRequest
 
 CHECK_DRIVER = (
     "Run nvidia-smi on that node, in a job. If it fails too, tell the site, and meanwhile exclude "
@@ -18,16 +18,16 @@ CHECK_DRIVER = (
 _AMD_DRIVER = "/dev/kfd"
 
 
-def probe(orders: Orders) -> Iterator[Finding]:
-    granted, visible = orders.own_node.gpus, visible_gpus()
+def probe(request: ProbeRequest) -> Iterator[Finding]:
+    granted, visible = request.own_node.gpus, visible_gpus()
     if not granted:
-        if not orders.is_remote:
+        if not request.is_remote:
             yield _why_none()
         else:
             remedy = "To try some, ask for them, as with --gres=gpu:1."
             yield skipped(Check.GPUS, "Slurm granted none, so none was tried", remedy)
         return
-    expected = f"Slurm granted {granted}" if orders.is_remote else f"{granted} listed"
+    expected = f"Slurm granted {granted}" if request.is_remote else f"{granted} listed"
     if len(visible) < granted:
         listed = os.environ.get("CUDA_VISIBLE_DEVICES")
         remedy = "Do not set CUDA_VISIBLE_DEVICES yourself, and ask the site to check gres.conf."

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..findings import Check, Finding, failed, passed, size_text, warning
-from ..probe_messages import Orders
+from ..probe_messages import ProbeRequest
 
 RAISE_LIMITS = "Compare `ulimit -a` in a job with what the site documents."
 FREE_CPUS = (
@@ -26,10 +26,10 @@ THREADS_PER_SLOT = 8  # a rank's own, and those of MPI and of its launcher
 RDMA_LOCKED_BYTES = 2**30
 
 
-def probe_limits(orders: Orders) -> Iterator[Finding]:
-    cpus = orders.own_node.cpus
+def probe_limits(request: ProbeRequest) -> Iterator[Finding]:
+    cpus = request.own_node.cpus
     # A reader holds a connection for each rank that writes, anywhere in the job.
-    files = FILES_FOR_ANY_PROCESS + max(FILES_PER_SLOT * cpus, sum(n.cpus for n in orders.nodes))
+    files = FILES_FOR_ANY_PROCESS + max(FILES_PER_SLOT * cpus, sum(n.cpus for n in request.nodes))
     threads = THREADS_FOR_ANY_NODE + THREADS_PER_SLOT * cpus
     faults = [*_try_files(files), *_try_threads(threads), *_locked_memory(), *_sizes()]
     yield from faults or [
@@ -37,9 +37,9 @@ def probe_limits(orders: Orders) -> Iterator[Finding]:
     ]
 
 
-def probe_cpus(orders: Orders) -> Iterator[Finding]:
-    cores, slots = len(os.sched_getaffinity(0)), orders.own_node.cpus
-    if not orders.is_remote:
+def probe_cpus(request: ProbeRequest) -> Iterator[Finding]:
+    cores, slots = len(os.sched_getaffinity(0)), request.own_node.cpus
+    if not request.is_remote:
         yield passed(Check.CPUS, f"{slots} slots on {cores} usable")
     elif cores < slots:
         yield warning(Check.CPUS, f"Slurm grants {slots}, but a step may use {cores}", FREE_CPUS)

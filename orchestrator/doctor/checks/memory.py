@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from ranktide.checkpoints.memory.housekeeping import ROOT_VARIABLE, is_private, memory_root
 
 from ..findings import Check, Finding, failed, passed, size_text, warning
-from ..probe_messages import Orders
+from ..probe_messages import ProbeRequest
 
 MAKE_ROOM = (
     "Delete your old files in /dev/shm, or ask the site for a larger one. In a container, bind the "
@@ -20,7 +20,7 @@ TRIAL_BYTES = 64 * 2**20
 LITTLE_BYTES = 2**30
 
 
-def probe_collectives(_: Orders) -> Iterator[Finding]:
+def probe_collectives(_: ProbeRequest) -> Iterator[Finding]:
     from ranktide.collectives.transport import segment
 
     usage = shutil.disk_usage("/dev/shm")
@@ -42,7 +42,7 @@ def probe_collectives(_: Orders) -> Iterator[Finding]:
         yield passed(Check.SHARED_MEMORY, text)
 
 
-def probe_checkpoints(_: Orders) -> Iterator[Finding]:
+def probe_checkpoints(_: ProbeRequest) -> Iterator[Finding]:
     root = memory_root()
     if os.path.lexists(root) and not is_private(root):
         remedy = f"Remove it, or run `chmod 700` on it if it is yours. {CHOOSE_FOLDER}"

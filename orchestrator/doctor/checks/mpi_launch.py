@@ -13,40 +13,46 @@ from ranktide.common.launch.layout import Launch, Layout, Node, describe
 from ranktide.common.launch.library import find_library
 from ranktide.slurm.launch.launcher import slurm_types
 from ranktide.workers.ipc.memfd import memory_file
-from ranktide.workers.system.processes import MARKER_VARIABLE, describe_exit, kill_marked, tail
+from ranktide.workers.system.processes import (
+    MARKER_VARIABLE,
+    describe_exit,
+    kill_marked,
+    start_detached,
+    tail,
+)
 
 from ..findings import IF_SLOW, Check, Finding, failed, passed
-from ..probe_messages import Orders, report
+from ..probe_messages import ProbeRequest, report
 
 _SETTING = "`launcher` in the profile, or RANKTIDE_LAUNCHER"
 _SEEN = re.compile(rb"ranktide-rank (\d+) (\d+) (\d+) ([01])\n")
 
 
-class _Fault(Exception):
+class _LaunchFailed(Exception):
     def __init__(self, text: str, across_nodes: bool = False) -> None:
         super().__init__(text)
         self.across_nodes = across_nodes
 
 
-def rank_marker(orders: Orders) -> str:
-    return f"{orders.marker}-rank"
+def rank_marker(request: ProbeRequest) -> str:
+    return f"{request.marker}-rank"
 
 
-def try_launchers(orders: Orders) -> None:
-    """If the chosen one fails, the remedy is one that was seen to work."""
+def try_launchers(request: ProbeRequest) -> None:
+    """If the chosen launcher fails, try the others, so that the remedy is known to work."""
     try:
-        started = _try_layouts(orders, orders.mpi_launcher)
-    except _Fault as fault:
-        report(orders, [_failure(orders, fault)])
+        started = _try_layouts(request, request.mpi_launcher)
+    except _LaunchFailed as fault:
+        report(request, [_failure(request, fault)])
     else:
-        report(orders, [passed(Check.MPI_LAUNCHER, started, launcher=orders.mpi_launcher or "")])
+        report(request, [passed(Check.MPI_LAUNCHER, started, launcher=request.mpi_launcher or "")])
 
 
-def _failure(orders: Orders, fault: _Fault) -> Finding:
+def _failure(request: ProbeRequest, fault: _LaunchFailed) -> Finding:
     text = str(fault)
-    for launcher in _alternatives(orders):
-        with suppress(_Fault):
-            _try_layouts(orders, launcher)
+    for launcher in _alternatives(request):
+        with suppress(_LaunchFailed):
+            _try_layouts(request, launcher)
             remedy = (
                 f"Set {_SETTING}, to {launcher}, which works here."
                 if launcher
@@ -65,14 +71,14 @@ def _failure(orders: Orders, fault: _Fault) -> Finding:
     return failed(Check.MPI_LAUNCHER, text, f"{remedy} {IF_SLOW}")
 
 
-def _alternatives(orders: Orders) -> list[str | None]:
+def _alternatives(request: ProbeRequest) -> list[str | None]:
     library = find_library()
     launchers: list[str | None] = [None, *filter(None, [library.mpiexec])]
-    if orders.launcher.takes_pmi_types:
+    if request.launcher.takes_pmi_types:
         with suppress(PlatformError):
             kinds = [kind for kind in slurm_types() if kind != "none" and "_v" not in kind]
             launchers += [kind for kind in kinds if not library.rejects(kind)]
-    return [launcher for launcher in launchers if launcher != orders.mpi_launcher]
+    return [launcher for launcher in launchers if launcher != request.mpi_launcher]
 
 
 def _layouts(nodes: list[Node]) -> Iterator[Layout]:
@@ -85,19 +91,19 @@ def _layouts(nodes: list[Node]) -> Iterator[Layout]:
             yield [(nodes[0], 1), (nodes[1], 2)]
 
 
-def _try_layouts(orders: Orders, launcher: str | None) -> str:
+def _try_layouts(request: ProbeRequest, launcher: str | None) -> str:
     started = []
-    for layout in _layouts(orders.nodes):
+    for layout in _layouts(request.nodes):
         try:
-            launch = orders.launcher.gang_launch(layout, cpus_per_rank=1, mpi=launcher)
+            launch = request.launcher.gang_launch(layout, cpus_per_rank=1, mpi=launcher)
         except PlatformError as error:
-            raise _Fault(str(error).partition(". ")[0]) from None
+            raise _LaunchFailed(str(error).partition(". ")[0]) from None
         ranks = sum(count for _, count in layout)
         where = describe(layout) if len(layout) < 3 else f"{len(layout)} nodes"
         what = f"{ranks} rank{'s' * (ranks > 1)} ({where}) by {_name(launch)}"
-        if symptom := _symptom(orders, launch, layout):
+        if symptom := _what_went_wrong(request, launch, layout):
             library = find_library()
-            raise _Fault(
+            raise _LaunchFailed(
                 f"{what}, with {library.name} {library.version}: {symptom}", len(layout) > 1
             )
         started.append(what)
@@ -109,13 +115,13 @@ def _name(launch: Launch) -> str:
     return f"srun {kinds[0]}" if launch.argv[0] == "srun" else launch.argv[0]
 
 
-def _symptom(orders: Orders, launch: Launch, layout: Layout) -> str | None:
-    """Launchers exit with 0 after failures, so only the ranks' own words count."""
+def _what_went_wrong(request: ProbeRequest, launch: Launch, layout: Layout) -> str | None:
+    """Launchers exit with 0 after failures, so only what the ranks print counts."""
     output, errors = memory_file("ranks"), memory_file("launcher")
     try:
-        ending = _run(orders, launch, output, errors)
+        ending = _run(request, launch, output, errors)
         said = os.pread(output, os.fstat(output).st_size, 0)
-        last_words = tail(errors, lines=6) or tail(output, lines=6)
+        exit_report = tail(errors, lines=6) or tail(output, lines=6)
     finally:
         os.close(output)
         os.close(errors)
@@ -127,38 +133,26 @@ def _symptom(orders: Orders, launch: Launch, layout: Layout) -> str | None:
             return "each is rank 0 of a world of its own, so the launcher does not suit the library"
         return f"they see a world of {min(worlds)}"
     if [rank for rank, *_ in seen] != list(range(size)):
-        return f"{len(seen)} of them finished, and the launcher {ending}\n{last_words}".strip()
+        return f"{len(seen)} of them finished, and the launcher {ending}\n{exit_report}".strip()
     if sorted(count for _, _, count, _ in seen) != neighbours:
         return "they are not on the nodes that were asked for"
     return None if all(right for *_, right in seen) else "their sum is wrong"
 
 
-def _run(orders: Orders, launch: Launch, output: int, errors: int) -> str:
+def _run(request: ProbeRequest, launch: Launch, output: int, errors: int) -> str:
     env = step_environment(os.environ) | launch.env | rank_environment(oversubscribed=True)
-    env[MARKER_VARIABLE] = rank_marker(orders)
-    program = [
-        sys.executable,
-        "-P",
-        "-m",
-        "ranktide.orchestrator.doctor.checks.rank",
-        str(int(orders.timeout_s) + 2),
-    ]
+    env[MARKER_VARIABLE] = rank_marker(request)
+    program = [sys.executable, "-P", "-m", "ranktide.orchestrator.doctor.checks.rank"]
+    argv = [*launch.argv, *program, str(int(request.timeout_s) + 2)]
     try:
-        process = subprocess.Popen(
-            [*launch.argv, *program],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            start_new_session=True,
-        )
+        process = start_detached(argv, env, output, errors)
     except OSError as error:
         return f"could not start: {error.strerror}"
-    report(orders)  # the doctor allows a silence only a little longer than this wait
+    report(request)  # the doctor allows a silence only a little longer than this wait
     try:
-        return describe_exit(process.wait(orders.timeout_s))
+        return describe_exit(process.wait(request.timeout_s))
     except subprocess.TimeoutExpired:
-        return f"hung for {orders.timeout_s:g} s"
+        return f"hung for {request.timeout_s:g} s"
     finally:
-        report(orders)
-        kill_marked(rank_marker(orders))
+        report(request)
+        kill_marked(rank_marker(request))

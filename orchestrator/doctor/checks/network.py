@@ -23,8 +23,8 @@ from ranktide.workers.protocol import zmq_link
 from ranktide.workers.system.machine import interface_address, ipv4_addresses
 
 from ..findings import IF_SLOW, Check, Finding, failed, failing_nodes, from_error, passed, warning
-from ..probe_launch import POLL_S, Step
-from ..probe_messages import Orders, report
+from ..probe_launch import POLL_S, ProbeStep
+from ..probe_messages import ProbeRequest, report
 
 ALL_PAIRS_UP_TO = 32
 # A link with the wrong MTU carries small packets, and a virtual one also bulk that it need not cut.
@@ -49,22 +49,22 @@ def offsets(nodes: int) -> list[int]:
     return sorted({nodes - 1, *(2**power for power in range((nodes - 1).bit_length()))})
 
 
-def examine(orders: Orders, platform: Platform, nodes: Sequence[Node]) -> list[Finding]:
-    """In the doctor's process, which stands where the controller would."""
+def check(request: ProbeRequest, platform: Platform, nodes: Sequence[Node]) -> list[Finding]:
+    """Runs in the doctor's process, which plays the controller."""
     try:
         bind, hosts = controller_addresses(platform)
     except RunError as error:
         return [from_error(Check.NETWORK, error, _OTHER_INTERFACE)]
     context: zmq.Context[zmq.Socket[bytes]]
     with zmq.Context() as context:
-        listener, port = zmq_link.listen(context, orders.secret.encode(), bind)
-        orders = msgspec.structs.replace(orders, errand="connect", hosts=hosts, port=port)
-        with listener, closing(Step(orders, nodes)) as step:
-            peers = _conduct(listener, step)
-    findings = [finding for account in step.accounts.values() for finding in account.findings]
-    for name, account in step.accounts.items():
-        if not account.complete:
-            text = f"its trial did not end: {account.last_words}"
+        listener, port = zmq_link.listen(context, request.secret.encode(), bind)
+        request = msgspec.structs.replace(request, action="connect", hosts=hosts, port=port)
+        with listener, closing(ProbeStep(request, nodes)) as step:
+            peers = _introduce_peers(listener, step)
+    findings = [finding for result in step.results.values() for finding in result.findings]
+    for name, result in step.results.items():
+        if not result.complete:
+            text = f"its trial did not end: {result.exit_report}"
             findings.append(failed(Check.NETWORK, text, f"{_OTHER_INTERFACE} {IF_SLOW}", name))
     return findings if failing_nodes(findings, Check.NETWORK) else [*findings, _summary(peers)]
 
@@ -81,21 +81,21 @@ def _summary(peers: Sequence[Peer]) -> Finding:
     return passed(Check.NETWORK, text)
 
 
-def _conduct(listener: zmq.Socket[bytes], step: Step) -> list[Peer]:
+def _introduce_peers(listener: zmq.Socket[bytes], step: ProbeStep) -> list[Peer]:
     def hear_each() -> dict[bytes, bytes]:
-        """A scout that has given up says so in its last report."""
+        """A probe that has given up says so in its last report."""
         heard: dict[bytes, bytes] = {}
-        while not step.is_over() and len(heard) + given_up() < len(step.accounts):
+        while not step.is_over() and len(heard) + given_up() < len(step.results):
             if listener.poll(int(POLL_S * 1000)) and (parts := zmq_link.receive(listener)):
                 heard[parts[0]] = parts[1]
-        step.renew_patience()
+        step.restart_timeout()
         return heard
 
     def given_up() -> int:
-        return sum(account.complete for account in step.accounts.values())
+        return sum(result.complete for result in step.results.values())
 
     heard = hear_each()
-    order = {name: position for position, name in enumerate(step.accounts)}
+    order = {name: position for position, name in enumerate(step.results)}
     joined = [(msgspec.json.decode(data, type=Peer), identity) for identity, data in heard.items()]
     joined.sort(key=lambda entry: order[entry[0].name])
     peers = [peer for peer, _ in joined]
@@ -111,49 +111,49 @@ def _conduct(listener: zmq.Socket[bytes], step: Step) -> list[Peer]:
     return peers
 
 
-def connect(orders: Orders) -> None:
-    """On a node. It finds the controller, and its own address, as an agent does."""
+def connect(request: ProbeRequest) -> None:
+    """Runs on a node, and finds the controller, and its own address, as an agent does."""
     try:
-        host, routed = find_route(orders.hosts, orders.port, orders.patience_s)
+        host, routed = find_route(request.hosts, request.port, request.patience_s)
     except ConnectionError as error:
         tried = str(error).partition(" at ")[2].partition("). ")[0]
         text = f"cannot reach the controller at {tried})"
-        return report(orders, [failed(Check.NETWORK, text, _OTHER_INTERFACE)])
-    address = interface_address(orders.interface)
-    if orders.interface and not address:
-        text = f"{orders.interface} has no IPv4 address, so streams use another interface"
+        return report(request, [failed(Check.NETWORK, text, _OTHER_INTERFACE)])
+    address = interface_address(request.interface)
+    if request.interface and not address:
+        text = f"{request.interface} has no IPv4 address, so streams use another interface"
         remedy = f"Name one that every node has. This one has {', '.join(ipv4_addresses())}."
-        report(orders, [warning(Check.NETWORK, text, remedy)])
-    own = _listen(orders, address or routed)
+        report(request, [warning(Check.NETWORK, text, remedy)])
+    own = _listen(request, address or routed)
     context: zmq.Context[zmq.Socket[bytes]]
-    with zmq.Context() as context, zmq_link.client(context, orders.secret.encode()) as uplink:
-        uplink.connect(f"tcp://{host}:{orders.port}")
+    with zmq.Context() as context, zmq_link.client(context, request.secret.encode()) as uplink:
+        uplink.connect(f"tcp://{host}:{request.port}")
         zmq_link.send(uplink, msgspec.json.encode(own))
         # Longer than the doctor waits for the slowest node.
-        wait_ms = int(3000 * orders.timeout_s)
+        wait_ms = int(3000 * request.timeout_s)
         if uplink.poll(wait_ms):
-            report(orders, _dial_all(orders, msgspec.json.decode(uplink.recv(), type=list[Peer])))
+            report(request, _dial_all(request, msgspec.json.decode(uplink.recv(), type=list[Peer])))
             zmq_link.send(uplink, _DIALLED)
             uplink.poll(wait_ms)
 
 
-def _listen(orders: Orders, address: str) -> Peer:
+def _listen(request: ProbeRequest, address: str) -> Peer:
     """Echo the payloads of other nodes, for the rest of this process's life."""
 
     def echo(connection: socket.socket) -> None:
         with connection, suppress(OSError):
-            connection.settimeout(orders.patience_s)
+            connection.settimeout(request.patience_s)
             for size in PAYLOADS_BYTES:
                 connection.sendall(receive(connection, size))
 
     sock = bind_tcp(address)
-    Listener([sock], _secret_of(orders, orders.own_name)).serve_in_threads("ranktide-echo", echo)
-    return Peer(orders.own_name, address, sock.getsockname()[1])
+    Listener([sock], _secret_of(request, request.own_name)).serve_in_threads("ranktide-echo", echo)
+    return Peer(request.own_name, address, sock.getsockname()[1])
 
 
-def _dial_all(orders: Orders, peers: Sequence[Peer]) -> Iterator[Finding]:
+def _dial_all(request: ProbeRequest, peers: Sequence[Peer]) -> Iterator[Finding]:
     with ThreadPoolExecutor(len(peers)) as pool:
-        faults = dict(zip(peers, pool.map(lambda peer: _dial(orders, peer), peers), strict=True))
+        faults = dict(zip(peers, pool.map(lambda peer: _dial(request, peer), peers), strict=True))
     for fault in dict.fromkeys(filter(None, faults.values())):
         missed = [peer for peer in peers if faults[peer] == fault]
         names = compress_hostlist(sorted(peer.name for peer in missed))
@@ -162,15 +162,15 @@ def _dial_all(orders: Orders, peers: Sequence[Peer]) -> Iterator[Finding]:
         yield failed(Check.NETWORK, text, _OTHER_INTERFACE, peers=names)
 
 
-def _dial(orders: Orders, peer: Peer) -> str | None:
+def _dial(request: ProbeRequest, peer: Peer) -> str | None:
     """Exchange data with a node, and return what went wrong, if anything."""
     try:
-        connection = socket.create_connection((peer.address, peer.port), orders.patience_s)
+        connection = socket.create_connection((peer.address, peer.port), request.patience_s)
     except OSError as error:
-        return error.strerror or f"no connection within {orders.patience_s:g} s"
+        return error.strerror or f"no connection within {request.patience_s:g} s"
     with connection:
         try:
-            authenticate(connection, _secret_of(orders, peer.name))
+            authenticate(connection, _secret_of(request, peer.name))
         except HandshakeError:
             return "another machine answers there"
         except OSError:
@@ -185,6 +185,6 @@ def _dial(orders: Orders, peer: Peer) -> str | None:
     return None
 
 
-def _secret_of(orders: Orders, node: str) -> bytes:
+def _secret_of(request: ProbeRequest, node: str) -> bytes:
     """Each node has its own, since an address may lead to another node than the one meant."""
-    return secret_for(f"doctor on {node}", orders.secret.encode())
+    return secret_for(f"doctor on {node}", request.secret.encode())

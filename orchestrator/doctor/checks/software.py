@@ -16,7 +16,7 @@ from ranktide.common.launch.library import find_library
 from ranktide.common.package import PACKAGES, ROOT
 
 from ..findings import Check, Finding, Verdict, failed, from_error, passed, warning
-from ..probe_messages import Orders
+from ..probe_messages import ProbeRequest
 
 SAME_PYTHON = (
     "Install Python and Ranktide once, on a file system that every node mounts at the same path."
@@ -36,7 +36,7 @@ _DISTRIBUTIONS = (
 )
 
 
-def describe_python(_: Orders | None = None) -> Iterator[Finding]:
+def describe_python(_: ProbeRequest | None = None) -> Iterator[Finding]:
     """Functions and values travel as pickles, which need the same code at both ends."""
     facts = dict.fromkeys(_DISTRIBUTIONS, "absent")
     for name in _DISTRIBUTIONS:
@@ -78,7 +78,7 @@ def _compared(finding: Finding, model: Finding, where: str, remedy: str) -> Find
     return failed(finding.check, text, remedy, finding.node) if differences else finding
 
 
-def probe_mpi_library(_: Orders) -> Iterator[Finding]:
+def probe_mpi_library(_: ProbeRequest) -> Iterator[Finding]:
     try:
         library = find_library()
     except PlatformError as error:
@@ -88,7 +88,7 @@ def probe_mpi_library(_: Orders) -> Iterator[Finding]:
         yield passed(Check.MPI_LIBRARY, f"{name} at {library.path}", **{"the library": name})
 
 
-def probe_native_code(_: Orders) -> Iterator[Finding]:
+def probe_native_code(_: ProbeRequest) -> Iterator[Finding]:
     import numpy as np
 
     from ranktide.collectives import acceleration
@@ -113,7 +113,7 @@ def probe_native_code(_: Orders) -> Iterator[Finding]:
         yield failed(Check.NATIVE_CODE, "its sums differ from numpy's", REBUILD)
 
 
-def probe_erasure_code(_: Orders) -> Iterator[Finding]:
+def probe_erasure_code(_: ProbeRequest) -> Iterator[Finding]:
     import numpy as np
 
     from ranktide.checkpoints.memory import erasure

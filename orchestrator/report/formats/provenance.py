@@ -1,4 +1,4 @@
-"""What it takes to start this process's workflow again."""
+"""Records the command, software and settings with which the workflow was started."""
 
 import os
 import re

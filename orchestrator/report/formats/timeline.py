@@ -86,7 +86,7 @@ class Fault(_Record):
     number: int
     kind: str
     text: str
-    task: str = ""  # empty for what befell a node
+    task: str = ""  # empty for a fault of a node
     nodes: list[str] = msgspec.field(default_factory=list)
     count: int = 1
     retried: int = 0

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ranktide.common.text import listed
 
 from ..formats import timeline as r
-from ..starts import Start
+from ..starts import StartHistory
 
 NOTABLE = 0.1
 """The share of the reader's time from which a wait counts."""
@@ -18,14 +18,14 @@ FAIRLY_FULL = MOSTLY = 0.5
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Bottleneck:
     limit: str  # solvers, trainer, disk, both, neither or unknown
     sentence: str
     remedy: str = ""
 
 
 @dataclass(frozen=True)
-class Balance:
+class StreamBalance:
     """One stream, over all starts. The numbers from `starved` on are shares, from 0 to 1."""
 
     stream: str
@@ -40,11 +40,11 @@ class Balance:
     fill: float | None
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> Bottleneck:
         if not self.reader:
             return self._without_reader()
         if self.reading_s < SHORTEST_S:
-            return Verdict("unknown", f"{self.reader} read too briefly to show a bottleneck.")
+            return Bottleneck("unknown", f"{self.reader} read too briefly to show a bottleneck.")
         if not self.writers:
             return self._from_disk()
         by_solvers = self.starved + self.surplus
@@ -52,24 +52,26 @@ class Balance:
         waits = f"{self._reader_waits()}, and {self._writer_waits()}."
         if max(by_solvers, by_trainer) < NOTABLE:
             if not self.fill:  # with no waits either, as when both ends fail while setting up
-                return Verdict("unknown", f"{self.reader} read too little to show a bottleneck.")
-            return Verdict("neither", f"Neither solvers nor trainer was the bottleneck: {waits}")
+                return Bottleneck("unknown", f"{self.reader} read too little to show a bottleneck.")
+            return Bottleneck("neither", f"Neither solvers nor trainer was the bottleneck: {waits}")
         # Writers cannot tell a wait for the keeper from one for the reader, but the buffer can.
         roomy = self.fill is not None and self.fill < FAIRLY_FULL
         if self.kept and roomy and self.blocked * CLEARLY > self.starved >= NOTABLE:
-            return Verdict("disk", f"The disk was the bottleneck: {waits}", _KEEP_LESS)
+            return Bottleneck("disk", f"The disk was the bottleneck: {waits}", _KEEP_LESS)
         if by_solvers >= CLEARLY * by_trainer:
             remedy = "Give the solvers more slots, or the trainer fewer."
             if self.blocked >= MOSTLY:
                 remedy = "Short members spend their time connecting. Join them with batch=."
             if roomy and self.blocked * CLEARLY > by_solvers:
                 waits = f"{waits[:-1]}, though not for room: the buffer was {self.fill:.0%} full."
-            return Verdict("solvers", f"The solvers were the bottleneck: {waits}", remedy)
+            return Bottleneck("solvers", f"The solvers were the bottleneck: {waits}", remedy)
         if by_trainer >= CLEARLY * by_solvers:
             remedy = "Give the trainer more ranks or less work for each sample."
-            return Verdict("trainer", f"The trainer was the bottleneck: {waits}", remedy)
+            return Bottleneck("trainer", f"The trainer was the bottleneck: {waits}", remedy)
         sentence = f"Solvers and trainer were the bottleneck in turn: {waits}"
-        return Verdict("both", sentence, "A larger buffer evens out solvers that write in bursts.")
+        return Bottleneck(
+            "both", sentence, "A larger buffer evens out solvers that write in bursts."
+        )
 
     def _blocked_by_reader(self) -> float:
         """A writer also waits to connect and to be acknowledged, which is most of a short one.
@@ -81,20 +83,20 @@ class Balance:
             return min(blocked, self.fill / FAIRLY_FULL)
         return blocked
 
-    def _without_reader(self) -> Verdict:
+    def _without_reader(self) -> Bottleneck:
         waits = f"{listed(self.writers)} waited for it {self.blocked:.0%} of the time."
         if self.kept and self.blocked >= MOSTLY:
-            return Verdict("disk", f"The disk was the bottleneck: {waits}", _KEEP_LESS)
+            return Bottleneck("disk", f"The disk was the bottleneck: {waits}", _KEEP_LESS)
         if self.kept:
             sentence = f"The solvers were the bottleneck, with only the disk to read them: {waits}"
-            return Verdict("solvers", sentence)
-        return Verdict("unknown", f"No task has read the stream {self.stream} yet.")
+            return Bottleneck("solvers", sentence)
+        return Bottleneck("unknown", f"No task has read the stream {self.stream} yet.")
 
-    def _from_disk(self) -> Verdict:
+    def _from_disk(self) -> Bottleneck:
         waits = f"no solver ran, and {self._reader_waits()}."
         if self.starved + self.surplus >= NOTABLE * CLEARLY:
-            return Verdict("disk", f"The disk was the bottleneck: {waits}")
-        return Verdict("trainer", f"The trainer was the bottleneck: {waits}")
+            return Bottleneck("disk", f"The disk was the bottleneck: {waits}")
+        return Bottleneck("trainer", f"The trainer was the bottleneck: {waits}")
 
     def _reader_waits(self) -> str:
         text = f"{self.reader} waited for samples {self.starved:.0%} of the time"
@@ -111,34 +113,34 @@ class Balance:
 _KEEP_LESS = "Keep less, use a faster file system, or join short members with batch=."
 
 
-def weigh_streams(starts: Sequence[Start]) -> list[Balance]:
+def stream_balances(starts: Sequence[StartHistory]) -> list[StreamBalance]:
     """The stream that was read longest comes first."""
     flows: defaultdict[str, list[r.Flow]] = defaultdict(list)
     for start in starts:
         for sample in start.samples:
             for name, flow in sample.streams.items():
                 flows[name].append(flow)
-    balances = [_weigh(name, parts) for name, parts in flows.items()]
+    balances = [_balance(name, parts) for name, parts in flows.items()]
     return sorted(balances, key=lambda balance: -balance.reading_s)
 
 
-def verdict_on_run(starts: Sequence[Start], balances: Sequence[Balance]) -> Verdict:
+def verdict_on_run(starts: Sequence[StartHistory], balances: Sequence[StreamBalance]) -> Bottleneck:
     if balances:
         return balances[0].verdict
     if not starts:
-        return Verdict("unknown", "This run folder has no timeline, so no bottleneck is known.")
-    return Verdict("unknown", "No solvers have fed a trainer, so neither was a bottleneck.")
+        return Bottleneck("unknown", "This run folder has no timeline, so no bottleneck is known.")
+    return Bottleneck("unknown", "No solvers have fed a trainer, so neither was a bottleneck.")
 
 
-def _weigh(stream: str, flows: list[r.Flow]) -> Balance:
+def _balance(stream: str, flows: list[r.Flow]) -> StreamBalance:
     def total(part: str) -> float:
         return float(sum(getattr(flow, part) for flow in flows))
 
     reading_s = total("reading_s")
     starved = _share(total("starved_s"), reading_s)
-    gauged = [(flow.fill, flow.reading_s) for flow in flows if flow.fill is not None]
-    filled_s, gauged_s = sum(fill * s for fill, s in gauged), sum(s for _, s in gauged)
-    return Balance(
+    with_fill = [(flow.fill, flow.reading_s) for flow in flows if flow.fill is not None]
+    filled_s, measured_s = sum(fill * s for fill, s in with_fill), sum(s for _, s in with_fill)
+    return StreamBalance(
         stream=stream,
         reader=next((flow.reader for flow in reversed(flows) if flow.reader), ""),
         writers=list(dict.fromkeys(name for flow in flows for name in flow.writers)),
@@ -148,7 +150,7 @@ def _weigh(stream: str, flows: list[r.Flow]) -> Balance:
         surplus=(1 - starved) * _share(total("surplus"), total("drawn")),
         draining=_share(total("draining_s"), reading_s),
         blocked=_share(total("blocked_s"), total("writing_s")),
-        fill=_share(filled_s, gauged_s) if gauged else None,
+        fill=_share(filled_s, measured_s) if with_fill else None,
     )
 
 

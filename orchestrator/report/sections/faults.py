@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ..formats import timeline as r
-from ..starts import Start
+from ..starts import StartHistory
 
 MOST_SHOWN = 40
 _GOLDEN = 0.618034  # the fractions of its multiples spread evenly, however many are taken
 
-PlacedFault = tuple[Start, r.Fault]
+PlacedFault = tuple[StartHistory, r.Fault]
 
 
-def choose_faults(starts: Sequence[Start]) -> list[PlacedFault]:
+def choose_faults(starts: Sequence[StartHistory]) -> list[PlacedFault]:
     """Each sort of fault gets a like share, spread over the run. They come in order of time."""
     sorts: defaultdict[tuple[str, ...], list[PlacedFault]] = defaultdict(list)
     for start in starts:

@@ -1,4 +1,4 @@
-"""Boils metrics down to what a small chart can show, however many were logged."""
+"""Reduces metrics to what a small chart can show, however many were logged."""
 
 from array import array
 from collections.abc import Iterable
@@ -79,10 +79,10 @@ def _own_lines(table: Floats) -> list[Line]:
         if len(keys) <= MOST_LINES:
             break
     words = [("start", "call", "attempt")[column] for column in columns]
-    telling = np.flatnonzero(np.ptp(keys, axis=0))
+    differing = np.flatnonzero(np.ptp(keys, axis=0))
     return [
         _line(
-            ", ".join(f"{words[part]} {key[part]:.0f}" for part in telling),
+            ", ".join(f"{words[part]} {key[part]:.0f}" for part in differing),
             *table[owner.ravel() == index, 3:].T,
         )
         for index, key in enumerate(keys)

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ..starts import Start
+from ..starts import StartHistory
 
 
 @dataclass
-class Accounts:
+class NodeHours:
     """In node-seconds. The parts from `useful` to `idle` add up to `held`."""
 
     held: float = 0.0
@@ -26,8 +26,8 @@ class Accounts:
     gpu_busy_s: float = 0.0
 
 
-def add_up(starts: Sequence[Start]) -> Accounts:
-    total = Accounts()
+def add_up(starts: Sequence[StartHistory]) -> NodeHours:
+    total = NodeHours()
     for start in starts:
         nodes = start.opening.nodes
         total.held += len(nodes) * start.seconds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..starts import Start
+from ..starts import StartHistory
 
 COLUMNS = 600
 MOST_LANES = 200
@@ -28,7 +28,7 @@ class Occupancy:
     gpus_busy: Floats
 
 
-def occupancy(starts: Sequence[Start], layer_of: dict[str, int]) -> Occupancy:
+def occupancy(starts: Sequence[StartHistory], layer_of: dict[str, int]) -> Occupancy:
     """Tasks may share a layer, and beyond `MOST_LANES` neighbouring nodes share a lane."""
     names = list(dict.fromkeys(node.name for start in starts for node in start.opening.nodes))
     width = -(-len(names) // MOST_LANES)
@@ -48,11 +48,11 @@ def occupancy(starts: Sequence[Start], layer_of: dict[str, int]) -> Occupancy:
     return grid
 
 
-def sample_edges(start: Start) -> Floats:
+def sample_edges(start: StartHistory) -> Floats:
     return np.array([start.offset_s + at for at in (0, *(sample.at for sample in start.samples))])
 
 
-def _add_start(grid: Occupancy, start: Start, layer_of: dict[str, int]) -> None:
+def _add_start(grid: Occupancy, start: StartHistory, layer_of: dict[str, int]) -> None:
     nodes, samples, lanes = start.opening.nodes, start.samples, len(grid.lanes)
     lane_of_node = [grid.lane_of[node.name] for node in nodes]
     cpus = {node.name: node.cpus for node in nodes}

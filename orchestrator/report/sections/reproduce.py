@@ -1,13 +1,12 @@
 """The shell lines that start a run again, and what changed between its starts."""
 
-import os
-import shlex
+from ranktide.common.text import shell_word
 
 from ..formats import timeline as r
 
 
 def shell_line(words: list[str]) -> str:
-    return " ".join(map(_quoted, words))
+    return " ".join(map(shell_word, words))
 
 
 def commands(start: r.Start) -> list[str]:
@@ -15,7 +14,7 @@ def commands(start: r.Start) -> list[str]:
     if not start.command:
         return []
     settings = {name: text for name, text in start.settings.items() if _is_users_own(name)}
-    assignments = [f"{name}={_quoted(text)} " for name, text in settings.items()]
+    assignments = [f"{name}={shell_word(text)} " for name, text in settings.items()]
     return [shell_line(["cd", start.cwd]), "".join(assignments) + shell_line(start.command)]
 
 
@@ -32,13 +31,3 @@ def changes(before: r.Start, after: r.Start) -> list[str]:
 
 def _is_users_own(variable: str) -> bool:
     return variable.startswith(("RANKTIDE_", "MPI4PY_"))
-
-
-def _quoted(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # No page could show these characters so that copying keeps them.
-    escaped = (
-        chr(b) if 32 <= b < 127 and b not in b"\\'" else f"\\x{b:02x}" for b in os.fsencode(word)
-    )
-    return f"$'{''.join(escaped)}'"

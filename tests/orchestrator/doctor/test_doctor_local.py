@@ -1,7 +1,9 @@
 """`ranktide doctor` on one machine. A run takes seconds, so unrelated faults share one."""
 
 import os
+import pickle
 import signal
+import socket
 import subprocess
 import time
 
@@ -9,10 +11,11 @@ import psutil
 import pytest
 from doctor_rig import DOCTOR, Diagnosis, ruin_erasure_code, ruin_native_code, script
 
+from ranktide.common.launch.launcher import GangLauncher
 from ranktide.orchestrator.doctor.checks import network
 from ranktide.orchestrator.doctor.findings import Check, Verdict, failed
 from ranktide.orchestrator.doctor.isolation import bounded, default_timeout_s
-from ranktide.orchestrator.doctor.probe_messages import Orders, ReportReader, report
+from ranktide.orchestrator.doctor.probe_messages import ProbeRequest, ReportReader, report
 from ranktide.slurm.profiles import load_profile
 
 from support import BIN, wait_until
@@ -152,11 +155,14 @@ def test_a_driver_that_hangs_before_any_probe(home, tmp_path, monkeypatch):
     Diagnosis(done).says("gpus", "no answer within 1 s", "nvidia-smi")
 
 
-def test_long_reports_survive_interleaving_and_noise(capfdbinary):
+def test_long_reports_survive_interleaving_and_noise(capfdbinary, monkeypatch):
     lines = {}
     for node in ("a", "b"):
-        orders = Orders("inspect", "", "", 1, [], node, False, "", None, None)
-        report(orders, [failed(Check.FOLDER, f"{node}\n\udcff é" * 500, "remedy")], last=True)
+        monkeypatch.setattr(socket, "gethostname", lambda node=node: node)
+        request = ProbeRequest(
+            "inspect", "", "", 1, [], True, pickle.dumps(GangLauncher(())), "", None, None
+        )
+        report(request, [failed(Check.FOLDER, f"{node}\n\udcff é" * 500, "remedy")], last=True)
         lines[node] = capfdbinary.readouterr().out.splitlines(keepends=True)
     assert max(map(len, lines["a"])) < 1024 and len(lines["a"]) > 10
     mixed = b"".join(a + b"prolog \xff\n" + b for a, b in zip(*lines.values(), strict=True))

@@ -6,7 +6,7 @@ from queue import SimpleQueue
 
 import pytest
 
-from ranktide.orchestrator.cli.run_lookup.queue_reasons import needs_a_person, why_pending
+from ranktide.orchestrator.cli.run_lookup.queue_reasons import is_permanent, why_pending
 from ranktide.orchestrator.platforms import slurm, time_limit
 from ranktide.slurm.allocation import Allocation
 
@@ -33,7 +33,7 @@ from ranktide.slurm.allocation import Allocation
     ],
 )
 def test_a_reason_for_pending_is_explained(reason, words, stuck):
-    assert words in why_pending("7", reason) and needs_a_person(reason) is stuck
+    assert words in why_pending("7", reason) and is_permanent(reason) is stuck
 
 
 def test_a_run_stops_for_its_time_limit_while_slurm_gives_no_answer(monkeypatch):

@@ -9,10 +9,10 @@ from report_rig import STORED, opened, report, starts_of, stored_run, svg_of, ta
 
 from ranktide.orchestrator import RunError, read_metrics
 from ranktide.orchestrator.cli.report import write_report
-from ranktide.orchestrator.cli.terminal import Refusal
+from ranktide.orchestrator.cli.terminal import CommandError
 from ranktide.orchestrator.report.formats import metrics as rows
 from ranktide.orchestrator.report.formats import timeline as r
-from ranktide.orchestrator.report.sections.bottleneck import Balance
+from ranktide.orchestrator.report.sections.bottleneck import StreamBalance
 from ranktide.orchestrator.report.sections.metric_curves import gather_panels
 from ranktide.orchestrator.report.sections.occupancy import occupancy
 
@@ -104,10 +104,10 @@ def test_a_later_format_is_refused_by_name(tmp_path, name):
 
 def test_a_wrong_output_loses_nothing(tmp_path):
     root = stored_run(tmp_path)
-    with pytest.raises(Refusal, match="is no web page"):
+    with pytest.raises(CommandError, match="is no web page"):
         write_report(root, root / "metrics.jsonl", None)
     assert len(read_metrics(root)) == 3
-    with pytest.raises(Refusal, match="--output"):
+    with pytest.raises(CommandError, match="--output"):
         write_report(root, tmp_path / "absent" / "report.html", None)
 
 
@@ -198,7 +198,7 @@ def test_extreme_values_are_drawn(tmp_path):
 def test_verdicts(limit, facts):
     calm = {"starved": 0, "surplus": 0, "draining": 0, "blocked": 0, "fill": 0.1, "kept": False}
     ends = {"stream": "samples", "reader": "train", "writers": ["solve"], "reading_s": 100}
-    verdict = Balance(**(calm | ends | facts)).verdict
+    verdict = StreamBalance(**(calm | ends | facts)).verdict
     assert verdict.limit == limit
     surprising = limit == "solvers" and facts.get("blocked", 0) > 0.5
     assert ("not for room" in verdict.sentence) == surprising

@@ -10,7 +10,7 @@ from studies import Study, await_file, is_alive
 
 from ranktide.orchestrator import Run, read_metrics, task
 from ranktide.orchestrator.report.formats.metrics import read_rows
-from ranktide.orchestrator.report.sections.bottleneck import weigh_streams
+from ranktide.orchestrator.report.sections.bottleneck import stream_balances
 from ranktide.orchestrator.report.sections.node_hours import add_up
 from ranktide.workers import context
 
@@ -98,7 +98,7 @@ def uneven(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize(("slow", "streams"), [("solvers", 2), ("trainer", 3)])
 def test_the_slow_end_of_each_kind_of_buffer_is_named(uneven, slow, streams, capsys):
-    balances = weigh_streams(starts_of(uneven[slow]))
+    balances = stream_balances(starts_of(uneven[slow]))
     assert [balance.verdict.limit for balance in balances] == [slow] * streams, balances
     report(uneven[slow])
     assert capsys.readouterr().out.startswith(f"The {slow} w")
@@ -124,7 +124,7 @@ def eventful(tmp_path_factory):
     process = study.start(*flags, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def has_starved():
-        balances = weigh_streams(starts_of(root))
+        balances = stream_balances(starts_of(root))
         logged = sum(row.task == "train" for row in read_rows(root))
         return logged == 30 and balances and balances[0].verdict.limit == "solvers"
 

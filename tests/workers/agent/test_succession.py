@@ -31,19 +31,20 @@ def job(tmp_path, monkeypatch):
 
     monkeypatch.setattr(failover, "time", Fake(monotonic=lambda: job.now, sleep=sleep))
     monkeypatch.setattr(launcher, "queue", job.queue)
+    monkeypatch.setattr(launcher, "submit_successor", job.queue.submit_successor)
     monkeypatch.setenv("SLURMD_NODENAME", "node2")
-    orders = Fake(node_timeout_s=10, controller_node="node1", controller_pid=0)
-    job.watch = failover.LeaseWatch(folder, launcher.SlurmLauncher((), False), orders)
+    settings = Fake(node_timeout_s=10, controller_node="node1", controller_pid=0)
+    job.watch = failover.LeaseWatch(folder, launcher.SlurmLauncher((), False), settings)
     return job
 
 
 def test_an_agent_that_cannot_reach_a_live_controller_leaves_its_job_alone(job):
     job.lives = True
-    job.watch.outwait(1)
+    job.watch.wait_for_outcome(1)
     assert job.now == 1 and not job.queue.mock_calls
 
 
 def test_a_cancel_that_slurm_did_not_answer_is_repeated(job):
     job.queue.cancel.side_effect = [QueryFailed("no answer"), None]
-    job.watch.outwait(1)
+    job.watch.wait_for_outcome(1)
     assert job.now == 20 and job.queue.cancel.call_count == 2
