@@ -10,7 +10,7 @@ from ranktide.workers.calls.batches import rows_of
 from .control.calls.failure import CallFailure
 from .control.calls.map_results import MapResults
 from .control.controller import Controller
-from .frontend.batching import stretch
+from .frontend.batching import slice_of
 from .frontend.deadlock_check import WAKE_EVERY_S, StreamDependencies, UntimedWait
 from .resume.records import Stored
 
@@ -127,7 +127,7 @@ class Ensemble(Generic[Item, R]):
         if not self._width:
             return (self._items[call],)
         span = self._span(call)
-        return stretch(self._items, span.start, span.stop)
+        return slice_of(self._items, span.start, span.stop)
 
     def _pairs_of(self, call: int) -> Iterable[tuple[Item, Any]]:
         outcome, items = self._results.outcomes[call], self._items_of(call)

@@ -109,11 +109,6 @@ class Design(Sequence[Point]):
         order = neighbour_order(scaled, categories, len(self))
         return Design(self._source.only(fractions[order]), 0, len(self))
 
-    def _columns(self, width: int) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each `width` points' count, and their values by name, as a list or as packed floats."""
-        for size, values in self._source.columns(self._numbers, width):
-            yield size, dict(zip(self._source.axes, values, strict=True))
-
     def __len__(self) -> int:
         return len(self._numbers)
 
@@ -150,3 +145,9 @@ class Design(Sequence[Point]):
     def __repr__(self) -> str:
         shown = [repr(point) for point in self[:3]] + ["..."] * (len(self) > 3)
         return f"<{len(self):,} points: {', '.join(shown)}>"
+
+
+def columns_of(design: Design, width: int) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each `width` points' count, and their values by name, as a list or as packed floats."""
+    for size, values in design._source.columns(design._numbers, width):
+        yield size, dict(zip(design._source.axes, values, strict=True))

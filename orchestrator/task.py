@@ -47,6 +47,43 @@ class Options(TypedDict, total=False):
     fresh_process: bool
 
 
+class TaskSettings:
+    """A task's options, checked and with their defaults."""
+
+    def __init__(self, name: str, options: Options, is_command: bool) -> None:
+        self.name, self.options = name, options
+        self.shape = _shape(options, is_command)
+        priority = whole_number("priority", options.get("priority", 0), -sys.maxsize)
+        fewest, most = _ranks(options)
+        self.demand = Demand(self.shape, priority, self.name, most=most if most > fewest else 0)
+        self.retries = whole_number("retries", options.get("retries", 0), 0)
+        self.restarts = whole_number("restarts", options.get("restarts", 3), 0)
+        batch = options.get("batch")
+        self.batch = 0 if batch is None else whole_number("batch", batch, 1)
+        if self.batch > WIDEST:
+            raise ValueError(f"batch must be at most {WIDEST:,}, not {batch:,}.")
+        timeout = options.get("timeout")
+        self.timeout_s = 0.0 if timeout is None else seconds("timeout", timeout)
+        stall = options.get("stall_timeout")
+        self.stall_timeout_s = 0.0 if stall is None else seconds("stall_timeout", stall)
+        inputs = options.get("inputs", ())
+        listed = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        self.inputs = tuple(os.fspath(path) for path in listed)
+        self.version = repr(options.get("version"))
+
+    def check_batch(self, items: Any) -> None:
+        if not is_listing(items):
+            raise TypeError(
+                f"{self.name} has batch=, so its first argument is a list of items, not one "
+                f"{type(items).__name__}. For one item, pass [item]."
+            )
+        if not 1 <= len(items) <= self.batch:
+            raise ValueError(
+                f"{self.name} takes 1 to {self.batch:,} items in a call, not {len(items):,}. "
+                "run.map cuts any number of them into batches."
+            )
+
+
 class Task(Generic[P, R]):
     """Calling it runs the function here and now, with a one-rank `context()`."""
 
@@ -57,38 +94,20 @@ class Task(Generic[P, R]):
             functools.update_wrapper(self, function, updated=())
         self.__wrapped__ = self.function = function
         self.name = _name_of(function)
-        self._options = options
-        self._shape = _shape(options, is_command)
-        priority = whole_number("priority", options.get("priority", 0), -sys.maxsize)
-        fewest, most = _ranks(options)
-        self._demand = Demand(self._shape, priority, self.name, most=most if most > fewest else 0)
-        self._retries = whole_number("retries", options.get("retries", 0), 0)
-        self._restarts = whole_number("restarts", options.get("restarts", 3), 0)
-        batch = options.get("batch")
-        self._batch = 0 if batch is None else whole_number("batch", batch, 1)
-        if self._batch > WIDEST:
-            raise ValueError(f"batch must be at most {WIDEST:,}, not {batch:,}.")
-        timeout = options.get("timeout")
-        self._timeout_s = 0.0 if timeout is None else seconds("timeout", timeout)
-        stall = options.get("stall_timeout")
-        self._stall_timeout_s = 0.0 if stall is None else seconds("stall_timeout", stall)
-        inputs = options.get("inputs", ())
-        listed = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        self._inputs = tuple(os.fspath(path) for path in listed)
-        self._version = repr(options.get("version"))
+        self._settings = TaskSettings(self.name, options, is_command)
 
     def options(self, **changes: Unpack[Options]) -> "Task[P, R]":
         """A copy with some options changed."""
-        return Task(self.function, self._options | changes, self._shape.command)
+        return Task(self.function, self._settings.options | changes, self._settings.shape.command)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         with standalone() as context, contextlib.ExitStack() as stack:
-            if self._shape.command:
+            if self._settings.shape.command:
                 stack.enter_context(contextlib.chdir(context.directory))
             stack.enter_context(offering(self.function, args, kwargs))
-            if not self._batch:
+            if not self._settings.batch:
                 return self.function(*args, **kwargs)
-            self._check_batch(items := items_among(self.name, self.function, args, kwargs))
+            self._settings.check_batch(items := items_among(self.name, self.function, args, kwargs))
             count = len(items)
             for writer in current_writers()[0].values():
                 from ranktide.streams.writer import state_of  # the writer has loaded numpy
@@ -100,26 +119,23 @@ class Task(Generic[P, R]):
             stack.enter_context(modes.applied())
             return cast("R", one_each(self.name, self.function(*args, **kwargs), count))
 
-    def _check_batch(self, items: Any) -> None:
-        if not is_listing(items):
-            raise TypeError(
-                f"{self.name} has batch=, so its first argument is a list of items, not one "
-                f"{type(items).__name__}. For one item, pass [item]."
-            )
-        if not 1 <= len(items) <= self._batch:
-            raise ValueError(
-                f"{self.name} takes 1 to {self._batch:,} items in a call, not {len(items):,}. "
-                "run.map cuts any number of them into batches."
-            )
-
     def __repr__(self) -> str:
         return f"<task {self.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (_Unwrapped(self.function), self._options, self._shape.command)
+        return Task, (
+            Unwrapped(self.function),
+            self._settings.options,
+            self._settings.shape.command,
+        )
 
 
-class _Unwrapped:
+def settings_of(task: Task[..., Any]) -> TaskSettings:
+    """For the frontend. It is no method, since users see those."""
+    return task._settings
+
+
+class Unwrapped:
     """Pickles a function by name even though a Task has taken that name in its module."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -163,7 +179,7 @@ def _decorate(function: Any, options: Options, is_command: bool) -> Any:
         _shape(options, is_command)
         return functools.partial(_decorate, options=options, is_command=is_command)
     if isinstance(function, Task):
-        return Task(function.function, function._options | options, is_command)
+        return Task(function.function, function._settings.options | options, is_command)
     return Task(function, options, is_command)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from ..control.calls.call import Stage
-from ..control.calls.failure import CallFailure, Ending
+from ..control.calls.failure import AttemptEnd, CallFailure
 from ..control.calls.internal_calls import InternalCall, InternalCallSpec
 from ..control.state import ControlState
 from ..control.streams.consumer import INTERNAL_RESTARTS
@@ -75,9 +75,9 @@ class DaskWorkers:
         self._settle(self._slots)
         self.holds_slots = any(slot.running for slot in self._slots)
 
-    def _on_end(self, place: int, ending: Ending, failure: CallFailure | None) -> None:
+    def _on_end(self, place: int, ending: AttemptEnd, failure: CallFailure | None) -> None:
         slot = self._slots[place]
-        if ending is not Ending.INTERRUPTED:
+        if ending is not AttemptEnd.INTERRUPTED:
             steady = time.monotonic() - slot.started_at > STEADY_S
             slot.deaths = 1 if steady else slot.deaths + 1
             closed = RuntimeError("A Dask worker was closed, or lost its scheduler.")

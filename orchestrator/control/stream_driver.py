@@ -7,7 +7,7 @@ from functools import partial
 from ranktide.workers.protocol import stream_messages as sm
 
 from .calls.call import Call
-from .calls.failure import CallFailure, Ending
+from .calls.failure import AttemptEnd, CallFailure
 from .calls.internal_calls import InternalCall, InternalCallSpec
 from .calls.table import CallTable
 from .gangs.call_queue import CallQueue
@@ -80,18 +80,18 @@ class StreamDriver:
         match command:
             case c.QueueCall(number, demand):
                 calls.start(by_number[number], demand)
-            case c.Send(int(number), message):
+            case c.SendToCall(int(number), message):
                 queue.send(by_number[number], message)
-            case c.Send(c.KeeperSpec() as spec, message) if call := self._internal[spec].call:
+            case c.SendToCall(c.KeeperSpec() as spec, message) if call := self._internal[spec].call:
                 queue.send(call, message)
             case c.ReuseResult(number, key, value, stored):
                 by_number[number].lineage = key
                 calls.reuse(by_number[number], value, stored)
-            case c.Stop(int(number)):
+            case c.StopCall(int(number)):
                 queue.stop(by_number[number])
-            case c.Stop(c.ReaderSpec() | c.KeeperSpec() as spec):
+            case c.StopCall(c.ReaderSpec() | c.KeeperSpec() as spec):
                 if self._internal[spec].stop():
-                    self._streams.on_internal_call_ended(spec, Ending.INTERRUPTED, None)
+                    self._streams.on_internal_call_ended(spec, AttemptEnd.INTERRUPTED, None)
             case c.StartInternalCall(spec, arguments):
                 self._internal[spec].start(*arguments)
             case c.FailCall(number, failure):
@@ -104,5 +104,5 @@ class StreamDriver:
                 calls.count_failure(self._internal[spec].name, failure, 1)
             case c.EndDataset(keeper):
                 self.keeping.pop(keeper).over.set()
-            case c.Notice(text):
+            case c.ShowNotice(text):
                 calls.notice(text)

@@ -11,7 +11,7 @@ from ranktide.workers.calls.batches import rows_of
 
 
 class Packed(NamedTuple):
-    """One batch. `workers.batches.unpack` makes its list of items again."""
+    """One batch. `workers.calls.batches.unpack` makes its list of items again."""
 
     size: int
     names: tuple[str, ...] | None  # of its columns, if its items are dicts with the same keys
@@ -26,14 +26,16 @@ class Packed(NamedTuple):
 
 
 def is_array(items: Any) -> bool:
-    """Whether a slice of it is an array of some items."""
+    """Whether a slice of the items is an array."""
     is_field = is_a(items, "ranktide.streams.datasets.reading", "FieldArray")
     return is_field or is_a(items, "numpy", "ndarray") or is_tensor(items)
 
 
 def batches_of(items: Any, width: int) -> Iterator[Packed]:
     if is_a(items, "ranktide.orchestrator.space", "Design"):
-        for size, columns in items._columns(width):
+        from ..space import columns_of  # the design has loaded it, and numpy
+
+        for size, columns in columns_of(items, width):
             yield Packed(size, tuple(columns), tuple(map(_pack_column, columns.values())))
     elif is_array(items):
         for start in range(0, len(items), width):
@@ -41,11 +43,11 @@ def batches_of(items: Any, width: int) -> Iterator[Packed]:
             yield Packed(len(rows), None, rows.detach().clone() if is_tensor(rows) else rows)
     else:
         for start in range(0, len(items), width):
-            yield pack(stretch(items, start, min(start + width, len(items))))
+            yield pack(slice_of(items, start, min(start + width, len(items))))
 
 
 def batches_from(items: Iterator[Any], width: int, read: list[Any]) -> Iterator[Packed]:
-    """The items also go to `read`. Those before an error still make a batch."""
+    """Batch an iterator, appending its items to `read`. Those before an error make a last batch."""
     while True:
         start = len(read)
         try:
@@ -60,7 +62,7 @@ def batches_from(items: Iterator[Any], width: int, read: list[Any]) -> Iterator[
         yield pack(read[start:])
 
 
-def stretch(items: Sequence[Any], start: int, stop: int) -> list[Any]:
+def slice_of(items: Sequence[Any], start: int, stop: int) -> list[Any]:
     try:
         return rows_of(items[start:stop])
     except TypeError:  # a sequence need not take slices

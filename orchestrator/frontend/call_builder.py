@@ -28,7 +28,7 @@ from ..randomness.shared_generators import SharedGenerators
 from ..randomness.workflow_seed import seed_additions, workflow_seed
 from ..resume.training_mode import TrainingMode
 from ..scheduling.events import Demand
-from ..task import Task
+from ..task import Task, settings_of
 from .arguments import Arguments
 from .batching import pack
 from .deadlock_check import StreamDependencies
@@ -62,7 +62,7 @@ class CallBuilder:
         task = self._as_task(function)
         what = f"An argument of {task.name}"
         arguments = self._run.arguments(what, (task.name, args, _sorted(kwargs)))
-        items = _batch_of_call(task, args, kwargs, arguments) if task._batch else None
+        items = _batch_of_call(task, args, kwargs, arguments) if settings_of(task).batch else None
         payload = dump((args, kwargs), what, arguments.plain)
         plan, dependencies, basis = self._plan_of_call(task, arguments, list(kwargs))
         rng_use = plan.definition.rng_use
@@ -102,11 +102,13 @@ class CallBuilder:
 
     def map_call(self, function: Callable[..., Any], shared: dict[str, Any]) -> MapCall:
         task = self._as_task(function)
-        what = f"A shared argument of {task.name}"
+        settings, what = settings_of(task), f"A shared argument of {task.name}"
         arguments = self._run.arguments(what, (task.name, _sorted(shared)))
         for stream in arguments.streams("reader"):
             raise StreamError(f"One task reads the stream {stream.name!r}; use submit, not map.")
-        data = dump(self._apart(shared, what) if task._batch else shared, what, arguments.plain)
+        data = dump(
+            self._split_ends(shared, what) if settings.batch else shared, what, arguments.plain
+        )
         definition = self.definitions.of(task, arguments.code, arguments.inherited)
         plan, dependencies, basis = self._plan(task, definition, arguments, list(shared), data)
         rng_use = arguments.rng_use(
@@ -115,7 +117,7 @@ class CallBuilder:
         rng_use.merge(plan.definition.rng_use)
         seed_group = self._seed_groups[arguments.digest, _own_code(task)]
         rng_lists = []
-        if rng_use.draws and rng_use.generators and not task._batch:
+        if rng_use.draws and rng_use.generators and not settings.batch:
             item = set(CallArguments(task.function, (None,), {}).by_name())
             rng_lists = take_generator_lists(
                 rng_use, self.definitions.fingerprint(task.function), shared, item
@@ -134,7 +136,7 @@ class CallBuilder:
             own.generators += rng_list.chosen(arguments)
         self._run.generators.register(task.name, own.generators, own.reseeded)
 
-    def _apart(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
+    def _split_ends(self, shared: dict[str, Any], what: str) -> tuple[dict[str, Any], bytes]:
         """The keywords that a worker keeps, and a pickle of those that hold a stream's end."""
         ends = {
             name: value for name, value in shared.items() if self._run.arguments(what, value).ends
@@ -171,7 +173,8 @@ class CallBuilder:
         keywords: list[str],
         shared: bytes | None,
     ) -> Planned:
-        """Also gives the part of the key that is not about the arguments' values."""
+        """Also give the part of the key that is not about the arguments' values."""
+        settings = settings_of(task)
         reads, writes = arguments.streams("reader"), arguments.streams("writer")
         _check_ends(task.name, reads, writes)
         dependencies = StreamDependencies.of_task(
@@ -179,7 +182,7 @@ class CallBuilder:
         )
         for stream in reads:
             stream.has_reader = True
-        shape = task._shape
+        shape = settings.shape
         if shape.gpus or shape.pool or self.definitions.generation:
             shape = shape._replace(
                 gpus=0 if self._no_gpus else shape.gpus,
@@ -189,17 +192,17 @@ class CallBuilder:
         plan = Plan(
             name=task.name,
             definition=definition,
-            demand=task._demand._replace(shape=shape),
-            retries=task._retries,
-            restarts=task._restarts,
-            timeout_s=task._timeout_s,
-            stall_timeout_s=task._stall_timeout_s,
+            demand=settings.demand._replace(shape=shape),
+            retries=settings.retries,
+            restarts=settings.restarts,
+            timeout_s=settings.timeout_s,
+            stall_timeout_s=settings.stall_timeout_s,
             shared=None if shared is None else self._controller.new_blob(shared),
             reads=tuple(stream.reader for stream in reads),
             writes=tuple(stream.spec for stream in writes),
-            batch=task._batch,
+            batch=settings.batch,
         )
-        if task._batch and self._controller.has_format_1:
+        if settings.batch and self._controller.has_format_1:
             called = (self.definitions.fingerprint(task.function), *arguments.code)
             needs = arguments.needs
             plan.training_mode = TrainingMode(
@@ -226,7 +229,7 @@ def _batch_of_call(
             f"Each item of {task.name} is a member of its stream, so their number must be known "
             "now. Pass the future's result() instead."
         )
-    task._check_batch(items)
+    settings_of(task).check_batch(items)
     return items
 
 

@@ -1,19 +1,15 @@
 """Refuses uses of streams that could only hang."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-from ranktide.common.package import THREAD_PREFIX as THREAD_PREFIX
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.streams.errors import StreamError
 
-if TYPE_CHECKING:
-    from .stream_handle import Moment, StreamHandle
+from .stream_handle import Moment, StreamHandle
 
 WAKE_EVERY_S = 1
 """If a signal reaches another thread, its handler runs only once the main thread wakes."""
@@ -33,10 +29,10 @@ class StreamDependencies:
     def of_task(
         cls,
         name: str,
-        needs: Iterable[StreamDependencies],
+        needs: Iterable["StreamDependencies"],
         reads: set[StreamHandle],
         writes: set[StreamHandle],
-    ) -> StreamDependencies:
+    ) -> "StreamDependencies":
         earlier = [needed for needed in needs if needed]
         if not (earlier or reads or writes):
             return NO_DEPENDENCIES
@@ -63,7 +59,7 @@ class StreamDependencies:
         return needed
 
     def obstacles(self) -> dict[StreamHandle, str]:
-        """The streams that the workflow has yet to act on, each with what is amiss."""
+        """The streams that the workflow has yet to act on, each with what the workflow must do."""
         found = {
             stream: "has no reader yet. Submit a task with its .reader first."
             for stream in self.writes
@@ -113,7 +109,7 @@ NO_DEPENDENCIES = StreamDependencies()
 
 
 def _add_waits(name: str, waits: dict[Moment, set[Moment]]) -> None:
-    """A writer starts only when all of its streams have a reader, which can close a circle."""
+    """A writer starts only when all its streams have a reader, so waits can form a cycle."""
     for moment in waits:
         seen: set[Moment] = set()
         fresh = {moment}

@@ -30,7 +30,7 @@ from ..keys.inputs import InputLog, Inputs
 from ..keys.user_modules import is_users
 from ..resume.records import Recipe
 from ..resume.sources import Sources
-from ..task import Task, _Unwrapped
+from ..task import Task, Unwrapped, settings_of
 from ..workflow_state.environment import EnvironmentChanges
 from ..workflow_state.library_settings import NO_SETTINGS, LibrarySettings
 from ..workflow_state.modules.module_globals import GlobalsUsed, pack_globals
@@ -88,7 +88,7 @@ class Definitions:
             return known
 
     def inherited(self, code: Iterable[Fingerprint]) -> list[GlobalsUsed]:
-        """Of the code behind some futures. Long chains stay short, since each must add a global."""
+        """The globals used by the code behind some futures, less code that adds no global."""
         found, reached = [], set[VariablePath]()
         for fingerprint in dict.fromkeys(code):
             if not (used := self.globals_used(fingerprint, inherited=True)).reached <= reached:
@@ -138,13 +138,14 @@ class Definitions:
             self._environment.update()
             if self._sources_blob.data is not self._sources.pickled():
                 self._sources_blob = self._new_blob(self._sources.pickled())
+            settings = settings_of(task)
             key = (
                 id(task.function),
-                task._version,
-                task._inputs,
-                task._shape.command,
-                bool(task._batch),
-                bool(task._shape.gpus),
+                settings.version,
+                settings.inputs,
+                settings.shape.command,
+                bool(settings.batch),
+                bool(settings.shape.gpus),
                 packages,
             )
             basis = (used, snapshot, self._sources_blob, self._environment.changes)
@@ -152,7 +153,7 @@ class Definitions:
                 definition, made_from = cached
                 if made_from == basis and definition.inputs.untouched():
                     return definition
-            state = TaskState(task.name, used, snapshot, packages, bool(task._shape.gpus))
+            state = TaskState(task.name, used, snapshot, packages, bool(settings.shape.gpus))
             definition = self._define(task, used[0], state)
             definition.code = tuple(one.root for one in used if one.reached)
             self._sent[definition] = {place for one in used for place in one.places}
@@ -160,22 +161,22 @@ class Definitions:
             return definition
 
     def _define(self, task: Task[..., Any], used: GlobalsUsed, state: TaskState) -> Definition:
-        own = used.root
-        inputs = Inputs(task.name, task._inputs, self._cwd, self._input_log)
-        settings = {
-            "its version": task._version.encode(),
-            "its decorator": bytes([task._shape.command]),
+        own, settings = used.root, settings_of(task)
+        inputs = Inputs(task.name, settings.inputs, self._cwd, self._input_log)
+        of_options = {
+            "its version": settings.version.encode(),
+            "its decorator": bytes([settings.shape.command]),
             RERUN_PART: str(self._reruns(task.name)).encode(),
             **inputs.parts,
         }
-        if task._batch:
-            settings["its use of batch"] = b"batch"
+        if settings.batch:
+            of_options["its use of batch"] = b"batch"
         if dtype := _torch_dtype():
-            settings["torch's default dtype"] = dtype.encode()
-        digest = xxh3_128_digest(own.digest + msgspec.msgpack.encode(list(settings.values())))
-        parts = {_printable(label): part for label, part in (own.parts | settings).items()}
-        function = _Unwrapped(task.function)
-        called = BatchFunction(task.name, function) if task._batch else function
+            of_options["torch's default dtype"] = dtype.encode()
+        digest = xxh3_128_digest(own.digest + msgspec.msgpack.encode(list(of_options.values())))
+        parts = {_printable(label): part for label, part in (own.parts | of_options).items()}
+        function = Unwrapped(task.function)
+        called = BatchFunction(task.name, function) if settings.batch else function
         what = f"The task {task.name}, or a global that it uses,"
         of_script = script_code(own)
         shipped = shipping.TaskCode(

@@ -22,7 +22,7 @@ def outer_values(items: object) -> dict[str, Any]:
     values |= {
         name: frame.f_globals[name] for name, *_ in analyse(code).lookups if name in frame.f_globals
     }
-    # What it assigns itself, with :=, is its own business.
+    # Variables that the expression itself assigns, with :=, are meant to change.
     for step in dis.get_instructions(code):
         if step.opname in ("STORE_DEREF", "STORE_GLOBAL"):
             values.pop(step.argval, None)
@@ -34,7 +34,7 @@ def outer_values(items: object) -> dict[str, Any]:
 
 
 def may_block(values: dict[str, Any]) -> bool:
-    """Whether reading it could wait for something that the workflow does after `map`."""
+    """Whether reading the generator could wait for something that the workflow does after `map`."""
     libraries = ("threading", "queue", "_queue", "multiprocessing", "concurrent", "ranktide")
     return any(type(value).__module__.startswith(libraries) for value in values.values())
 

@@ -13,9 +13,9 @@ from ..control.gangs.dispatcher import Dispatcher
 from ..control.nodes.registry import NodeRegistry
 from ..control.state import ControlState
 from ..control.streams.phases import Phase
-from ..control.streams.reader import Reader
+from ..control.streams.reader import ReaderState
 from ..platforms.base import Platform
-from ..scheduling.pending_reasons import Survey
+from ..scheduling.pending_reasons import ClusterSurvey
 from ..scheduling.resources import WHOLE_GPU
 from ..status import BufferStatus, Holder, NodeStatus, Pace, Status, StreamStatus, Tally, at_rest
 from .rates import Meter
@@ -97,7 +97,7 @@ class Snapshots:
             for name, n in self._registry.nodes.items()
         ]
 
-    def _stream(self, reader: Reader, now: float) -> StreamStatus:
+    def _stream(self, reader: ReaderState, now: float) -> StreamStatus:
         stream, phase = reader.stream, reader.phase
         status = StreamStatus(
             stream.name, phase.value, stream.submitted, reader.supplied, stream.failures
@@ -126,7 +126,7 @@ def _completed(tally: Tally, running: int) -> Tally:
     return replace(tally, running=running, waiting=tally.total - tally.ended - running)
 
 
-def _holders(survey: Survey) -> list[Holder]:
+def _holders(survey: ClusterSurvey) -> list[Holder]:
     gpus, memory_mb = survey.holders("gpus"), survey.holders("memory")
     return [
         Holder(task, cpus, gpus[task] / WHOLE_GPU, memory_mb[task])

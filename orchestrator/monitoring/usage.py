@@ -13,7 +13,7 @@ from ranktide.workers.protocol.stream_messages import Waited
 from ..control.calls.call import Call, Plan
 from ..control.gangs.record import GangRecord
 from ..control.streams.commands import StreamSpec
-from ..control.streams.reader import Reader
+from ..control.streams.reader import ReaderState
 from ..report.formats import timeline as r
 from ..scheduling.resources import WHOLE_GPU
 
@@ -87,7 +87,7 @@ class Usage:
         self._nodes = {n.name: _Node(place, n.cpus, n.gpus) for place, n in enumerate(nodes)}
         self._spans: dict[GangRecord, _Span] = {}
         self._written_to: dict[StreamSpec, float] = {}
-        self._draws: dict[Reader, tuple[int, int]] = {}
+        self._draws: dict[ReaderState, tuple[int, int]] = {}
         self._sample = r.Sample(0)
 
     def follow(self, gang: GangRecord, now: float) -> None:
@@ -203,7 +203,7 @@ class Usage:
             if isinstance(buffer, Reservoir) and reader.fills:
                 self._count_draws(reader, buffer.min_uses, flow)
 
-    def _count_draws(self, reader: Reader, min_uses: int, flow: r.Flow) -> None:
+    def _count_draws(self, reader: ReaderState, min_uses: int, flow: r.Flow) -> None:
         drawn = sum(fill.drawn for fill in reader.fills.values())
         required = sum(fill.received for fill in reader.fills.values()) * min_uses
         drawn_before, surplus_before = self._draws.get(reader, (0, 0))

@@ -15,8 +15,8 @@ from ..control.state import ControlState
 from ..control.streams.coordinator import StreamCoordinator
 from ..control.streams.members import Member, MemberSet, StreamCall
 from ..control.streams.phases import Phase
-from ..control.streams.reader import Reader
-from ..scheduling.pending_reasons import TURN, Obstacle, Survey
+from ..control.streams.reader import ReaderState
+from ..scheduling.pending_reasons import TURN, ClusterSurvey, Obstacle
 from ..scheduling.resources import Shape
 from ..status import Wait
 
@@ -26,7 +26,7 @@ MOST_SHAPES_EXPLAINED = 4
 _Finding = tuple[str, int, Obstacle]  # a task, and how many of its calls
 
 
-def find_waits(tables: ControlState, registry: NodeRegistry, survey: Survey) -> list[Wait]:
+def find_waits(tables: ControlState, registry: NodeRegistry, survey: ClusterSurvey) -> list[Wait]:
     streams, queue, calls, _ = tables
     counts: dict[tuple[str, Obstacle, bool], int] = {}
     unstarted = (
@@ -86,7 +86,7 @@ def _why_held(streams: StreamCoordinator, call: StreamCall) -> Iterator[Obstacle
             yield _left_open(reader) or ("writer", f"for a writer of {name} to be ready")
 
 
-def _why_held_for(reader: Reader, member: Member) -> Iterator[Obstacle]:
+def _why_held_for(reader: ReaderState, member: Member) -> Iterator[Obstacle]:
     name = repr(reader.stream.name)
     if reader.phase is Phase.CHECKING:
         yield _comparing(reader.stream)
@@ -103,7 +103,7 @@ def _comparing(stream: MemberSet) -> Obstacle:
     return "checking", f"to learn whether {stream.name!r} has the same members as before{more}"
 
 
-def _left_open(reader: Reader) -> Obstacle | None:
+def _left_open(reader: ReaderState) -> Obstacle | None:
     if reader.stream.closed or reader.pending:
         return None
     return "open stream", (
@@ -112,15 +112,15 @@ def _left_open(reader: Reader) -> Obstacle | None:
     )
 
 
-def _queued(queue: CallQueue, survey: Survey) -> Iterator[_Finding]:
+def _queued(queue: CallQueue, survey: ClusterSurvey) -> Iterator[_Finding]:
     explained: dict[tuple[str, Shape, bool], Obstacle] = {}
     shapes: Counter[str] = Counter()
-    for lane in survey.waiting:
-        task, calls = lane.demand.kind, lane.size + queue.more_in_batches[lane.demand]
-        if (key := (task, lane.shape, bool(lane.avoid))) not in explained:
+    for waiting in survey.waiting:
+        task, calls = waiting.demand.kind, waiting.size + queue.more_in_batches[waiting.demand]
+        if (key := (task, waiting.shape, bool(waiting.avoid))) not in explained:
             shapes[task] += 1
             explained[key] = (
-                survey.obstacle(lane) if shapes[task] <= MOST_SHAPES_EXPLAINED else TURN
+                survey.obstacle(waiting) if shapes[task] <= MOST_SHAPES_EXPLAINED else TURN
             )
         yield task, calls, explained[key]
 
@@ -154,7 +154,7 @@ def _started(streams: StreamCoordinator, queue: CallQueue) -> Iterator[_Finding]
 
 
 def _in_gang(
-    streams: StreamCoordinator, gang: GangRecord, call: Call, held: set[Reader]
+    streams: StreamCoordinator, gang: GangRecord, call: Call, held: set[ReaderState]
 ) -> Obstacle | None:
     if gang.ending:
         return "ending", "for the processes of an attempt to end"
@@ -168,7 +168,7 @@ def _in_gang(
     return _blocked(stream, next((r for r in streams.readers_of(stream) if r.active), None))
 
 
-def _starved(reader: Reader, is_held_back: bool) -> Obstacle:
+def _starved(reader: ReaderState, is_held_back: bool) -> Obstacle:
     name = repr(reader.stream.name)
     if reader.inquiry:
         return _comparing(reader.stream)
@@ -190,7 +190,7 @@ def _starved(reader: Reader, is_held_back: bool) -> Obstacle:
     return "samples", f"for samples of {name}, which come slower than they are read"
 
 
-def _blocked(stream: MemberSet, reader: Reader | None) -> Obstacle:
+def _blocked(stream: MemberSet, reader: ReaderState | None) -> Obstacle:
     name = repr(stream.name)
     if not (reader and reader.call):
         return "disk", f"for {name} to be written to disk"

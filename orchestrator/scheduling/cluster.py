@@ -4,37 +4,37 @@ from collections.abc import Iterator
 
 from .events import NodeUp
 from .queues import Gang
-from .resources import WHOLE_GPU, Ledger, Placement, Room, Shape, Share
+from .resources import WHOLE_GPU, Placement, Room, RoomIndex, Shape, Share
 
 
 class Cluster:
     def __init__(self) -> None:
-        self.capacity = Ledger()
+        self.capacity = RoomIndex()
         """All of each node, counting lost ones that may return."""
-        self.potential = Ledger()
-        """Less what readers hold: what comes free if the scheduler only waits."""
-        self.spare = Ledger()
-        """Less what busy gangs hold."""
-        self.free = Ledger()
-        """Less what any gang holds."""
+        self.potential = RoomIndex()
+        """What stream readers do not hold: what comes free if the scheduler only waits."""
+        self.spare = RoomIndex()
+        """What no busy gang holds."""
+        self.free = RoomIndex()
+        """What no gang holds."""
         self.gangs: dict[int, Gang] = {}
         self.gangs_on: dict[str, dict[Gang, None]] = {}
         self.idle: dict[Shape, dict[Gang, None]] = {}
-        self._ledgers = (self.capacity, self.potential, self.spare, self.free)
+        self._views = (self.capacity, self.potential, self.spare, self.free)
 
     def add_node(self, node: NodeUp) -> None:
         self.remove_node(node.name, may_return=False)
-        for ledger in self._ledgers:
+        for view in self._views:
             gpus = [WHOLE_GPU] * node.gpus
-            ledger.add(Room(node.name, node.order, node.pool, node.cpus, node.memory_mb, gpus))
+            view.add(Room(node.name, node.order, node.pool, node.cpus, node.memory_mb, gpus))
         self.gangs_on[node.name] = {}
 
     def remove_node(self, name: str, may_return: bool) -> None:
-        """Remove its gangs first."""
+        """The caller must have removed its gangs."""
         self.gangs_on.pop(name, None)
-        for ledger in self._ledgers:
-            if name in ledger.rooms and not (may_return and ledger is self.capacity):
-                ledger.remove(name)
+        for view in self._views:
+            if name in view.rooms and not (may_return and view is self.capacity):
+                view.remove(name)
 
     def add_gang(self, gang: Gang) -> None:
         self.gangs[gang.id] = gang
@@ -58,24 +58,24 @@ class Cluster:
     def keep_room(self, lost: Gang, except_on: str | None = None) -> None:
         """Put a gang that takes no calls in the place of one that has been removed."""
         if placement := tuple(share for share in lost.placement if share.node != except_on):
-            keeper = Gang(lost.id, lost.shape, placement, 0)
-            keeper.lost = True
-            self.add_gang(keeper)
+            placeholder = Gang(lost.id, lost.shape, placement, 0)
+            placeholder.lost = True
+            self.add_gang(placeholder)
 
     def hold(self, gang: Gang, node: str, memory_mb: int) -> None:
         earlier = [gang.holdings.pop(node)] if node in gang.holdings else []
         now = [Share(node, 0, 0, memory_mb, (), 0)] if memory_mb else []
         gang.holdings.update((node, share) for share in now)
-        for ledger in (self.spare, self.free):
-            ledger.give(earlier)
-            ledger.take(now)
+        for view in (self.spare, self.free):
+            view.give(earlier)
+            view.take(now)
 
-    def rest(self, gang: Gang) -> None:
+    def set_idle(self, gang: Gang) -> None:
         gang.idle = True
         self.idle.setdefault(gang.shape, {})[gang] = None
         self.spare.give(gang.placement)
 
-    def wake(self, gang: Gang) -> None:
+    def set_busy(self, gang: Gang) -> None:
         self._leave_idle(gang)
         self.spare.take(gang.placement)
 

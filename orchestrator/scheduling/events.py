@@ -8,7 +8,7 @@ from .resources import Layout, Placement, Shape
 
 
 class Demand(NamedTuple):
-    """Calls with equal demands wait in one lane."""
+    """Calls with equal demands wait in one queue."""
 
     shape: Shape  # with the fewest ranks that will do
     priority: int = 0

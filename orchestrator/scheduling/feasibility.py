@@ -1,9 +1,9 @@
 """Says why a task could never run, even on an empty allocation."""
 
-from .resources import WHOLE_GPU, Ledger, Shape, withholding
+from .resources import WHOLE_GPU, RoomIndex, Shape, withholding
 
 
-def explain(capacity: Ledger, shape: Shape) -> str | None:
+def explain(capacity: RoomIndex, shape: Shape) -> str | None:
     """What is short, and what to do about it; None if the task fits."""
     if capacity.find(shape, {}):
         return None
@@ -42,7 +42,7 @@ def explain(capacity: Ledger, shape: Shape) -> str | None:
     )
 
 
-def explain_pair(capacity: Ledger, reader: Shape, writer: Shape) -> str | None:
+def explain_pair(capacity: RoomIndex, reader: Shape, writer: Shape) -> str | None:
     """Likewise for a writer and the reader that it feeds, which must run at the same time."""
     for first, second in ((reader, writer), (writer, reader)):
         placed = capacity.find(first, {})

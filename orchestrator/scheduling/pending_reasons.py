@@ -7,7 +7,7 @@ from ranktide.common.text import listed
 
 from . import placing
 from .cluster import Cluster
-from .queues import CallQueue
+from .queues import DemandQueue
 from .reservation import Reservation
 from .resources import WHOLE_GPU, Shape
 
@@ -19,13 +19,13 @@ Obstacle = tuple[str, str]
 TURN = "turn", "for a turn, after earlier calls"
 
 
-class Survey:
+class ClusterSurvey:
     """The cluster at one moment. Making one visits each gang once."""
 
     def __init__(
         self,
         cluster: Cluster,
-        waiting: list[CallQueue],
+        waiting: list[DemandQueue],
         reservations: Iterable[Reservation],
         halted: bool,
     ) -> None:
@@ -36,8 +36,8 @@ class Survey:
         """By node, in millionths."""
         self._cluster, self._reservations, self._halted = cluster, list(reservations), halted
         for gang in cluster.gangs.values():
-            if gang.lane or gang.lost:
-                kind = gang.lane.demand.kind if gang.lane else RESTART
+            if gang.queue or gang.lost:
+                kind = gang.queue.demand.kind if gang.queue else RESTART
                 for share in (*gang.placement, *gang.holdings.values()):
                     pool = cluster.capacity.rooms[share.node].pool
                     self.held[pool, "cpus"][kind] += share.cpus
@@ -50,8 +50,8 @@ class Survey:
         by_pool = (n for (at, r), n in self.held.items() if r == resource and pool in (None, at))
         return sum(by_pool, Counter())
 
-    def obstacle(self, lane: CallQueue) -> Obstacle:
-        cluster, shape = self._cluster, lane.shape
+    def obstacle(self, queue: DemandQueue) -> Obstacle:
+        cluster, shape = self._cluster, queue.shape
         if self._halted:
             return "stopping", "for the next start of the run, since this one is stopping"
         lost = sorted(cluster.capacity.rooms.keys() - cluster.gangs_on.keys())
@@ -59,14 +59,14 @@ class Survey:
             return "lost node", f"for {listed(lost)} to return, since the other nodes are too small"
         if not cluster.spare.find(shape, {}):
             return self._lack(shape)
-        if not cluster.spare.find(shape, dict.fromkeys(lane.avoid)):
+        if not cluster.spare.find(shape, dict.fromkeys(queue.avoid)):
             return (
                 "other node",
-                f"for room away from {listed(sorted(lane.avoid))}, after failing there",
+                f"for room away from {listed(sorted(queue.avoid))}, after failing there",
             )
-        if not placing.find(cluster, cluster.spare, lane, shape, []):
+        if not placing.find(cluster, cluster.spare, queue, shape, []):
             return "partners", "for a place that leaves room for the writers of its stream"
-        if ahead := [r.lane.demand.kind for r in self._reservations if r.binds(lane)]:
+        if ahead := [r.queue.demand.kind for r in self._reservations if r.binds(queue)]:
             return "reserved", f"behind {listed(ahead)}, for which the free slots are being saved"
         return TURN
 

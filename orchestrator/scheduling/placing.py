@@ -1,68 +1,70 @@
-"""Where a lane's next gang goes, how wide it is, and who must make way for it."""
+"""Where a queue's next gang goes, how wide it is, and who must make way for it."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from .cluster import Cluster
-from .queues import CallQueue, Gang
-from .resources import Ledger, Placement, Shape, Share, withholding
+from .queues import DemandQueue, Gang
+from .resources import Placement, RoomIndex, Shape, Share, withholding
 
 
 def find(
-    cluster: Cluster, ledger: Ledger, lane: CallQueue, shape: Shape, kept: Sequence[Placement]
+    cluster: Cluster, rooms: RoomIndex, queue: DemandQueue, shape: Shape, kept: Sequence[Placement]
 ) -> Placement | None:
-    """Room in `ledger` that is outside `kept`, and leaves some for the lane's partners."""
+    """Room in `rooms` that is outside `kept`, and leaves some for the queue's partners."""
 
     def search(*more: Iterable[Share]) -> Placement | None:
         withheld = withholding(*kept, *more)
-        if lane.avoid:
-            withheld |= dict.fromkeys(lane.avoid)
-        preferred = lane.demand.prefer and ledger.find(shape, withheld, lane.demand.prefer)
-        return preferred or ledger.find(shape, withheld)
+        if queue.avoid:
+            withheld |= dict.fromkeys(queue.avoid)
+        preferred = queue.demand.prefer and rooms.find(shape, withheld, queue.demand.prefer)
+        return preferred or rooms.find(shape, withheld)
 
     if not shape.cpus:
-        return _least_burdened(cluster, lane)
+        return _least_loaded(cluster, queue)
     placement = search()
-    if placement is None or leaves_room(cluster, lane, placement):
+    if placement is None or leaves_room(cluster, queue, placement):
         return placement
-    for partner in lane.demand.partners or ():
+    for partner in queue.demand.partners or ():
         # Away from the preferred nodes if it can, and on them if it must.
-        for shunned in (dict.fromkeys(node for node, _ in lane.demand.prefer), {}):
-            theirs = cluster.potential.find(partner, shunned)
-            if theirs and (placement := search(theirs)) and leaves_room(cluster, lane, placement):
+        for avoided in (dict.fromkeys(node for node, _ in queue.demand.prefer), {}):
+            theirs = cluster.potential.find(partner, avoided)
+            if theirs and (placement := search(theirs)) and leaves_room(cluster, queue, placement):
                 return placement
     return None
 
 
-def leaves_room(cluster: Cluster, lane: CallQueue, placement: Placement) -> bool:
-    if not (partners := lane.demand.partners):
+def leaves_room(cluster: Cluster, queue: DemandQueue, placement: Placement) -> bool:
+    if not (partners := queue.demand.partners):
         return True
     return all(cluster.potential.find(shape, withholding(placement)) for shape in partners)
 
 
-def widest(cluster: Cluster, lane: CallQueue, kept: Sequence[Placement]) -> Shape:
+def widest(cluster: Cluster, queue: DemandQueue, kept: Sequence[Placement]) -> Shape:
     """The most ranks that could start now, or the fewest if none could."""
 
     def fits(ranks: int) -> bool:
-        return bool(find(cluster, cluster.spare, lane, lane.shape._replace(ranks=ranks), kept))
+        return bool(find(cluster, cluster.spare, queue, queue.shape._replace(ranks=ranks), kept))
 
-    most = min(lane.demand.most, cluster.spare.cpus // lane.shape.cpus)
-    widths = range(most, lane.shape.ranks, -1)
+    most = min(queue.demand.most, cluster.spare.cpus // queue.shape.cpus)
+    widths = range(most, queue.shape.ranks, -1)
     position = 0 if widths and fits(most) else bisect_left(widths, True, key=fits)
-    return lane.shape._replace(ranks=widths[position]) if position < len(widths) else lane.shape
+    return queue.shape._replace(ranks=widths[position]) if position < len(widths) else queue.shape
 
 
-def victims(cluster: Cluster, lane: CallQueue, kept: Sequence[Placement]) -> list[Gang]:
-    """Busy gangs that the lane may displace, and whose end lets its fewest ranks start."""
+def victims(cluster: Cluster, queue: DemandQueue, kept: Sequence[Placement]) -> list[Gang]:
+    """Busy gangs that the queue may displace, and whose end lets its fewest ranks start."""
     yielding = [
         gang
         for gang in cluster.gangs.values()
-        if gang.lane and not gang.lane.resident and gang.lane.demand.kind in lane.demand.displaces
+        if gang.queue
+        and not gang.queue.is_reader
+        and gang.queue.demand.kind in queue.demand.displaces
     ]
     spare = cluster.spare
     for gang in yielding:
         spare.give(gang.placement)
-    placement = find(cluster, spare, lane, lane.shape, kept)
+    placement = find(cluster, spare, queue, queue.shape, kept)
     needed = []
     if placement:
         spare.take(placement)
@@ -88,26 +90,26 @@ def crowds_out(cluster: Cluster, reader: Gang, writer: Shape) -> bool:
     """
     capacity = cluster.capacity
     lost = dict.fromkeys(capacity.rooms.keys() - cluster.gangs_on.keys())
-    if reader.lane is None or capacity.find(writer, withholding(reader.placement) | lost):
+    if reader.queue is None or capacity.find(writer, withholding(reader.placement) | lost):
         return False
     if not lost:
         return True
-    for first, second in ((reader.lane.shape, writer), (writer, reader.lane.shape)):
+    for first, second in ((reader.queue.shape, writer), (writer, reader.queue.shape)):
         placed = capacity.find(first, lost)
         if placed and capacity.find(second, withholding(placed) | lost):
             return True
     return False
 
 
-def _least_burdened(cluster: Cluster, lane: CallQueue) -> Placement | None:
+def _least_loaded(cluster: Cluster, queue: DemandQueue) -> Placement | None:
     """Gangs that take no slot are spread over the nodes, however full those are."""
 
-    def burden(node: str) -> tuple[bool, int]:
+    def load(node: str) -> tuple[bool, int]:
         slotless = sum(not (gang.shape.cpus or gang.idle) for gang in cluster.gangs_on[node])
-        return node in lane.avoid, slotless
+        return node in queue.avoid, slotless
 
     rooms = cluster.spare.rooms
-    fitting = [node for node in cluster.gangs_on if rooms[node].ranks_that_fit(lane.shape) > 0]
+    fitting = [node for node in cluster.gangs_on if rooms[node].ranks_that_fit(queue.shape) > 0]
     if not fitting:
         return None
-    return (rooms[min(fitting, key=burden)].share(lane.shape, lane.shape.ranks),)
+    return (rooms[min(fitting, key=load)].share(queue.shape, queue.shape.ranks),)

@@ -19,19 +19,21 @@ class Gang:
         "holdings",
         "id",
         "idle",
-        "lane",
         "lost",
         "outstanding",
         "placement",
+        "protected_until",
+        "queue",
         "shape",
         "slow",
-        "tenure_end",
     )
 
-    def __init__(self, number: int, shape: Shape, placement: Placement, tenure_end: int) -> None:
+    def __init__(
+        self, number: int, shape: Shape, placement: Placement, protected_until: int
+    ) -> None:
         self.id, self.shape, self.placement = number, shape, placement
-        self.tenure_end = tenure_end
-        self.lane: CallQueue | None = None  # while it has calls
+        self.protected_until = protected_until
+        self.queue: DemandQueue | None = None  # while it has calls
         self.holdings: dict[str, Share] = {}
         self.outstanding = 0
         self.idle = False
@@ -39,26 +41,26 @@ class Gang:
         self.slow = True  # starting up or in a long call, so that prefetched calls would only wait
 
 
-class CallQueue:
-    """Gives its calls oldest first."""
+class DemandQueue:
+    """The waiting calls of one demand, oldest first."""
 
     def __init__(self, demand: Demand) -> None:
         self.demand = demand
         self.shape = demand.shape
         self.cpus = demand.shape.ranks * demand.shape.cpus
         self.priority = demand.priority
-        self.resident = demand.partners is not None
-        self.placed_anew = self.resident or bool(demand.most or demand.prefer or demand.new_gang)
+        self.is_reader = demand.partners is not None
+        self.placed_anew = self.is_reader or bool(demand.most or demand.prefer or demand.new_gang)
         """Whether a gang of its shape that has just come free might be the wrong one."""
         self.avoid = demand.avoid
         self.claim = (demand.shape.pool, demand.shape.gpus > 0)
-        """Lanes with different claims wait for different things, so each has its reservation."""
+        """Queues with different claims wait for different things, so each has its reservation."""
         self.order = (-demand.priority, 0)
         self.size = 0
-        self.pace_s: float | None = None
-        self.depth = 1
+        self.pace_s: float | None = None  # how long its calls have taken of late
+        self.depth = 1  # how many calls each of its gangs should hold
         self.gangs = 0
-        self.hungry: dict[Gang, None] = {}
+        self.with_room: dict[Gang, None] = {}  # its gangs that could hold more calls
         self.displaced = False  # whether it has lost a gang to another shape while it had work
         self._head_start = _HEAD_START if demand.resuming else 0
         self._calls: list[int] = []

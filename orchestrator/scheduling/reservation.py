@@ -1,7 +1,7 @@
 """Room kept for the oldest call that does not fit, so that smaller ones cannot starve it."""
 
 from .cluster import Cluster
-from .queues import CallQueue, Gang
+from .queues import DemandQueue, Gang
 from .resources import Placement
 
 
@@ -12,14 +12,14 @@ class Reservation:
     """
 
     def __init__(
-        self, cluster: Cluster, lane: CallQueue, placement: Placement, patience: int
+        self, cluster: Cluster, queue: DemandQueue, placement: Placement, patience: int
     ) -> None:
-        self.lane = lane
-        self.order = lane.order
+        self.queue = queue
+        self.order = queue.order
         self.placement = placement
         self.shares = {share.node: share for share in placement}
         self.age = 0  # in ticks
-        self._next_look = 2.0
+        self._next_check = 2.0
         self.patience = patience
         self.backfilled = False
         self._cluster = cluster
@@ -27,7 +27,7 @@ class Reservation:
             gang
             for node in self.shares
             for gang in cluster.gangs_on[node]
-            if gang.lane and not gang.lane.resident
+            if gang.queue and not gang.queue.is_reader
         }
         self._blocked = self._still_blocked()
 
@@ -39,20 +39,20 @@ class Reservation:
     def grow_older(self) -> bool:
         """Tell whether enough has changed to look again for calls that may backfill."""
         self.age += 1
-        if self.age < self._next_look:
+        if self.age < self._next_check:
             return False
-        self._next_look = self.age * 1.5
+        self._next_check = self.age * 1.5
         return self._blocked
 
     def should_move(self) -> bool:
         """Other calls come and go while its blockers stay, so other nodes may clear sooner."""
         return self._blocked and self.backfilled and self.age >= self.patience
 
-    def binds(self, lane: CallQueue) -> bool:
-        if lane is self.lane or lane.order < self.order:
+    def binds(self, queue: DemandQueue) -> bool:
+        if queue is self.queue or queue.order < self.order:
             return False
         # Blockers that have lasted this long will probably outlast a shorter call.
-        return not (self._blocked and not lane.resident and (lane.pace_s or 0) < self.age - 1)
+        return not (self._blocked and not queue.is_reader and (queue.pace_s or 0) < self.age - 1)
 
     def needs_room_of(self, gang: Gang) -> bool:
         """Whether the holder would lack something if the gang were busy."""

@@ -11,7 +11,7 @@ class Shape(NamedTuple):
     """Tasks of one shape can run on the same gang. Amounts are for each rank."""
 
     ranks: int = 1
-    cpus: int = 1  # 0 for a lone helper that takes no slot
+    cpus: int = 1  # 0 for a keeper or loader, which takes no slot
     gpus: int = 0
     memory_mb: int = 0
     ranks_per_node: int = 0  # 0 leaves it to the scheduler
@@ -101,7 +101,7 @@ class Room:
         return Share(self.name, ranks, cpus, memory_mb, tuple(devices), per_device)
 
 
-class Ledger:
+class RoomIndex:
     """Rooms, indexed by their CPUs so that a search need not visit every node."""
 
     def __init__(self) -> None:
@@ -112,10 +112,10 @@ class Ledger:
 
     def add(self, room: Room) -> None:
         self.rooms[room.name] = room
-        self._file(room)
+        self._index(room)
 
     def remove(self, node: str) -> None:
-        self._unfile(self.rooms.pop(node))
+        self._unindex(self.rooms.pop(node))
 
     def take(self, placement: Iterable[Share]) -> None:
         self._change(placement, -1)
@@ -125,13 +125,13 @@ class Ledger:
 
     def try_last(self, node: str) -> None:
         """Among equal nodes, let later searches prefer the others."""
-        self._unfile(self.rooms[node])
-        self._file(self.rooms[node])
+        self._unindex(self.rooms[node])
+        self._index(self.rooms[node])
 
     def find(self, shape: Shape, withheld: Withheld, start: Layout = ()) -> Placement | None:
-        """On as few nodes as it can, and finishing on the node that it fills best.
+        """Place a gang on as few nodes as possible, ending on the node that it fills best.
 
-        It begins with whichever parts of `start` fit.
+        The search begins with whichever parts of `start` fit.
         """
         if self.cpus < shape.ranks * shape.cpus or self.gpus < shape.ranks * shape.gpus:
             return None
@@ -176,16 +176,16 @@ class Ledger:
     def _change(self, placement: Iterable[Share], sign: int) -> None:
         for share in placement:
             room = self.rooms[share.node]
-            self._unfile(room)
+            self._unindex(room)
             room.change(share, sign)
-            self._file(room)
+            self._index(room)
 
-    def _file(self, room: Room) -> None:
+    def _index(self, room: Room) -> None:
         self._by_cpus.setdefault(room.cpus, {})[room.name] = room
         self.cpus += room.cpus
         self.gpus += sum(room.gpus)
 
-    def _unfile(self, room: Room) -> None:
+    def _unindex(self, room: Room) -> None:
         equals = self._by_cpus[room.cpus]
         del equals[room.name]
         if not equals:

@@ -18,10 +18,10 @@ from ranktide.orchestrator.resume.training_mode import TrainingMode
 from ranktide.orchestrator.resume.uses.log import CallUses
 from ranktide.orchestrator.scheduling.events import Demand
 
-from ..streams.commands import Submission
+from ..streams.commands import StreamPlan
 from ..streams.members import Member
-from ..streams.reader import Reader
-from .failure import CallFailure, Ending
+from ..streams.reader import ReaderState
+from .failure import AttemptEnd, CallFailure
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Definition:
     recorded: bool = False  # in the journal
 
 
-class Plan(Submission, eq=False):
+class Plan(StreamPlan, eq=False):
     """What the calls of one `submit` or `map` have in common."""
 
     definition: Definition
@@ -80,7 +80,7 @@ class CallOwner(Protocol):
     size: int | None = None  # the number of its items, if a map has announced that
     keeps_bytes: bool = True  # or else it reads large results back from the journal
 
-    def takes_over(self, ending: Ending, failure: CallFailure | None) -> bool:
+    def takes_over(self, ending: AttemptEnd, failure: CallFailure | None) -> bool:
         """An attempt has ended. If this is true, the call is neither retried nor resolved."""
         return False
 
@@ -130,7 +130,7 @@ class Call(Struct, eq=False, gc=False):
     lineage: bytes = b""  # a reader's key, with its members
     results: dict[int, Blob] | None = None
     members: tuple[Member, ...] = ()  # these two are stream control's, and only read here
-    reads: tuple[Reader, ...] = ()
+    reads: tuple[ReaderState, ...] = ()
     stage: Stage = Stage.IDLE
     demand: Demand | None = None  # that with which it was last queued
     gang: int = 0  # the id of the gang that has it

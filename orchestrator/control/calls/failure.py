@@ -13,7 +13,7 @@ from ranktide.workers.errors import RemoteError
 FAILURES_ANNOUNCED = 3  # for each task, or stream
 
 
-class Ending(Enum):
+class AttemptEnd(Enum):
     SUCCEEDED = auto()
     FAILED = auto()  # by its own exception or timeout, or because it can never be launched
     LOST = auto()  # a rank or a node died, or it hung

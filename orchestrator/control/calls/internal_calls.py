@@ -8,7 +8,7 @@ from ranktide.orchestrator.resume.records import NO_KEY
 
 from ..gangs.call_queue import CallQueue
 from .call import Call, CallOwner, Plan, Stage
-from .failure import CallFailure, Ending
+from .failure import AttemptEnd, CallFailure
 
 PREFIX = "ranktide-"
 KEEPER, LOADER = f"{PREFIX}keeper", f"{PREFIX}loader"
@@ -28,7 +28,7 @@ class InternalCall(CallOwner):
         self,
         queue: CallQueue,
         spec: InternalCallSpec,
-        on_end: Callable[[Ending, CallFailure | None], None],
+        on_end: Callable[[AttemptEnd, CallFailure | None], None],
     ) -> None:
         self.call: Call | None = None
         self.name = spec.plan.name
@@ -47,7 +47,7 @@ class InternalCall(CallOwner):
                 self.call = None
         return call is not self.call
 
-    def takes_over(self, ending: Ending, failure: CallFailure | None) -> bool:
+    def takes_over(self, ending: AttemptEnd, failure: CallFailure | None) -> bool:
         self.call = None
         self._on_end(ending, failure)
         return True

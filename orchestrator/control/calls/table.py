@@ -31,12 +31,12 @@ from ranktide.orchestrator.status import Tally
 from ranktide.workers.pickling.values import dump_for_workers, workflow_attribute
 
 from ..gangs.call_queue import CallQueue
-from ..streams.commands import Recorded, Submission
+from ..streams.commands import Recorded, StreamPlan
 from ..streams.coordinator import StreamCoordinator
 from ..streams.members import StreamCall
 from .call import Blob, Call, CallOwner, Plan, Result, Stage
 from .dependants import Dependants
-from .failure import FAILURES_ANNOUNCED, CallFailure, Ending
+from .failure import FAILURES_ANNOUNCED, AttemptEnd, CallFailure
 from .failure_groups import FailureGroups
 from .key_lookup import KeyLookup
 from .map_results import MapResults
@@ -68,7 +68,7 @@ class CallTable:
         self.dependants = Dependants()
         self.unresolved: dict[int, Call] = {}
         self.in_streams: dict[int, Call] = {}  # resolved ones too, which may run again
-        self.feeding: dict[Submission, MapResults] = {}  # the maps that may give more calls
+        self.feeding: dict[StreamPlan, MapResults] = {}  # the maps that may give more calls
         self.lookup = KeyLookup(folder, cwd, journal, history, answers, notice, post, self._keyed)
         self._journal, self._history, self._streams, self._queue = journal, history, streams, queue
         self._new_blob, self._post = new_blob, post
@@ -106,7 +106,7 @@ class CallTable:
         self.tallies[plan.name].total += results.size or 0
         self._streams.on_source_begun(plan, results.size)
 
-    def end_map(self, plan: Submission, failure: CallFailure | None) -> None:
+    def end_map(self, plan: StreamPlan, failure: CallFailure | None) -> None:
         """No more of its calls will come. `failure` says why, if items are left."""
         if (results := self.feeding.pop(plan, None)) is None:
             return
@@ -118,7 +118,7 @@ class CallTable:
         self._to_notify.add(results)
         self._streams.on_source_ended(plan, failure)
 
-    def stop_feeding(self, plan: Submission, failure: CallFailure) -> None:
+    def stop_feeding(self, plan: StreamPlan, failure: CallFailure) -> None:
         if results := self.feeding.get(plan):
             results.stop_feeding()
             self._post(lambda _: self.end_map(plan, failure))  # behind its last calls
@@ -136,7 +136,7 @@ class CallTable:
     # From the dispatcher, as an attempt ends.
 
     def succeeded(self, call: Call, value: bytes) -> None:
-        if call.owner.takes_over(Ending.SUCCEEDED, None):
+        if call.owner.takes_over(AttemptEnd.SUCCEEDED, None):
             return
         if call.reads:
             self._record_ledgers(call)
@@ -153,19 +153,19 @@ class CallTable:
 
     def interrupted(self, call: Call) -> None:
         """The attempt has ended through no fault of the call's."""
-        if not call.owner.takes_over(Ending.INTERRUPTED, None):
+        if not call.owner.takes_over(AttemptEnd.INTERRUPTED, None):
             self._try_again(call)
 
     def failed(self, call: Call, failure: CallFailure, permanent: bool = False) -> None:
         """The attempt has raised an exception, or run into its timeout."""
-        if not call.owner.takes_over(Ending.FAILED, failure):
+        if not call.owner.takes_over(AttemptEnd.FAILED, failure):
             call.failures += 1
             retry = not permanent and call.failures <= call.plan.retries
             self._retry_or_fail(call, failure, retry, permanent)
 
     def lost(self, call: Call, failure: CallFailure, announced: bool) -> None:
         """The attempt has lost a rank or a node, or has hung."""
-        if call.owner.takes_over(Ending.LOST, failure):
+        if call.owner.takes_over(AttemptEnd.LOST, failure):
             return
         call.losses += 1
         again = call.losses <= call.plan.restarts
@@ -177,7 +177,7 @@ class CallTable:
 
     def rejected(self, call: Call, reason: str) -> None:
         failure = CallFailure(Unschedulable(f"{call.plan.name} {reason}"))
-        if not call.owner.takes_over(Ending.FAILED, failure):
+        if not call.owner.takes_over(AttemptEnd.FAILED, failure):
             self._fail(call, failure)
 
     # Decisions, which are stream control's for the calls that it knows.

@@ -12,7 +12,7 @@ from ..gangs.record import GangRecord
 from ..state import ControlState
 from ..streams.commands import KeeperSpec
 from ..streams.coordinator import StreamCoordinator
-from ..streams.reader import Reader
+from ..streams.reader import ReaderState
 
 PATIENCE_TICKS = 3
 UNRELATED_PATIENCE_TICKS = 60
@@ -22,7 +22,7 @@ MOST_EVICTIONS = 3
 REMINDER_TICKS = 15
 
 
-def held_back_from(streams: StreamCoordinator, running: Iterable[Call]) -> set[Reader]:
+def held_back_from(streams: StreamCoordinator, running: Iterable[Call]) -> set[ReaderState]:
     """The readers for which these calls hold samples back until they succeed."""
     members = (m for call in running for m in call.members if streams.holds_back(m))
     return {each for m in members for each in streams.readers_of(m.stream) if m in each.sending}
@@ -35,7 +35,7 @@ class DeadlockBreaker:
         self._streams, self._queue, self._calls, self._driver = state
         self._moved_at = time.monotonic()
         self._ticks = self._inquiry_ticks = self._held_back_ticks = self._received = 0
-        self._unfed_ticks: dict[Reader, int] = {}
+        self._unfed_ticks: dict[ReaderState, int] = {}
         self._evictions: Counter[tuple[int, int]] = Counter()
 
     def everything_waits(self, ranks_were_warned: bool) -> bool:
@@ -80,16 +80,16 @@ class DeadlockBreaker:
         ):
             self._evict(calls.in_streams[max(each.call.number for each in starved if each.call)])
 
-    def _blocked(self) -> tuple[dict[Reader, None], dict[Reader, None]]:
+    def _blocked(self) -> tuple[dict[ReaderState, None], dict[ReaderState, None]]:
         """The readers that wait for samples, and those whose writers wait for room."""
-        starved: dict[Reader, None] = {}
-        congested: dict[Reader, None] = {}
+        starved: dict[ReaderState, None] = {}
+        congested: dict[ReaderState, None] = {}
         for gang in self._queue.gangs.values():
             for reader in self._awaited(gang):
                 (starved if gang.head and reader in gang.head.reads else congested)[reader] = None
         return starved, congested
 
-    def _awaited(self, gang: GangRecord) -> list[Reader]:
+    def _awaited(self, gang: GangRecord) -> list[ReaderState]:
         call, end = gang.head, gang.blocked_on
         if call is None or end is None or gang.ending or call.plan.internal:
             return []
@@ -109,7 +109,7 @@ class DeadlockBreaker:
         return gang.blocked_on is not None if call.plan.internal else bool(self._awaited(gang))
 
     def _suspects_held_back_samples(
-        self, starved: Collection[Reader], congested: Collection[Reader], still: bool
+        self, starved: Collection[ReaderState], congested: Collection[ReaderState], still: bool
     ) -> bool:
         """A reader may wait for held-back samples, whose member cannot end until it reads on."""
         blocked = [gang.head for gang in self._queue.gangs.values() if still and gang.head]
@@ -141,7 +141,7 @@ class DeadlockBreaker:
         if self._inquiry_ticks >= UNRELATED_PATIENCE_TICKS:
             self._streams.on_inquiry_overdue(asking[0].spec)
 
-    def _remind(self, starved: Iterable[Reader]) -> None:
+    def _remind(self, starved: Iterable[ReaderState]) -> None:
         """The workflow may be waiting for the reader in a way that cannot be told from thinking."""
         unfed = (reader for reader in starved if not reader.stream.closed and not reader.pending)
         self._unfed_ticks = {reader: self._unfed_ticks.get(reader, 0) + 1 for reader in unfed}

@@ -28,7 +28,7 @@ _ROOT = f"{ROOT}/"
 
 
 @dataclass
-class _Watch:
+class _CallWatch:
     ticket: int
     reports: dict[int, wm.RankProgress] = field(default_factory=dict)  # by rank
     nodes: dict[int, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class HangWatchdog:
         self, folder: RunFolder, send: Callable[[str, Message], None], notice: Callable[[str], None]
     ) -> None:
         self._folder, self._send, self._notice = folder, send, notice
-        self._watches: WeakKeyDictionary[GangRecord, _Watch] = WeakKeyDictionary()
+        self._watches: WeakKeyDictionary[GangRecord, _CallWatch] = WeakKeyDictionary()
         self._told_slow: set[tuple[str, frozenset[str]]] = set()
 
     def on_message(
@@ -74,7 +74,7 @@ class HangWatchdog:
             return None
         ticket, watch = next(iter(gang.calls)), self._watches.get(gang)
         if watch is None or watch.ticket != ticket:
-            watch = self._watches[gang] = _Watch(ticket)
+            watch = self._watches[gang] = _CallWatch(ticket)
         if watch.examinations is None and isinstance(message, wm.GangProgress):
             self._take_reports(gang, call, watch, node, message.pulses)
         elif watch.examinations is not None and isinstance(message, wm.Examined):
@@ -93,7 +93,12 @@ class HangWatchdog:
         return Hang(failed.ticket, frozenset(), hung)
 
     def _take_reports(
-        self, gang: GangRecord, call: Call, watch: _Watch, node: str, reports: list[wm.RankProgress]
+        self,
+        gang: GangRecord,
+        call: Call,
+        watch: _CallWatch,
+        node: str,
+        reports: list[wm.RankProgress],
     ) -> None:
         for report in reports:
             if report.ticket == watch.ticket or report.stopped_s:
@@ -115,7 +120,7 @@ class HangWatchdog:
             if slow := watch.stragglers.observe(time.monotonic(), watch.reports):
                 self._report_slow(call, watch, slow)
 
-    def _report_slow(self, call: Call, watch: _Watch, slow: Slow) -> None:
+    def _report_slow(self, call: Call, watch: _CallWatch, slow: Slow) -> None:
         nodes = frozenset(watch.nodes[rank] for rank in slow.ranks)
         if (call.plan.name, nodes) in self._told_slow:
             return

@@ -52,7 +52,7 @@ class KeeperSpec(Struct, frozen=True, eq=False):
 ConsumerSpec = ReaderSpec | KeeperSpec
 
 
-class Submission(Struct, eq=False):
+class StreamPlan(Struct, eq=False):
     """What the calls of one `submit` or `map` have in common, as far as streams care."""
 
     name: str
@@ -82,13 +82,13 @@ class StartInternalCall(Struct):
     arguments: tuple[object, ...]
 
 
-class Stop(Struct):
+class StopCall(Struct):
     """Withdraw a call or a consumer's internal call, or end the attempt that it is running."""
 
     target: int | ConsumerSpec
 
 
-class Send(Struct):
+class SendToCall(Struct):
     target: int | ConsumerSpec
     message: sm.StreamSupply | sm.KeeperCommands
 
@@ -117,7 +117,7 @@ class ReuseResult(Struct):
 class StopFeeding(Struct):
     """Read no more items of this map."""
 
-    plan: Submission
+    plan: StreamPlan
     failure: CallFailure
 
 
@@ -134,20 +134,20 @@ class EndDataset(Struct):
     keeper: KeeperSpec
 
 
-class Notice(Struct):
+class ShowNotice(Struct):
     text: str
 
 
 Command = (
     QueueCall
     | StartInternalCall
-    | Stop
-    | Send
+    | StopCall
+    | SendToCall
     | FailCall
     | SkipCall
     | ReuseResult
     | StopFeeding
     | RecordFailure
     | EndDataset
-    | Notice
+    | ShowNotice
 )

@@ -1,4 +1,4 @@
-"""What every consumer of a stream has and does, and the context in which consumers act."""
+"""What every consumer of a stream has and does, and the agenda that all consumers share."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from ranktide.streams.errors import StreamError
 from ranktide.workers.protocol import stream_messages as sm
 
-from ..calls.failure import CallFailure, Ending
+from ..calls.failure import AttemptEnd, CallFailure
 from . import commands as c
 from .members import Member, MemberSet, StreamCall
 from .phases import TRANSITIONS, Phase, Trigger
@@ -16,7 +16,7 @@ INTERNAL_RESTARTS = 5
 """So many times in a row an internal call may be lost, with nothing gained between them."""
 
 
-class Context:
+class Agenda:
     """Shared by all parts of stream control. They note work here, so that none calls back."""
 
     def __init__(self, random_bytes: Callable[[int], bytes]) -> None:
@@ -29,7 +29,7 @@ class Context:
         self.to_review: dict[MemberSet, None] = {}  # streams whose consumers may have news
 
     def notice(self, text: str) -> None:
-        self.commands.append(c.Notice(text))
+        self.commands.append(c.ShowNotice(text))
 
     def advance(self, members: Iterable[Member]) -> None:
         self.to_advance += (member.call for member in members)
@@ -40,7 +40,7 @@ class Context:
     def stop(self, call: StreamCall) -> None:
         if call.queued or call.running:
             call.queued = False
-            self.commands.append(c.Stop(call.number))
+            self.commands.append(c.StopCall(call.number))
 
     def is_over(self, stream: MemberSet) -> bool:
         """Whether no consumer has a use for the stream's members any more."""
@@ -67,8 +67,8 @@ class Consumer(ABC):
     stores = False
     """Whether it puts members on disk, from where the other consumers can be supplied."""
 
-    def __init__(self, spec: c.ConsumerSpec, stream: MemberSet, context: Context) -> None:
-        self.spec, self.stream, self._context = spec, stream, context
+    def __init__(self, spec: c.ConsumerSpec, stream: MemberSet, agenda: Agenda) -> None:
+        self.spec, self.stream, self._agenda = spec, stream, agenda
         self.call: StreamCall | None = None  # the user's, if it has one
         self.pending: dict[Member, None] = {}
         """The members that its current attempt has yet to get."""
@@ -133,14 +133,14 @@ class Consumer(ABC):
 
     def revisit(self) -> None:
         """Its phase has changed, so look again at each member for which that may matter."""
-        context = self._context
-        for each in context.consumers[self.stream]:
+        agenda = self._agenda
+        for each in agenda.consumers[self.stream]:
             if each is self or each.active:
-                context.advance(each.pending)
+                agenda.advance(each.pending)
         # A call that waited for this consumer may be needed by another stream.
         checking = self._phase is Phase.CHECKING
-        context.advance(m for m in self.stream if len(m.call.members) > 1 or (checking and m.fate))
-        context.touch(self.stream)
+        agenda.advance(m for m in self.stream if len(m.call.members) > 1 or (checking and m.fate))
+        agenda.touch(self.stream)
 
     @abstractmethod
     def examine(self, member: Member) -> str | None:
@@ -182,20 +182,20 @@ class Consumer(ABC):
         """A keeper was lost, so the place of members on disk is to be found out anew."""
 
     def on_internal_call_ended(
-        self, ending: Ending, failure: CallFailure | None
+        self, ending: AttemptEnd, failure: CallFailure | None
     ) -> CallFailure | None:
         """Give the consumer's failure, if it cannot go on."""
         self.has_internal_call = False
-        self._context.touch(self.stream)
-        self._losses += ending is Ending.LOST
-        if failure and (ending is not Ending.LOST or self._losses > INTERNAL_RESTARTS):
+        self._agenda.touch(self.stream)
+        self._losses += ending is AttemptEnd.LOST
+        if failure and (ending is not AttemptEnd.LOST or self._losses > INTERNAL_RESTARTS):
             text, error = self._explain(failure), failure.error
             kind = type(error) if isinstance(error, StreamError) else StreamError
             own = CallFailure(kind(text), failure)
             error.add_note(text)
-            self._context.commands += c.RecordFailure(self.spec, own), c.Notice(text)
+            self._agenda.commands += c.RecordFailure(self.spec, own), c.ShowNotice(text)
             return own
-        self._after_internal_call(succeeded=ending is Ending.SUCCEEDED)
+        self._after_internal_call(succeeded=ending is AttemptEnd.SUCCEEDED)
         return None
 
     @abstractmethod
@@ -210,8 +210,8 @@ class Consumer(ABC):
 
     def _start_internal_call(self, *arguments: object) -> None:
         self.has_internal_call = True
-        self._context.commands.append(c.StartInternalCall(self.spec, arguments))
+        self._agenda.commands.append(c.StartInternalCall(self.spec, arguments))
 
     def _stop_internal_call(self) -> None:
         if self.has_internal_call:
-            self._context.commands.append(c.Stop(self.spec))
+            self._agenda.commands.append(c.StopCall(self.spec))

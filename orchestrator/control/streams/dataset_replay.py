@@ -8,26 +8,26 @@ from ranktide.streams.protocol.index_set import IndexSet
 from ranktide.streams.protocol.labels import first_of, width_of
 
 from .commands import ReaderSpec
-from .consumer import Context
+from .consumer import Agenda
 from .members import MemberSet
-from .reader import Reader
+from .reader import ReaderState
 from .roster import Roster
 
 
-class ReplayReader(Reader):
+class ReplayReader(ReaderState):
     """Member `m` of epoch `e` travels as `e * member_period + m`, so ledgers tell epochs apart.
 
     Its stream has no calls, and it holds nothing for each member or batch but the label.
     """
 
-    def __init__(self, spec: ReaderSpec, stream: MemberSet, context: Context) -> None:
+    def __init__(self, spec: ReaderSpec, stream: MemberSet, agenda: Agenda) -> None:
         assert spec.replay is not None
         self._dataset, labels, self._epochs = spec.replay
         self._labels = np.asarray(labels, np.int64)
         widths = width_of(self._labels)
         self.member_period = int((first_of(self._labels) + widths).max(initial=1))
         stream.submitted = stream.numbered = self._epochs * int(widths.sum())
-        super().__init__(spec, stream, context)
+        super().__init__(spec, stream, agenda)
         stream.closed = self.has_ready_writer = True
         self._roster = Roster(b"", [0, self._epochs * self.member_period])
 

@@ -15,19 +15,19 @@ from ranktide.workers.protocol import stream_messages as sm
 
 from ..calls.failure import CallFailure
 from . import commands as c
-from .consumer import Consumer, Context
+from .consumer import Agenda, Consumer
 from .members import Copy, Member, MemberSet
 from .phases import Phase, Trigger
 
 FIRST_SEAL_S = 5.0
 
 
-class Keeper(Consumer):
+class KeeperState(Consumer):
     spec: c.KeeperSpec
     stores = True
 
-    def __init__(self, spec: c.KeeperSpec, stream: MemberSet, context: Context) -> None:
-        super().__init__(spec, stream, context)
+    def __init__(self, spec: c.KeeperSpec, stream: MemberSet, agenda: Agenda) -> None:
+        super().__init__(spec, stream, agenda)
         self.ended = False  # no call of it runs, and none will follow
         self._delivery_numbers = itertools.count(1)
         self._scanned: list[sm.KeptRow] = []  # in order of member
@@ -45,7 +45,7 @@ class Keeper(Consumer):
 
     def _start(self, trigger: Trigger) -> None:
         self.move(trigger)
-        self._secret, spec = self._context.random_bytes(32), self.stream.spec
+        self._secret, spec = self._agenda.random_bytes(32), self.stream.spec
         self._start_internal_call(
             spec.name, spec.directory, spec.keep, spec.finite, self._secret, FIRST_SEAL_S
         )
@@ -83,7 +83,7 @@ class Keeper(Consumer):
             if not self._reopened:
                 self._reopened = self._unsent.reopen = True
             self._set_aside(number, number + call.count)
-        self._context.touch(self.stream)  # it may be the last that the keeper waits for
+        self._agenda.touch(self.stream)  # it may be the last that the keeper waits for
 
     def destination(self, member: Member) -> sm.Destination | None:
         if self.phase is not Phase.FLOWING or member.copy is not Copy.WANTED:
@@ -104,7 +104,7 @@ class Keeper(Consumer):
             member.copy = Copy.DELIVERED
             self.unsealed[member.number] = member
             # What was made while an input changed must match no later start.
-            key = self._key(member) if inputs_unchanged else self._context.random_bytes(16)
+            key = self._key(member) if inputs_unchanged else self._agenda.random_bytes(16)
             call = member.call
             width = call.count if call.plan.batch else 0
             self._unsent.accept.append((delivery, member.number, width, key, call.parameters))
@@ -112,23 +112,23 @@ class Keeper(Consumer):
     def on_member_ended_early(self, member: Member, resumes: bool) -> None:
         demand = member.call.plan.demand
         # Programs' samples are compared only in part, and other numbers of ranks not at all.
-        if not resumes or demand.shape.command or demand.most or self._context.holds_back(member):
+        if not resumes or demand.shape.command or demand.most or self._agenda.holds_back(member):
             self._drop_delivery(member)
 
     def on_member_differs(self, member: Member, text: str) -> None:
         if member in self._carried_over:
-            self._context.notice(
+            self._agenda.notice(
                 f"{name_of(member.label)} of the stream {self.stream.name!r} differs from its "
                 "earlier attempt, so it starts from its beginning. Seed the solver from "
                 "context().seed to make it repeatable."
             )
             self._drop_delivery(member)
-            self._context.stop(member.call)
+            self._agenda.stop(member.call)
 
     def on_disk_awaited(self) -> None:
         if self.unsealed:
             self._unsent.seal = self._hurried = True
-            self._context.touch(self.stream)
+            self._agenda.touch(self.stream)
 
     def on_aborted(self) -> None:
         """The dataset stays incomplete. The keeper still stores the members that it has."""
@@ -139,7 +139,7 @@ class Keeper(Consumer):
     def stop_writers(self) -> None:
         for member in self.pending:
             if self._end_delivery(member) or member.call.queued:
-                self._context.stop(member.call)
+                self._agenda.stop(member.call)
 
     def review(self) -> None:
         """Send the commands that have gathered, once the keeper has answered the last ones."""
@@ -153,7 +153,7 @@ class Keeper(Consumer):
                 r for n, r in stream.on_disk.items() if not (m := stream.member(n)) or not m.kept
             )
             if dropped := [n for row in rows for n in range(row.member, row.member + row.width)]:
-                self._context.notice(
+                self._agenda.notice(
                     f"{len(dropped):,} kept member(s) of the stream {stream.name!r} are no longer "
                     f"a part of it, and are set aside within {stream.spec.directory}"
                 )
@@ -162,16 +162,16 @@ class Keeper(Consumer):
         if unsent != sm.KeeperCommands():
             self._unsent, self._awaiting_ack = sm.KeeperCommands(), True
             self._told_to_end = unsent.end is not None
-            self._context.commands.append(c.Send(self.spec, unsent))
+            self._agenda.commands.append(c.SendToCall(self.spec, unsent))
 
     def on_internal_report(self, message: sm.StreamReport) -> None:
-        context, stream = self._context, self.stream
+        agenda, stream = self._agenda, self.stream
         match message:
             case sm.DatasetScanned() if self.phase is Phase.STARTING:
                 self.move(Trigger.LISTENING)
                 self._address, self._scanned = message.address, message.members
                 stream.on_disk = {row.member: row for row in message.members}
-                context.advance(self.pending)
+                agenda.advance(self.pending)
             case sm.CommandsAck():
                 self._awaiting_ack = False
             case sm.Sealed():
@@ -179,22 +179,22 @@ class Keeper(Consumer):
                 for row in message.members:
                     stream.on_disk[row.member] = row
                     self._note_stored(member := self.unsealed.pop(row.member))
-                    context.to_advance.append(member.call)
-                if any(each.active and not each.stores for each in context.consumers[stream]):
-                    context.advance(self.unsealed.values())  # a reader may wait for these too
-        context.touch(stream)
+                    agenda.to_advance.append(member.call)
+                if any(each.active and not each.stores for each in agenda.consumers[stream]):
+                    agenda.advance(self.unsealed.values())  # a reader may wait for these too
+        agenda.touch(stream)
 
     def _after_internal_call(self, succeeded: bool) -> None:
-        context, stream = self._context, self.stream
+        agenda, stream = self._agenda, self.stream
         if not self.active:
             return
         if succeeded:
             self.move(Trigger.SUCCEEDED)
-            for other in context.consumers[stream]:
+            for other in agenda.consumers[stream]:
                 if other.phase is Phase.WAITING and other.call is None:
                     other.move(Trigger.UNREAD)
             return
-        context.notice(
+        agenda.notice(
             f"The keeper of the stream {stream.name!r} starts again. So do the members that "
             "were not on disk yet."
         )
@@ -204,8 +204,8 @@ class Keeper(Consumer):
         stream.stored = 0
         for member in self.pending:
             member.copy = Copy.UNKNOWN
-        context.advance(self.pending)
-        for other in context.consumers[stream]:
+        agenda.advance(self.pending)
+        for other in agenda.consumers[stream]:
             other.on_disk_in_doubt()
 
     def _explain(self, failure: CallFailure) -> str:
@@ -221,14 +221,14 @@ class Keeper(Consumer):
             return
         for member in self.unsealed.values():
             member.copy = Copy.WANTED
-        self._context.advance(self.unsealed.values())
+        self._agenda.advance(self.unsealed.values())
         self.unsealed.clear()
         self.ended = True
-        self._context.commands.append(c.EndDataset(self.spec))
+        self._agenda.commands.append(c.EndDataset(self.spec))
 
     def _end_delivery(self, member: Member) -> int:
         self._carried_over.discard(member)
-        self._context.touch(self.stream)
+        self._agenda.touch(self.stream)
         return self._deliveries.pop(member, 0)
 
     def _drop_delivery(self, member: Member) -> None:
@@ -245,7 +245,7 @@ class Keeper(Consumer):
                 self._unsent.set_aside += range(row.member, row.member + row.width)
                 if not self._told_outdated:
                     self._told_outdated = True
-                    self._context.notice(
+                    self._agenda.notice(
                         f"Kept members of the stream {stream.name!r} have changed. They run again, "
                         f"and their earlier samples are set aside within {stream.spec.directory}"
                     )

@@ -13,7 +13,7 @@ from ranktide.streams.protocol.labels import label_for
 from ranktide.workers.protocol.stream_messages import KeptRow
 
 from ..calls.failure import CallFailure
-from .commands import Recorded, StreamSpec, Submission
+from .commands import Recorded, StreamPlan, StreamSpec
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +21,7 @@ class StreamCall:
     """What events have told stream control about a call that reads or writes a stream."""
 
     number: int
-    plan: Submission
+    plan: StreamPlan
     first: int  # the place of its first item among those of its map
     count: int  # of its items
     key: bytes
@@ -100,7 +100,7 @@ class MemberSet:
     def __init__(self, spec: StreamSpec) -> None:
         self.spec, self.name = spec, spec.name
         self.closed = False
-        self.sources: dict[Submission, Source] = {}
+        self.sources: dict[StreamPlan, Source] = {}
         self.writer_shapes: dict[Shape, None] = {}
         self.on_disk: dict[int, KeptRow] = {}  # by the number of its first member
         self.abort_cause: CallFailure | None = None
@@ -138,7 +138,7 @@ class MemberSet:
             return not source.ended or self.member(number) is not None
         return not self.closed
 
-    def begin_source(self, plan: Submission, size: int | None) -> None:
+    def begin_source(self, plan: StreamPlan, size: int | None) -> None:
         source = self.sources[plan] = Source(size, plan.batch or 1)
         self.writer_shapes[plan.demand.shape] = None
         self._open_sources += 1

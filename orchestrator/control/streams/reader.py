@@ -14,7 +14,7 @@ from ranktide.workers.protocol import stream_messages as sm
 
 from ..calls.failure import CallFailure
 from . import commands as c
-from .consumer import Consumer, Context
+from .consumer import Agenda, Consumer
 from .ledger import Comparison
 from .members import Copy, Member, MemberSet
 from .phases import Phase, Trigger
@@ -26,15 +26,15 @@ LOADS = 64
 LARGEST_LOAD = 4096
 
 
-class Reader(Consumer):
+class ReaderState(Consumer):
     spec: c.ReaderSpec
-    member_period = 0  # see ReplayReader
+    member_period = 0  # see `ReplayReader`
 
-    def __init__(self, spec: c.ReaderSpec, stream: MemberSet, context: Context) -> None:
-        super().__init__(spec, stream, context)
+    def __init__(self, spec: c.ReaderSpec, stream: MemberSet, agenda: Agenda) -> None:
+        super().__init__(spec, stream, agenda)
         self.comparison: Comparison | None = None
         self.starved_seconds = 0.0
-        self._roster = Roster(context.random_bytes(16))
+        self._roster = Roster(agenda.random_bytes(16))
         self._loader_calls = 0
 
     def _reset(self) -> None:
@@ -104,14 +104,14 @@ class Reader(Consumer):
     def examine(self, member: Member) -> str | None:
         if member.kept and self.active and member in self.pending:
             self.has_ready_writer = True
-            self._context.touch(self.stream)
+            self._agenda.touch(self.stream)
             if member.copy is Copy.DELIVERED:
-                for other in self._context.consumers[self.stream]:
+                for other in self._agenda.consumers[self.stream]:
                     other.on_disk_awaited()
             elif self.phase is Phase.FLOWING and member.number is not None:
                 self._loadable[member.label] = member
         if self.phase is Phase.CHECKING or self.inquiry:
-            self._context.touch(self.stream)
+            self._agenda.touch(self.stream)
         if self.phase is Phase.CHECKING and (difference := self._compare(member)):
             return f"member {member.number} {difference}"
         return None
@@ -121,30 +121,30 @@ class Reader(Consumer):
             return None
         self.sending.add(member)
         self._roster.add(member)
-        self._context.touch(self.stream)
+        self._agenda.touch(self.stream)
         return self._destination(member.label, member.call.attempt)
 
     def on_member_succeeded(self, member: Member, inputs_unchanged: bool) -> None:
         if member in self.sending and self.active:
             self.sending.remove(member)
             self.discharge(member)
-            self._context.touch(self.stream)
+            self._agenda.touch(self.stream)
 
     def on_member_ended_early(self, member: Member, resumes: bool) -> None:
         self.sending.discard(member)
 
     def on_member_differs(self, member: Member, text: str) -> None:
         if member in self.sending:
-            self._context.notice(text)
+            self._agenda.notice(text)
 
     def stop_writers(self) -> None:
         for member in self.pending:
             if member.call.queued or member in self.sending:
-                self._context.stop(member.call)
+                self._agenda.stop(member.call)
 
     def _compare(self, member: Member) -> str | None:
         """How the member differs from the recorded one, if it does."""
-        call, comparison, context = member.call, self.comparison, self._context
+        call, comparison, agenda = member.call, self.comparison, self._agenda
         assert comparison is not None
         known = member.fate or (call.resolved if call.plan.reads else call.keyed)
         if member in comparison.compared or member.number is None or not known:
@@ -162,9 +162,9 @@ class Reader(Consumer):
         if not call.resolved:
             if fate is Fate.SUPPLIED:
                 return CHANGED  # its own record is gone
-            if all(each.excuses(other) for each, other in context.consumers_of(call)):
+            if all(each.excuses(other) for each, other in agenda.consumers_of(call)):
                 call.resolved = True  # it stays a member, in case the reader must run after all
-                context.commands.append(c.SkipCall(call.number, self._outcome_of(member, fate)))
+                agenda.commands.append(c.SkipCall(call.number, self._outcome_of(member, fate)))
         if fate is not Fate.UNKNOWN:
             comparison.unmatched -= call.count
         return None
@@ -183,8 +183,8 @@ class Reader(Consumer):
 
     def bind(self) -> sm.ReaderBinding:
         """For the attempt that is beginning."""
-        self._secret, spec = self._context.random_bytes(32), self.spec
-        self._context.touch(self.stream)
+        self._secret, spec = self._agenda.random_bytes(32), self.spec
+        self._agenda.touch(self.stream)
         buffer = pickle.dumps(spec.buffer)
         return sm.ReaderBinding(buffer, self._secret, self.member_period, spec.most_bytes)
 
@@ -205,13 +205,13 @@ class Reader(Consumer):
                 self.starved_seconds += message.seconds
             case sm.Inquiry():
                 self.inquiry = self._check_rosters(message.tokens, claimed)
-                self._context.touch(self.stream)
+                self._agenda.touch(self.stream)
 
     def answer(self, outdated_because: str) -> None:
         """End the inquiry about its checkpoint. An empty reason means that the checkpoint holds."""
         self.inquiry = None
         self._answers.append(outdated_because)
-        self._context.touch(self.stream)
+        self._agenda.touch(self.stream)
 
     def review(self) -> None:
         if self.call is None:
@@ -220,7 +220,7 @@ class Reader(Consumer):
         if self.active and self.call.running:
             self._send_supply(self.call.number)
         elif self.phase is Phase.STARTING:
-            self._context.to_advance.append(self.call)
+            self._agenda.to_advance.append(self.call)
 
     def _send_supply(self, call: int) -> None:
         if self.inquiry and (answer := next(self.inquiry)) is not None:
@@ -230,7 +230,9 @@ class Reader(Consumer):
         supply = finished, stream.total, self.ended, self._roster.token(), list(self._answers)
         if supply != self._last_supply:
             self._last_supply = supply
-            self._context.commands.append(c.Send(call, sm.StreamSupply(0, 0, stream.name, *supply)))
+            self._agenda.commands.append(
+                c.SendToCall(call, sm.StreamSupply(0, 0, stream.name, *supply))
+            )
 
     def _check_rosters(
         self, tokens: list[bytes], claimed: Container[bytes]
@@ -263,7 +265,7 @@ class Reader(Consumer):
             and not self.stream.spec.error_bounds
             and not any(d.shape.ranks > 1 or d.most or d.shape.command for d in demands)
         ):
-            self._context.notice(message.text)
+            self._agenda.notice(message.text)
 
     def _after_internal_call(self, succeeded: bool) -> None:
         if succeeded:

@@ -9,19 +9,19 @@ from ranktide.streams.protocol.labels import name_of
 
 from ..calls.failure import FAILURES_ANNOUNCED, CallFailure
 from . import commands as c
-from .consumer import Consumer, Context
+from .consumer import Agenda, Consumer
 from .members import Member, MemberSet, StreamCall
 from .phases import Trigger
-from .reader import Reader
+from .reader import ReaderState
 
 
 class Termination:
-    def __init__(self, context: Context, readers: dict[c.ReaderSpec, Reader]) -> None:
-        self._context, self._readers = context, readers
+    def __init__(self, agenda: Agenda, readers: dict[c.ReaderSpec, ReaderState]) -> None:
+        self._agenda, self._readers = agenda, readers
         self._failed: deque[tuple[StreamCall, CallFailure, bool]] = deque()
 
     def fail(self, call: StreamCall, failure: CallFailure) -> None:
-        self._context.commands.append(c.FailCall(call.number, failure))
+        self._agenda.commands.append(c.FailCall(call.number, failure))
         self.note_failed(call, failure)
 
     def note_failed(self, call: StreamCall, failure: CallFailure) -> None:
@@ -37,15 +37,15 @@ class Termination:
         while self._failed:
             call, failure, had_result = self._failed.popleft()
             for member in call.members:
-                consumers = self._context.consumers[member.stream]
+                consumers = self._agenda.consumers[member.stream]
                 for consumer in consumers:
                     consumer.on_member_ended_early(member, resumes=False)
                 if any(each.lacks(member) for each in consumers):
                     self._lose(member, failure, had_result)
-            self._context.to_advance.append(call)
+            self._agenda.to_advance.append(call)
 
     def abort(self, stream: MemberSet, failure: CallFailure) -> None:
-        for consumer in self._context.consumers[stream]:
+        for consumer in self._agenda.consumers[stream]:
             self.abort_consumer(consumer, failure)
 
     def abort_consumer(self, consumer: Consumer, failure: CallFailure) -> None:
@@ -68,10 +68,10 @@ class Termination:
             if reader.paused:
                 reader.pause(False)
 
-    def stop_needless_feeding(self, plan: c.Submission) -> None:
-        streams = [self._context.streams[spec] for spec in plan.writes]
-        if streams and all(map(self._context.is_over, streams)):
-            self._context.commands.append(c.StopFeeding(plan, why_needless(streams[0])))
+    def stop_needless_feeding(self, plan: c.StreamPlan) -> None:
+        streams = [self._agenda.streams[spec] for spec in plan.writes]
+        if streams and all(map(self._agenda.is_over, streams)):
+            self._agenda.commands.append(c.StopFeeding(plan, why_needless(streams[0])))
 
     def _end_by(self, consumer: Consumer, failure: CallFailure) -> None:
         consumer.failure = consumer.stream.abort_cause = failure
@@ -79,17 +79,17 @@ class Termination:
         consumer.on_aborted()
 
     def _lose(self, member: Member, failure: CallFailure, had_result: bool) -> None:
-        context, stream, count = self._context, member.stream, member.call.count
+        agenda, stream, count = self._agenda, member.stream, member.call.count
         member.fate = Fate.DROPPED if failure.cancelled else Fate.FAILED
-        for consumer in context.consumers[stream]:
+        for consumer in agenda.consumers[stream]:
             consumer.discharge(member)
         stream.lost += count
-        context.touch(stream)
-        if failure.cancelled or context.is_over(stream):
+        agenda.touch(stream)
+        if failure.cancelled or agenda.is_over(stream):
             return
         stream.failures += count
         if had_result and stream.failures <= FAILURES_ANNOUNCED * count:
-            context.notice(
+            agenda.notice(
                 f"{name_of(member.label)} of the stream {stream.name!r} had succeeded, and failed "
                 f"when it ran again to supply its samples: {failure.summary}\n"
                 f"{failure.place}".strip()
@@ -104,7 +104,7 @@ class Termination:
             f"failed{batch} and max_failures is {limit}. The last gave {failure.summary}"
         )
         abort = CallFailure(error, failure)
-        for consumer in context.consumers[stream]:
+        for consumer in agenda.consumers[stream]:
             if consumer.did_without(member):
                 consumer.abort_if_needed = abort
             else:

@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from ranktide.orchestrator.frontend.deadlock_check import THREAD_PREFIX
+from ranktide.common.package import THREAD_PREFIX
 from ranktide.orchestrator.keys.user_modules import file_digest
 from ranktide.workers.uses.files import Stamp, stamp_of
 

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from ranktide.orchestrator.control.calls.failure import CallFailure, Ending
+from ranktide.orchestrator.control.calls.failure import AttemptEnd, CallFailure
 from ranktide.orchestrator.control.streams import commands as c
 from ranktide.orchestrator.control.streams.coordinator import StreamCoordinator
 from ranktide.orchestrator.control.streams.members import StreamCall
@@ -150,7 +150,7 @@ class Start:
             reads = tuple(self.specs[name, task.name] for name in task.reads)
             writes = tuple(self.specs[name] for name in task.writes)
             batch = task.count if task.count > 1 else 0
-            plan = c.Submission(task.name, Demand(Shape()), reads, writes, batch)
+            plan = c.StreamPlan(task.name, Demand(Shape()), reads, writes, batch)
             if len(tasks) > 1:
                 control.on_source_begun(plan, self.rng.choice([None, len(tasks) * task.count]))
             for index, task in enumerate(tasks):
@@ -203,9 +203,9 @@ class Start:
                 assert spec not in calls or calls[spec].stage == "idle"
                 kind = "keeper" if isinstance(spec, c.KeeperSpec) else "loader"
                 calls[spec] = Call(kind, spec, arguments=arguments, stage="queued")
-            case c.Stop(target):
+            case c.StopCall(target):
                 self._stop(calls[target])
-            case c.Send(target, message) if calls[target].stage == "running":
+            case c.SendToCall(target, message) if calls[target].stage == "running":
                 calls[target].inbox.append(message)
             case c.FailCall(number, failure):
                 self._stop(calls[number])
@@ -225,7 +225,7 @@ class Start:
         elif call.stage == "queued":
             call.stage = "idle"
             if not call.task:
-                self.control.on_internal_call_ended(call.target, Ending.INTERRUPTED, None)
+                self.control.on_internal_call_ended(call.target, AttemptEnd.INTERRUPTED, None)
 
     def _dispatch(self, call):
         call.stage, call.attempt = "running", call.attempt + 1
@@ -244,22 +244,22 @@ class Start:
                 return MOVED
             if not call.stopping:
                 return WAIT
-            self._end(call, Ending.INTERRUPTED)
+            self._end(call, AttemptEnd.INTERRUPTED)
         except StopIteration as returned:
-            self._end(call, Ending.SUCCEEDED, pickle.dumps(returned.value))
+            self._end(call, AttemptEnd.SUCCEEDED, pickle.dumps(returned.value))
         except ArithmeticError:
-            self._end(call, Ending.FAILED)
+            self._end(call, AttemptEnd.FAILED)
         return MOVED
 
     def _end(self, call, ending, value=b""):
-        if call.stopping and ending is not Ending.SUCCEEDED:
-            ending = Ending.INTERRUPTED
+        if call.stopping and ending is not AttemptEnd.SUCCEEDED:
+            ending = AttemptEnd.INTERRUPTED
         call.stage, call.stopping, call.listening, call.inbox = "idle", False, {}, deque()
         control, failure = self.control, CallFailure(ArithmeticError("diverged"))
         if not call.task:
-            has_failure = ending in (Ending.FAILED, Ending.LOST)
+            has_failure = ending in (AttemptEnd.FAILED, AttemptEnd.LOST)
             control.on_internal_call_ended(call.target, ending, failure if has_failure else None)
-        elif ending is Ending.SUCCEEDED:
+        elif ending is AttemptEnd.SUCCEEDED:
             key = call.key
             if call.task.reads:
                 key, ledgers = control.on_reader_ending(call.target)
@@ -268,7 +268,7 @@ class Start:
                 self.folder.outcomes[key] = (value, None)
             call.outcome, call.saved = call.outcome or value, 0
             control.on_succeeded(call.target, True)
-        elif ending is Ending.FAILED:
+        elif ending is AttemptEnd.FAILED:
             if call.outcome is None and not call.task.reads:
                 self.folder.outcomes[call.key] = failure.record()
             call.outcome = call.outcome or failure
@@ -306,7 +306,7 @@ class Start:
             control.on_giving_way(victim.target, True)
             self.undo.append(partial(control.on_giving_way, victim.target, False))
         else:
-            self._end(victim, Ending.FAILED if how == "fails" else Ending.LOST)
+            self._end(victim, AttemptEnd.FAILED if how == "fails" else AttemptEnd.LOST)
         self._obey()
 
     # The ranks.

@@ -120,7 +120,8 @@ def test_an_aborted_stream_has_no_dataset_but_keeps_what_it_had(run):
     with run.stream("aborted", keep=True) as stream:
         run.submit(write, 0, stream.writer).result()
         assert run.submit(write, -1, stream.writer).exception()
-        later = run.submit(write, 2, stream.writer)
+        later, reader = run.submit(write, 2, stream.writer), run.submit(read, stream.reader)
+    assert "1 of its members failed" in str(reader.exception(timeout=60))
     with pytest.raises(StreamError, match=r"1 of its members failed.*diverged"):
         stream.dataset()
     assert isinstance(later.exception(), DependencyFailed)
