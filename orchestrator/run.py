@@ -71,7 +71,7 @@ class Run:
         names = {rerun} if isinstance(rerun, str) else set(rerun)
         job = platform.group.job
         if requeued := lease.was_opened_by_this_submission(self.directory, job):
-            fresh, names = False, set()  # its first start has obeyed them
+            fresh, names = False, set()  # the submission's first start has applied them
         try:
             if fresh and (aside := set_aside(self.directory, job)):
                 display.notice(f"The earlier run is now in {aside}")

@@ -46,9 +46,8 @@ def dask_client(
     timeout: float | str,
 ) -> Iterator[distributed.Client]:
     timeout_s = seconds("timeout", timeout)
-    posts = _posts(
-        builder, controller.cpus, None if cpus is None else whole_number("cpus", cpus, 1)
-    )
+    cpus = None if cpus is None else whole_number("cpus", cpus, 1)
+    specs = _worker_specs(builder, controller.cpus, cpus)
     hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings).hosts
     with ExitStack() as stack:
         spill_folder = dask.config.get("temporary-directory", None)
@@ -61,32 +60,32 @@ def dask_client(
         listeners = (listener.contact_address for listener in cluster.scheduler.listeners)
         addresses = dict(zip(hosts, listeners, strict=True))
         terms = Terms(addresses, security, config, spill_folder, LONGEST_PAUSE_S)
-        loan = DaskWorkers(posts, terms)
-        stack.callback(_give_back, controller, loan)
-        controller.post(loan.begin)
-        # Or Dask would compute in this process once the watch has closed the client.
+        workers = DaskWorkers(specs, terms)
+        stack.callback(_give_back, controller, workers)
+        controller.post(workers.begin)
+        # Or Dask would compute in this process once the watchdog has closed the client.
         stack.enter_context(dask.config.set(scheduler="dask.distributed"))
         client = distributed.Client(cluster, set_as_default=True)  # type: ignore[no-untyped-call]
-        watch = _Watch(controller, loan, cluster.scheduler, client, timeout_s)
-        stack.callback(watch.close)
-        watch.await_worker()
+        watchdog = _WorkerWatchdog(controller, workers, cluster.scheduler, client, timeout_s)
+        stack.callback(watchdog.close)
+        watchdog.await_worker()
         try:
             yield client
         except BaseException as error:
-            if watch.verdict and not isinstance(error, KeyboardInterrupt):
-                raise watch.verdict from error
+            if watchdog.error and not isinstance(error, KeyboardInterrupt):
+                raise watchdog.error from error
             raise
 
 
-def _posts(builder: CallBuilder, total: int, cpus: int | None) -> list[InternalCallSpec]:
+def _worker_specs(builder: CallBuilder, total: int, cpus: int | None) -> list[InternalCallSpec]:
     """Workers that were asked for go ahead of the run's queue. Of the others, only one does."""
     if cpus and cpus > total:
         raise ValueError(f"Dask cannot borrow {cpus} CPUs from a run that has {total}.")
-    posts = []
+    specs = []
     for priority, count in ((_FIRST, cpus or 1), (_LAST, 0 if cpus else total - 1)):
         spec = builder.internal_call(NAME, serve, Demand(Shape(fresh=True), priority))
-        posts += [spec] * count
-    return posts
+        specs += [spec] * count
+    return specs
 
 
 @contextmanager
@@ -103,27 +102,27 @@ def _scheduler(hosts: list[str], security: Any) -> Iterator[Any]:
         yield cluster
 
 
-def _give_back(controller: Controller, loan: DaskWorkers) -> None:
-    controller.post(loan.end)
+def _give_back(controller: Controller, workers: DaskWorkers) -> None:
+    controller.post(workers.end)
     deadline = time.monotonic() + _RETURN_S
-    while not (loan.returned.wait(0.1) or controller.ended.is_set()):
+    while not (workers.returned.wait(0.1) or controller.ended.is_set()):
         if time.monotonic() > deadline:  # a silent node's slots return when it is given up
             return
 
 
-class _Watch:
+class _WorkerWatchdog:
     """Dask waits for ever when it has no workers, so this closes the client, and says why."""
 
     def __init__(
         self,
         controller: Controller,
-        loan: DaskWorkers,
+        workers: DaskWorkers,
         scheduler: Any,
         client: Any,
         timeout_s: float,
     ) -> None:
-        self.verdict: BaseException | None = None
-        self._controller, self._loan = controller, loan
+        self.error: BaseException | None = None
+        self._controller, self._workers = controller, workers
         self._scheduler, self._client = scheduler, client
         self._timeout_s = timeout_s
         self._closing = threading.Event()
@@ -133,8 +132,8 @@ class _Watch:
     def await_worker(self) -> None:
         while not self._scheduler.workers:
             time.sleep(0.02)
-            if self.verdict:
-                raise self.verdict
+            if self.error:
+                raise self.error
 
     def close(self) -> None:
         self._closing.set()
@@ -144,18 +143,18 @@ class _Watch:
     def _run(self) -> None:
         served_at, noticed = time.monotonic(), False
         while not self._closing.wait(_LOOK_EVERY_S):
-            self._controller.post(self._loan.tick)
+            self._controller.post(self._workers.tick)
             if self._scheduler.workers:
                 served_at, noticed = time.monotonic(), False
             waited_s = time.monotonic() - served_at
-            if verdict := self._judge(waited_s):
-                return self._end_waits(verdict)
-            if waited_s > _NOTICE_AFTER_S and not noticed and not self._loan.holds_slots:
+            if error := self._find_error(waited_s):
+                return self._end_waits(error)
+            if waited_s > _NOTICE_AFTER_S and not noticed and not self._workers.holds_slots:
                 noticed = True
                 self._controller.notice("Dask waits for a slot, as the run's tasks hold all.")
 
-    def _end_waits(self, verdict: BaseException) -> None:
-        self.verdict, client = verdict, self._client
+    def _end_waits(self, error: BaseException) -> None:
+        self.error, client = error, self._client
         loop = client.loop
         client.close()
         # Closing cancels the futures, but not one that the workflow makes at that moment.
@@ -163,16 +162,16 @@ class _Watch:
             for state in list(client.futures.values()):
                 loop.add_callback(state.cancel)
 
-    def _judge(self, waited_s: float) -> BaseException | None:
-        controller, loan = self._controller, self._loan
+    def _find_error(self, waited_s: float) -> BaseException | None:
+        controller, workers = self._controller, self._workers
         if controller.halted_by and controller.ended.is_set():
             return controller.halted_by.error
-        last = f" The last to end: {loan.last_failure.summary}" if loan.last_failure else ""
-        if loan.exhausted:
+        last = f" The last to end: {workers.last_failure.summary}" if workers.last_failure else ""
+        if workers.exhausted:
             return RunError(f"Dask's workers keep dying, so none is left.{last}")
         if waited_s <= self._timeout_s:
             return None
-        if loan.holds_slots:
+        if workers.holds_slots:
             return RunError(f"No Dask worker connected within {self._timeout_s:g} s.{last}")
         return RunError(
             f"Dask got no slot within {self._timeout_s:g} s, as the run's tasks hold all of them. "

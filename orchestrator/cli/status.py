@@ -12,8 +12,7 @@ import msgspec
 
 from ranktide.common.text import plain
 
-from ..monitoring.status_text import details, headline, waiting
-from ..status import Status, Wait, at_rest
+from ..status import Status, Wait, at_rest, details, headline, waiting
 from .run_lookup.follow import watch
 from .run_lookup.queue_reasons import why_pending
 from .run_lookup.run_files import read_run_files

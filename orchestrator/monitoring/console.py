@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from ranktide.common.text import plain
 
-from ..status import Status, Wait
-from .status_text import headline, progress, waiting
+from ..status import Status, Wait, headline, progress, waiting
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
