@@ -232,10 +232,16 @@ class Start:
         if call.task:
             self.dispatched[call.task.name] += 1
             self.control.on_dispatched(call.target, call.attempt, ends := sm.Bindings({}, {}, {}))
+            assert not self._is_kept(call, ends.writers), "a member that is on disk runs again"
             call.process = self._task(call, ends)
         else:
             call.process = (self._keep if call.kind == "keeper" else self._load)(call)
         return MOVED
+
+    def _is_kept(self, call, ends):
+        rows = [self.folder.datasets[name].get(first_of(end.member)) for name, end in ends.items()]
+        has_result = isinstance(call.outcome, bytes) and not call.task.reads
+        return has_result and all(row and row[0].key == call.key.hex() for row in rows)
 
     def _step(self, call):
         """A call that is being stopped may still get some way, and even succeed."""
@@ -307,7 +313,9 @@ class Start:
             self.undo.append(partial(control.on_giving_way, victim.target, False))
         else:
             self._end(victim, AttemptEnd.FAILED if how == "fails" else AttemptEnd.LOST)
-        self._obey()
+        self._settle()
+        if how == "damages" and (disk := self.folder.datasets[victim.target.stream.name]):
+            del disk[rng.choice(list(disk))]
 
     # The ranks.
 
@@ -402,6 +410,8 @@ class Start:
             first = first_of(to.member)
             if period:
                 samples = [(first % period, 0)] * LENGTH
+            elif call.stopping and first not in self.folder.datasets[name]:
+                raise ArithmeticError
             else:
                 row, samples = self.folder.datasets[name][first]
                 assert row == rows[first], "a loader is sent to an outdated shard"

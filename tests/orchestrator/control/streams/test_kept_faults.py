@@ -147,28 +147,6 @@ def test_a_difference_is_found_again_if_word_of_it_is_lost(run, tmp_path, saves_
 
 
 @pytest.mark.slow
-def test_a_reader_that_dies_is_supplied_from_disk(run, tmp_path):
-    def solve(n, out):
-        mark(tmp_path / "log", n)
-        out.put_many(value=n * 1000 + np.arange(SAMPLES))
-
-    @task(ranks=2)
-    def mortal(samples):
-        seen = [(sample.member, sample.index, int(sample["value"])) for sample in samples]
-        if context().attempt == 1:
-            die()
-        return context().attempt, sorted(context().comm.allreduce(seen))
-
-    with run.stream("mortal", Fifo(8), keep=True) as stream:
-        result = run.submit(mortal, stream.reader)
-        run.map(solve, range(10), out=stream.writer)
-    assert result.result() == (2, expected(range(10)))
-    assert sorted(map(int, marks(tmp_path / "log"))) == list(range(10))
-    stream.dataset()
-    assert_whole(stream.directory, range(10))
-
-
-@pytest.mark.slow
 def test_a_replay_goes_on_from_its_readers_checkpoint(run):
     def solve(n, out):
         out.put_many(value=n * 1000 + np.arange(SAMPLES))

@@ -230,29 +230,6 @@ def test_a_new_error_bound_outdates_members_and_compression_does_not(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_kept_pipeline_runs_only_the_stages_that_changed(tmp_path):
-    log = tmp_path / "log"
-
-    def relay(samples, out):
-        mark(log, "relay")
-        for _, _, value in read(samples):
-            out.put(value=value)
-
-    def pipeline(items, version):
-        before = len(marks(log))
-        with Run(tmp_path / "run", cpus=2, quiet=True) as run:
-            with run.stream("raw", keep=True) as raw, run.stream("relayed", keep=True) as relayed:
-                run.submit(task(relay, version=version), raw.reader, relayed.writer)
-                run.map(write, items, out=raw.writer, log=log)
-            assert relayed.dataset()["value"][:].tolist() == [row[2] for row in expected(items)]
-        return sorted(marks(log)[before:])
-
-    assert pipeline([1, 2], version=1) == ["1", "2", "relay"]
-    assert pipeline([1, 2], version=1) == []
-    assert pipeline([1, 3], version=1) == ["3", "relay"]
-
-
-@pytest.mark.slow
 def test_a_run_that_ends_by_an_exception_keeps_the_members_that_succeeded(tmp_path):
     with pytest.raises(KeyError), Run(tmp_path / "run", cpus=2, quiet=True) as run:
         stream = run.stream("samples", Fifo(16), keep=True)

@@ -79,16 +79,6 @@ def test_each_sample_reaches_the_last_attempt_once_though_writers_and_the_reader
     assert order.index("writer 0") < order.index("reader")
 
 
-@pytest.mark.slow
-def test_members_are_numbered_in_the_order_of_submission(run):
-    with run.stream("order") as stream:
-        run.map(write, (n for n in (5, 6, 7)), out=stream.writer)
-        run.submit(write, run.submit(abs, -8), stream.writer)
-        run.map(write, [9, 10], out=stream.writer)
-        result = run.submit(read, stream.reader)
-    assert result.result() == expected(range(5, 11))
-
-
 def test_a_stream_with_no_members_ends(run):
     assert study(run, "empty", [])[0].result() == []
 
@@ -222,54 +212,6 @@ def test_a_starved_reader_gives_way_to_a_task_that_a_writer_needs(tmp_path):
             run.submit(write, 0, stream.writer).result()
             run.submit(write, run.submit(task(abs, cpus_per_rank=2), -1), stream.writer)
         assert result.result(timeout=60) == expected([0, 1])
-
-
-@pytest.mark.slow
-def test_a_reader_is_reused_only_for_the_same_members(tmp_path):
-    log = tmp_path / "log"
-
-    def logged(samples):
-        mark(log, "reader")
-        return read(samples)
-
-    def start(items):
-        before = len(marks(log))
-        with Run(tmp_path / "run", quiet=True) as run:
-            result, members = study(run, "samples", items, log, logged, max_failures=1)
-            assert result.result() == expected(items)
-            assert len(members.failures()) == items.count("bad")
-        return sorted(marks(log)[before:])
-
-    assert start([0, "bad", 2]) == ["0", "2", "bad", "reader"]
-    assert start([0, "bad", 2]) == []
-    assert start([0, "bad", 2, 3]) == ["0", "2", "3", "bad", "reader"]
-    assert start([0, "bad", 2]) == ["0", "2", "bad", "reader"]
-    assert start([0, "bad", 5]) == ["0", "5", "bad", "reader"]
-
-
-@pytest.mark.slow
-def test_a_pipeline_is_supplied_from_its_source_when_only_its_end_changes(tmp_path):
-    log = tmp_path / "log"
-
-    def relay(samples, out):
-        mark(log, "relay")
-        for _, _, value in read(samples):
-            out.put(value=value)
-
-    def start(items, version):
-        before = len(marks(log))
-        with Run(tmp_path / "run", quiet=True) as run:
-            with run.stream("raw") as raw, run.stream("relayed") as relayed:
-                result = run.submit(task(read, version=version), relayed.reader)
-                run.submit(relay, raw.reader, relayed.writer)
-                run.map(write, items, out=raw.writer, log=log)
-            assert [row[2] for row in result.result()] == [row[2] for row in expected(items)]
-        return sorted(marks(log)[before:])
-
-    assert start([1, 2], version=1) == ["1", "2", "relay"]
-    assert start([1, 2], version=1) == []
-    assert start([1, 2], version=2) == ["1", "2", "relay"]
-    assert start([1, 3], version=2) == ["1", "3", "relay"]
 
 
 @pytest.mark.parametrize("writers_first", [True, False])

@@ -21,6 +21,7 @@ SURVIVABLE = [
     "writer",
     "reader",
     "keeper",
+    "keeper damages",
     "loader",
     "controller",
     "reader paused",
@@ -127,6 +128,8 @@ def check(start, streams, maps):
         if wanted[stream.name] is not None:
             assert stream.name in start.folder.complete
             assert start.dataset(stream.name) == wanted[stream.name]
+    if None not in wanted.values() and not any(t.returns_early for ts in maps for t in ts):
+        assert all(isinstance(call.outcome, bytes) != call.task.fails for call in start.user_calls)
     for call in start.user_calls:
         if not call.task.reads or call.task.returns_early:
             continue
@@ -159,6 +162,7 @@ def simulate(study, seed, fired):
             FATAL, rng.random() < 0.2
         )
         rng.shuffle(losses)
+        damaging = "keeper damages" in losses
         start = Start(rng, folder, streams, maps, fired, losses)
         try:
             start.run()
@@ -167,7 +171,9 @@ def simulate(study, seed, fired):
         if not start.disturbed:
             check(start, streams, maps)
         if is_settled:
-            assert not start.dispatched or start.disturbed, "an unchanged study runs again"
+            assert not start.dispatched or start.disturbed or damaging, (
+                "an unchanged study runs again"
+            )
             fired["unchanged start"] += 1
         tasks = [task for tasks in maps for task in tasks]
         is_settled = not (start.disturbed or any(t.fails or t.returns_early for t in tasks))

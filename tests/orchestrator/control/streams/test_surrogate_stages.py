@@ -2,17 +2,13 @@
 
 import os
 import signal
-from collections import Counter
-from contextlib import suppress
 
 import numpy as np
-import psutil
 import pytest
-from studies import Study, await_file, mark, marks
+from studies import Study, await_file
 
-from ranktide.orchestrator import Run, Space, task
-from ranktide.orchestrator.control.streams import keeper
-from ranktide.streams import Fifo, StreamError, open_dataset
+from ranktide.orchestrator import Run, task
+from ranktide.streams import Fifo, StreamError
 from ranktide.workers import context
 
 from support import wait_until
@@ -104,47 +100,6 @@ def test_live_stages_are_reused_on_resume_and_follow_a_larger_design(tmp_path):
 
     assert (start(16), start(16)) == (17, 0)
     assert start(40) == 25
-
-
-def keeper_of(run):
-    """In a run with no reader, only a keeper's rank listens."""
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if {"ranktide.workers.rank.main", str(run.directory)} <= set(process.cmdline()):
-                if any(c.status == psutil.CONN_LISTEN for c in process.net_connections("tcp")):
-                    return process
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("sealed", [True, False])
-def test_only_batches_that_a_dead_keeper_had_not_sealed_run_again(tmp_path, monkeypatch, sealed):
-    monkeypatch.setattr(keeper, "FIRST_SEAL_S", 0 if sealed else 600)
-    design = Space(x=(0, 1)).sobol(10)
-
-    @task(batch=4)
-    def predict(points, out):
-        xs = np.array([point["x"] for point in points])
-        mark(tmp_path / "log", design[:].index(points[0]))
-        out.put_many(u=xs)
-        if len(points) < 4:
-            out.checkpoint_part()
-            mark(tmp_path / "halfway")
-            await_file(tmp_path / "gate")
-        out.put_many(u=-xs)
-
-    with Run(tmp_path / "run", cpus=1, quiet=True) as run:
-        with run.stream("out", keep=True) as out:
-            run.map(predict, design, out=out.writer)
-        wait_until(lambda: marks(tmp_path / "halfway"), "the last batch", timeout_s=60)
-        wait_until(lambda: run.status().streams[0].kept == 8 * sealed, "the first shards")
-        keeper_of(run).kill()
-        wait_until(lambda: len(marks(tmp_path / "halfway")) == 2, "its restart", timeout_s=60)
-        (tmp_path / "gate").touch()
-    assert Counter(marks(tmp_path / "log")) == {"0": 2 - sealed, "4": 2 - sealed, "8": 2}
-    dataset, xs = open_dataset(out.directory), [point["x"] for point in design]
-    assert dataset["u"][:].tolist() == [sign * x for x in xs for sign in (1, -1)]
-    assert dataset.member.tolist() == np.repeat(range(10), 2).tolist()
-    assert dataset.parameters["x"].tolist() == xs
 
 
 def test_batches_are_kept_and_chained_across_nodes_though_one_dies(new_testbed, tmp_path):
