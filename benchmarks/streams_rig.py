@@ -52,7 +52,7 @@ def open_reader(pipe, secret, size, comm=None):
         secret=secret,
         bind="127.0.0.1",
         comm=comm,
-        supply=latest_supply,
+        progress=latest_supply,
         host=QuietHost(),
     )
 

@@ -43,11 +43,7 @@ class Communicator:
     """
 
     def __init__(
-        self,
-        mpi_comm: MPI.Intracomm,
-        *,
-        timeout: float = 1800.0,
-        _selection: Tuning | None = None,
+        self, mpi_comm: MPI.Intracomm, *, timeout: float = 1800.0, _selection: Tuning | None = None
     ) -> None:
         if not timeout > 0:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -71,12 +67,7 @@ class Communicator:
         return list(positions_by(self._hierarchy.topology.hosts).values())
 
     def allreduce(
-        self,
-        x: Array,
-        op: Op = "sum",
-        compress: Compression | None = None,
-        *,
-        residual: Any = None,
+        self, x: Array, op: Op = "sum", compress: Compression | None = None, *, residual: Any = None
     ) -> Array:
         """Reduce `x` in place, and return it. Every rank gets the same bits.
 
@@ -97,12 +88,7 @@ class Communicator:
         return x
 
     def iallreduce(
-        self,
-        x: Array,
-        op: Op = "sum",
-        compress: Compression | None = None,
-        *,
-        residual: Any = None,
+        self, x: Array, op: Op = "sum", compress: Compression | None = None, *, residual: Any = None
     ) -> Handle[Array]:
         """Start an `allreduce`, and return at once. Several may be in flight."""
         session = self._session

@@ -15,8 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .algorithms.compression import CODECS
 from .communicator import Communicator, Compression, session_of
-from .pytorch.private_store import PrivateStore
-from .pytorch.process_group import BACKEND, Group
+from .torch_backend import BACKEND, Group, PrivateStore
 from .transport.network import Tag, complete
 from .transport.topology import positions_by
 

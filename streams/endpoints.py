@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
-from .atomic.holder import Holder
+from .atomic.held_samples import HeldSamples
 from .batching.batcher import Batcher
 from .batching.distributor import BatchDistributor
 from .batching.reader_group import ReaderGroup
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
 @contextmanager
 def reading(
     name: str,
-    buffer: Buffer,
+    settings: Buffer,
     *,
     secret: bytes,
     bind: str,
     comm: MPI.Comm | None,
-    supply: Callable[[], StreamProgress],
+    progress: Callable[[], StreamProgress],
     host: EndpointHost,
     member_period: int = 0,
     most_bytes: int | None = None,
@@ -48,31 +48,31 @@ def reading(
     tells nobody, so the caller must end the other ranks.
     """
     _check_secret(secret)
-    team = ReaderGroup(comm)
-    store = SampleBuffer(buffer, team.rank, most_bytes, member_period)
-    with closing(Receiver(store, secret, bind)) as receiver:
-        dealer = BatchDistributor(store, receiver.wait, team, supply, host)
-        yield Reader(batcher := Batcher(name, buffer, dealer)), receiver.address.encode()
-        if team.size > 1:
+    group = ReaderGroup(comm)
+    buffer = SampleBuffer(settings, group.rank, most_bytes, member_period)
+    with closing(Receiver(buffer, secret, bind)) as receiver:
+        distributor = BatchDistributor(buffer, receiver.wait, group, progress, host)
+        yield Reader(batcher := Batcher(name, settings, distributor)), receiver.address.encode()
+        if group.size > 1:
             # Writers need every rank to answer, for as long as any rank is still reading.
             receiver.stop_granting()
             # The controller may be holding them back until it has heard from this rank too.
             batcher.settle()
             # This is no wait on the stream: were a rank to hang, the task must still time out.
-            team.leave()
+            group.leave()
 
 
 @contextmanager
 def writing_to(
     label: str,
     routes: Sequence[Route],
-    crew: WriterRanks,
+    ranks: WriterRanks,
     host: EndpointHost,
     *,
     finite: Finite = False,
-    holder: Holder | None = None,
+    held: HeldSamples | None = None,
 ) -> Iterator[tuple[Writer, Callable[[], None]]]:
-    """Give a writer to all the `routes`, which is atomic if it has a `holder`.
+    """Give a writer to all the `routes`, which is atomic if it has a `held`.
 
     Nothing connects until the first sample. A normal exit is collective, and returns once the
     readers have every sample. A rank that leaves by an exception tells nobody, so the caller must
@@ -85,11 +85,11 @@ def writing_to(
         _check_secret(route.secret)
     timed = TimedHost(host)
     with ExitStack() as stack:
-        dispatch = stack.enter_context(closing(FanOut(label, routes, crew.rank, crew.size, timed)))
-        spool = holder.add_spool(label, dispatch, timed) if holder and routes else None
-        sink = spool or dispatch if routes else Sink()
+        fan_out = stack.enter_context(closing(FanOut(label, routes, ranks.rank, ranks.size, timed)))
+        spool = held.add_spool(label, fan_out, timed) if held and routes else None
+        sink = spool or fan_out if routes else Sink()
         state = WriterState(
-            sink, rank=crew.rank, size=crew.size, finite=finite, host=timed, bind=crew.address
+            sink, rank=ranks.rank, size=ranks.size, finite=finite, host=timed, bind=ranks.address
         )
         ended = f"{label} has ended, and its writer takes no more samples."
         stack.callback(state.refuse, ended)
@@ -98,19 +98,20 @@ def writing_to(
             if state.refusal != ended:
                 state.check_open()
                 state.refuse(ended)
-                if crew.size > 1 and not spool:
-                    dispatch.finish(last=False)
+                if ranks.size > 1 and not spool:
+                    fan_out.finish(last=False)
 
         yield Writer(state), stop_putting
         stop_putting()
-        if holder and spool and not holder.release():
+        if held and spool and not held.release():
             return
-        short, differences = zip(*crew.allgather((crew.cut_short(), timed.difference)), strict=True)
-        if crew.rank == 0:
+        own = ranks.cut_short(), timed.difference
+        short, differences = zip(*ranks.allgather(own), strict=True)
+        if ranks.rank == 0:
             # What another rank told its own host could arrive after this rank's result.
             if not timed.difference and any(differences):
                 timed.differs(next(filter(None, differences)))
-            dispatch.finish(last=not any(short))
+            fan_out.finish(last=not any(short))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .protocol.checkpoint_parts import Part, Parts, byte_array, foreign
+from .protocol.checkpoint_parts import Part, Parts, byte_array, wrong_format
 from .samples import Array, Batch
 from .schema import Field, Schema
 
@@ -36,7 +36,7 @@ class Summary:
         return np.asarray(np.sqrt(self.variance))
 
 
-class _Tally:
+class _FieldMoments:
     """One field's state, with a row for each index and a column for each real number.
 
     The mean is held as its excess over the minimum. A large offset then costs no precision,
@@ -146,7 +146,7 @@ class Moments:
     def __init__(self, rank: int = 0, ranks: int = 1) -> None:
         self._rank, self._ranks = rank, ranks
         self._schema: Schema | None = None
-        self._tallies: dict[str, _Tally] = {}
+        self._by_field: dict[str, _FieldMoments] = {}
         self._count = np.zeros(0, np.int64)
         self._length = 0
 
@@ -160,14 +160,14 @@ class Moments:
         rows, counts = indices[starts], np.diff(starts, append=len(indices))
         self._reach(int(rows[-1]) + 1)
         before = self._count[rows]
-        for name, tally in self._tallies.items():
-            values = tally.as_rows(batch[name])
-            if tally.width < _WIDE:
-                tally.add_groups(rows, before, values[order], counts)
+        for name, moments in self._by_field.items():
+            values = moments.as_rows(batch[name])
+            if moments.width < _WIDE:
+                moments.add_groups(rows, before, values[order], counts)
                 continue
             earlier = np.arange(len(order)) + (before - starts).repeat(counts)
             for place, row, count in np.column_stack([order, indices, earlier]).tolist():
-                tally.add_one(row, count, values[place])
+                moments.add_one(row, count, values[place])
         self._count[rows] += counts
 
     @np.errstate(all="ignore")
@@ -180,33 +180,33 @@ class Moments:
             self._adopt(Schema.decode(part["schema"].tobytes()))
         self._reach(len(counts))
         filled = np.flatnonzero(counts)
-        for place, name in enumerate(sorted(self._tallies)):
-            tally = self._tallies[name]
-            block = max(1, _BLOCK_VALUES // max(1, tally.width))
+        for place, name in enumerate(sorted(self._by_field)):
+            moments = self._by_field[name]
+            block = max(1, _BLOCK_VALUES // max(1, moments.width))
             for at in range(0, len(filled), block):
                 rows = filled[at : at + block]
-                theirs = (part[f"{kind} {place}"][rows] for kind in tally.NAMES)
-                tally.merge(rows, self._count[rows], counts[rows], *theirs)
+                theirs = (part[f"{kind} {place}"][rows] for kind in moments.NAMES)
+                moments.merge(rows, self._count[rows], counts[rows], *theirs)
         self._count[: len(counts)] += counts
 
     @np.errstate(all="ignore")
     def finish(self) -> dict[str, Summary]:
         """The result, which takes over this object's memory."""
         self._resize(self._length)
-        tallies, self._tallies = self._tallies, {}
-        return {name: tally.summary(self._count) for name, tally in tallies.items()}
+        by_field, self._by_field = self._by_field, {}
+        return {name: moments.summary(self._count) for name, moments in by_field.items()}
 
     def checkpoint_part(self) -> Part:
         """Views of the state, which hold until it next changes."""
         schema = byte_array(self._schema.encode() if self._schema else b"")
         part = {"format": FORMAT, "schema": schema, "count": self._count[: self._length]}
-        for place, name in enumerate(sorted(self._tallies)):
-            for kind in _Tally.NAMES:
-                part[f"{kind} {place}"] = getattr(self._tallies[name], kind)[: self._length]
+        for place, name in enumerate(sorted(self._by_field)):
+            for kind in _FieldMoments.NAMES:
+                part[f"{kind} {place}"] = getattr(self._by_field[name], kind)[: self._length]
         return part
 
     def accepts_parts(self, parts: Parts) -> str | None:
-        return foreign(parts, FORMAT)
+        return wrong_format(parts, FORMAT)
 
     def restore_parts(self, parts: Parts) -> None:
         for part in parts[self._rank :: self._ranks]:
@@ -214,7 +214,7 @@ class Moments:
 
     def _adopt(self, schema: Schema) -> None:
         self._schema = schema
-        self._tallies = {name: _Tally(field) for name, field in schema.fields.items()}
+        self._by_field = {name: _FieldMoments(field) for name, field in schema.fields.items()}
 
     def _reach(self, length: int) -> None:
         self._length = max(self._length, length)
@@ -223,5 +223,5 @@ class Moments:
 
     def _resize(self, rows: int) -> None:
         self._count.resize(rows, refcheck=False)
-        for tally in self._tallies.values():
-            tally.resize(rows)
+        for moments in self._by_field.values():
+            moments.resize(rows)

@@ -8,7 +8,8 @@ import numpy as np
 from ranktide.common.optional import require
 
 from .batching.batcher import Batcher, Steps
-from .batching.given_samples import batcher_for
+from .batching.distributor import BatchDistributor
+from .batching.reader_group import ReaderGroup
 from .batching.to_device import delivery_to
 from .buffers import Fifo, whole_number
 from .errors import StreamError
@@ -18,14 +19,17 @@ from .protocol.checkpoint_parts import (
     Part,
     Parts,
     byte_array,
-    foreign,
     pack_peek,
     rosters,
     unpack_peek,
+    wrong_format,
 )
-from .receiving.restored_ledger import RestoredLedger
+from .protocol.host import NoHost, StreamProgress
+from .receiving.ledger import RestoredLedger
+from .receiving.sample_buffer import SampleBuffer
 from .samples import Batch, Sample
 from .schema import Schema
+from .writer import Writer
 
 if TYPE_CHECKING:
     from torch.utils.data import IterableDataset
@@ -38,9 +42,10 @@ class Reader:
     """
 
     def __init__(self, batcher: Batcher) -> None:
-        self._batcher, self._name, self._buffer = batcher, batcher.name, batcher.buffer
-        self._dealer = dealer = batcher.dealer
-        self._store, self._team, self._host = dealer.store, dealer.team, dealer.host
+        self._batcher, self._name, self._settings = batcher, batcher.name, batcher.settings
+        self._distributor = distributor = batcher.distributor
+        self._buffer, self._group = distributor.buffer, distributor.group
+        self._host = distributor.host
         self._peeked: Batch | None = None
         self._peeked_for = 0
         self._restored_rosters: list[bytes] = []
@@ -48,27 +53,27 @@ class Reader:
     @staticmethod
     def of(samples: Iterable[Mapping[str, Any]]) -> "Reader":
         """A one-rank reader that gives these samples in order, for calling a task directly."""
-        return _ListReader(batcher_for(samples))
+        return _ListReader(_batcher_for(samples))
 
     @property
     def progress(self) -> float:
         """The fraction done, counting the batch in hand. It never falls, and ends at 1.
 
         It is exact with `steps`. Otherwise it is the share made so far of the uses that the whole
-        stream is expected to be owed, judging by the members that have finished. Under `batches`
+        stream is expected to need, judging by the members that have finished. Under `batches`
         it is the same on all ranks; ranks that iterate by sample each estimate their own.
         """
-        if self._store.by_sample:
-            standing = self._dealer.standing()
+        if self._buffer.by_sample:
+            status = self._distributor.status()
             # The ranks do not confer, so this one supposes that the others are like it.
-            standings = [standing] * self._team.size
-            self._batcher.advance(standings, drawn=0)
+            statuses = [status] * self._group.size
+            self._batcher.advance(statuses, drawn=0)
         return self._batcher.progress
 
     @property
     def starved_seconds(self) -> float:
         """How long this rank has waited for samples, in this attempt."""
-        return self._dealer.starved.seconds
+        return self._distributor.starved.seconds
 
     def __iter__(self) -> Iterator[Sample]:
         """Each sample once, on one rank. Ranks go at their own pace, and get unequal numbers."""
@@ -93,15 +98,15 @@ class Reader:
         """
         size = whole_number("The batch size", size, 1)
         steps = None if steps is None else whole_number("steps", steps, 1)
-        threshold = 0 if isinstance(self._buffer, Fifo) else self._buffer.threshold
-        if threshold + size > self._buffer.capacity:
+        threshold = 0 if isinstance(self._settings, Fifo) else self._settings.threshold
+        if threshold + size > self._settings.capacity:
             raise StreamError(
-                f"Stream {self._name!r} has a capacity of {self._buffer.capacity}, too little for "
-                f"a threshold of {threshold} and a batch of {size}; raise the capacity to at "
+                f"Stream {self._name!r} has a capacity of {self._settings.capacity}, too little "
+                f"for a threshold of {threshold} and a batch of {size}; raise the capacity to at "
                 f"least {threshold + size}."
             )
-        with self._store.lock:
-            self._store.hold_at_least(size)
+        with self._buffer.lock:
+            self._buffer.hold_at_least(size)
         batcher, skipped = self._batcher, list[int]()
         batches = batcher.batches(size, steps, delivery_to(device), skipped)
         if steps is None:
@@ -132,7 +137,7 @@ class Reader:
         is due. All ranks give it, and it is called on all between the same two batches. Several
         ranks that iterate by sample are not called.
         """
-        self._dealer.on_stop = callback
+        self._distributor.on_stop = callback
         self._host.saves_at_stop()
 
     def peek(self, n: int) -> Batch:
@@ -142,13 +147,13 @@ class Reader:
         so they show the fields' shapes and dtypes, but not the ensemble's spread.
         """
         n = whole_number("The number of samples to peek at", n, 1)
-        if n > self._buffer.capacity:
+        if n > self._settings.capacity:
             raise StreamError(
                 f"Cannot peek at {n} samples of stream {self._name!r}, whose capacity is "
-                f"{self._buffer.capacity}; peek at fewer, or raise the capacity."
+                f"{self._settings.capacity}; peek at fewer, or raise the capacity."
             )
-        with self._store.lock:
-            self._store.hold_at_least(n)
+        with self._buffer.lock:
+            self._buffer.hold_at_least(n)
         self._batcher.begin()
         if self._peeked is None or n > self._peeked_for:
             if self._batcher.consuming:
@@ -156,7 +161,7 @@ class Reader:
                     f"The first samples of stream {self._name!r} are gone; call peek before "
                     "reading from it."
                 )
-            if (first := self._dealer.first(n)) is None:
+            if (first := self._distributor.first(n)) is None:
                 raise StreamError(
                     f"Stream {self._name!r} ended with no samples to peek at; check that its "
                     "writers put something."
@@ -166,26 +171,26 @@ class Reader:
 
     def checkpoint_part(self) -> Part:
         """This rank's share of a checkpoint. All ranks call it after the same batch."""
-        store, leads, unconfirmed = self._store, self._team.rank == 0, self._batcher.unconfirmed
+        buffer, leads, unconfirmed = self._buffer, self._group.rank == 0, self._batcher.unconfirmed
         part = {
             "format": READER_FORMAT,
             "progress": self.progress,
             "step": self._batcher.step - bool(unconfirmed),
             "peeked_for": self._peeked_for,
         }
-        with store.lock:
-            store.check()
-            ledger = store.ledger
-            if store.settled and self._team.size == 1:
+        with buffer.lock:
+            buffer.check()
+            ledger = buffer.ledger
+            if buffer.settled and self._group.size == 1:
                 ledger.seal()
             # Samples that the remaining steps will have to repeat are not finished with.
-            owed = store.owed(or_stocked=self._batcher.will_repeat())
+            pending = buffer.pending(all_stored=self._batcher.will_repeat())
             if unconfirmed:
-                owed = tuple(np.unique(np.hstack([owed, unconfirmed]), axis=1))
-            part |= ledger.part(owed[0], owed[1], with_history=leads)
-            if store.settled:
+                pending = tuple(np.unique(np.hstack([pending, unconfirmed]), axis=1))
+            part |= ledger.part(pending[0], pending[1], with_restored=leads)
+            if buffer.settled:
                 ledger.seal()
-            members, schema = list(ledger.entries), store.schema
+            members, schema = list(ledger.entries), buffer.schema
         part["schema"] = byte_array(schema.encode() if schema else b"")
         tokens = [self._host.roster(members), *(self._restored_rosters if leads else ())]
         part |= {f"roster {place}": byte_array(token) for place, token in enumerate(tokens)}
@@ -196,32 +201,32 @@ class Reader:
     def accepts_parts(self, parts: Parts) -> str | None:
         """Why the checkpoint that has these parts is outdated, if it is. It changes nothing."""
         self._check_restorable()
-        unreadable = foreign(parts, READER_FORMAT)
+        unreadable = wrong_format(parts, READER_FORMAT)
         outdated = self._host.check_rosters([] if unreadable else rosters(parts))
         return unreadable or outdated
 
     def restore_parts(self, parts: Parts) -> None:
         """Go on from the parts of all the ranks that saved, or from the start if there are none."""
         self._check_restorable()
-        store, history = self._store, RestoredLedger.merge(parts)
+        buffer, restored = self._buffer, RestoredLedger.merge(parts)
         encoded = max((part["schema"].tobytes() for part in parts), key=len, default=b"")
-        with store.lock:
+        with buffer.lock:
             if encoded:
-                store.insist_on(schema := Schema.decode(encoded))
-            store.ledger.restore(history)
-            store.settle()
+                buffer.require_schema(schema := Schema.decode(encoded))
+            buffer.ledger.restore(restored)
+            buffer.settle()
         if parts:
             self._resume(parts)
-            self._batcher.consuming = history.samples > 0
+            self._batcher.consuming = restored.samples > 0
             self._restored_rosters = rosters(parts)
             self._peeked = unpack_peek(parts, schema) if self._peeked_for else None
-        self._host.announce(history.whole_ranges())
+        self._host.announce(restored.whole_ranges())
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Reader works only inside its task; return what was read from it.")
 
     def _check_restorable(self) -> None:
-        if self._store.settled:
+        if self._buffer.settled:
             raise StreamError(
                 f"Stream {self._name!r} cannot be restored, as it has been read, peeked at or "
                 "restored already; restore once, before any of those."
@@ -241,8 +246,8 @@ class _ListReader(Reader):
         unconfirmed = self._batcher.unconfirmed
         return {
             "format": GIVEN_FORMAT,
-            "samples": self._store.received,
-            "given": self._store.policy.used - (len(unconfirmed[0]) if unconfirmed else 0),
+            "samples": self._buffer.received,
+            "given": self._buffer.policy.used - (len(unconfirmed[0]) if unconfirmed else 0),
             "progress": self.progress,
             "step": self._batcher.step - bool(unconfirmed),
             "peeked_for": self._peeked_for,
@@ -250,26 +255,51 @@ class _ListReader(Reader):
 
     def accepts_parts(self, parts: Parts) -> str | None:
         self._check_restorable()
-        if reason := foreign(parts, GIVEN_FORMAT):
+        if reason := wrong_format(parts, GIVEN_FORMAT):
             return reason
         if len({(part["samples"], part["given"]) for part in parts}) > 1:
             return "its ranks were at different places in the samples of Reader.of"
-        if parts and parts[0]["samples"] != self._store.received:
-            return f"Reader.of had {parts[0]['samples']} samples, and has {self._store.received}"
+        if parts and parts[0]["samples"] != self._buffer.received:
+            return f"Reader.of had {parts[0]['samples']} samples, and has {self._buffer.received}"
         return None
 
     def restore_parts(self, parts: Parts) -> None:
         self._check_restorable()
-        store = self._store
-        with store.lock:
-            store.settle()
+        buffer = self._buffer
+        with buffer.lock:
+            buffer.settle()
             if parts:
                 self._resume(parts)
                 if self._peeked_for:
-                    self._peeked = store.oldest(self._peeked_for)
-                self._batcher.consuming = bool(store.policy.draw(int(parts[0]["given"])))
+                    self._peeked = buffer.oldest(self._peeked_for)
+                self._batcher.consuming = bool(buffer.policy.draw(int(parts[0]["given"])))
 
 
 def batcher_of(reader: Reader) -> Batcher:
     """The runtime's side of a reader, which users do not see."""
     return reader._batcher
+
+
+def _batcher_for(samples: Iterable[Mapping[str, Any]]) -> Batcher:
+    given, checked = list(samples), Writer.collect(finite=False)
+    for sample in given:
+        checked.put(**sample)
+    buffer = SampleBuffer(Fifo(max(1, len(given))), rank=0)
+    with buffer.lock:
+        if given:
+            buffer.adopt(schema := Schema.of(checked.samples[0]))
+        for original, sample in zip(given, checked.samples, strict=True):
+            record = np.empty((1, schema.record_bytes), np.uint8)
+            for name, column in schema.columns(record).items():
+                column[0] = sample[name]
+            identity = original if isinstance(original, Sample) else sample
+            buffer.add(record, identity.member, identity.index)
+    distributor = BatchDistributor(
+        buffer,
+        receive=lambda enough, timeout_s: enough(),
+        group=ReaderGroup(None),
+        progress=lambda: StreamProgress(1, 1, ended=True),
+        host=NoHost(),
+    )
+    # No batch or peek is too large for samples that are all here already.
+    return Batcher("of samples", Fifo(2**62), distributor)

@@ -1,4 +1,4 @@
-"""Samples and batches as users see them, and their conversion from tensors."""
+"""Samples and batches as users see them."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -44,7 +44,7 @@ class Batch(dict[str, Any]):
 
 
 def octets(array: Array) -> memoryview:
-    """Its bytes in C order, not copied if they lie so."""
+    """An array's bytes in C order, not copied if they already lie in that order."""
     return array.ravel().view(np.uint8).data
 
 

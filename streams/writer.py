@@ -9,7 +9,13 @@ from .blocks import Block
 from .checks.finite_option import Finite, parse_finite
 from .checks.values import as_array
 from .errors import StreamError
-from .protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, WRITER_FORMAT, Part, Parts, foreign
+from .protocol.checkpoint_parts import (
+    HOLDING_WRITER_FORMAT,
+    WRITER_FORMAT,
+    Part,
+    Parts,
+    wrong_format,
+)
 from .sending.sinks import Collector
 from .sending.writer_state import WriterState
 
@@ -97,9 +103,9 @@ class Writer:
                     "A writer cannot be restored once it has put a sample; restore before the "
                     "first put."
                 )
-            if reason := foreign(parts, WRITER_FORMAT, HOLDING_WRITER_FORMAT):
+            if reason := wrong_format(parts, WRITER_FORMAT, HOLDING_WRITER_FORMAT):
                 return reason
-            return state.sink.obstacle(parts) if parts and parts[0]["index"] else None
+            return state.sink.why_not_resumable(parts) if parts and parts[0]["index"] else None
 
     def restore_parts(self, parts: Parts) -> None:
         """Go on from the parts of the ranks that saved, in order of rank, if there are any."""

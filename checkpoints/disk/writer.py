@@ -1,7 +1,6 @@
 """Writes a save to disk: an HDF5 file for each rank, in a folder that is renamed when whole."""
 
 import errno
-import io
 import math
 import os
 import re
@@ -16,6 +15,7 @@ import numpy as np
 from msgspec import Struct
 
 from ranktide.common.files import sync_folder, write_file
+from ranktide.common.hdf5_sink import Hdf5Sink, write_at
 
 from ..activity import on_the_disk
 from ..ranks.group import CheckpointGroup
@@ -104,7 +104,8 @@ def write_generation(
         draft.mkdir(exist_ok=True)  # a network file system may not show rank 0's yet
         start, length = description_span
         description = msgspec.json.decode(image[start : start + length].data, type=Description)
-        return _write_rank_file(group, rank_file(draft, group.rank), generation, image, description)
+        path = rank_file(draft, group.rank)
+        return _write_rank_file(group, path, generation.step, image, description)
 
     def publish() -> None:
         write_file(draft / MANIFEST, seal(DiskManifest(generation, files)), durable=True)
@@ -121,34 +122,8 @@ def write_generation(
     together(publish, rank_0_only=True)
 
 
-class _ForgivingFile(io.FileIO):
-    """Hides a failed write from HDF5, which can crash while closing a file after one."""
-
-    failure: OSError | None = None
-
-    def write(self, data: Any, /) -> int:
-        whole = rest = memoryview(data).cast("B")
-        try:
-            while rest and not self.failure:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.failure = error
-        return len(whole)
-
-    def truncate(self, size: int | None = None, /) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.failure = self.failure or error
-            return size or 0
-
-
 def _write_rank_file(
-    group: CheckpointGroup,
-    path: Path,
-    generation: Generation,
-    image: Bytes,
-    description: Description,
+    group: CheckpointGroup, path: Path, step: int, image: Bytes, description: Description
 ) -> RankFile:
     """HDF5 lays the file out, and the arrays are then written into the places that it left.
 
@@ -157,11 +132,9 @@ def _write_rank_file(
     import h5py
 
     sources, began = [], time.monotonic()
-    with _ForgivingFile(path, "w+") as file:
-        with h5py.File(file, "w") as hdf5:
-            hdf5.attrs.update(
-                format=FORMAT, step=generation.step, rank=group.rank, ranks=group.size
-            )
+    with path.open("wb+", buffering=0) as file:
+        with h5py.File(sink := Hdf5Sink(file.fileno()), "w") as hdf5:
+            hdf5.attrs.update(format=FORMAT, step=step, rank=group.rank, ranks=group.size)
             datasets = _Datasets(hdf5)
             for piece in description.pieces:
                 nbytes = math.prod(piece.extent) * numpy_dtype(piece.dtype).itemsize
@@ -170,18 +143,15 @@ def _write_rank_file(
                 piece.position = datasets.reserve(piece)
                 blocks = range(0, nbytes, BLOCK_BYTES)
                 piece.hashes = tuple(digest(data[at : at + BLOCK_BYTES]) for at in blocks)
-                if file.failure:
-                    raise file.failure
+                sink.check()
             text = msgspec.json.encode(description)
             position = hdf5.create_dataset("description", data=np.bytes_(text)).id.get_offset()
+        sink.check()
         for piece, data in zip(description.pieces, sources, strict=True):
-            file.seek(piece.position)
             for at in range(0, len(data), 16 * BLOCK_BYTES):
                 if group.abandoned.is_set() and time.monotonic() - began > 1:
                     raise OSError(errno.ECANCELED, "the Checkpointer was abandoned")
-                file.write(data[at : at + 16 * BLOCK_BYTES])
-        if file.failure:
-            raise file.failure
+                write_at(file.fileno(), data[at : at + 16 * BLOCK_BYTES].data, piece.position + at)
         os.fsync(file.fileno())
         return RankFile(os.fstat(file.fileno()).st_size, position, len(text), digest(text))
 

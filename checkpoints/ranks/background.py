@@ -1,7 +1,7 @@
 """Runs checkpoint work on a thread while the task goes on."""
 
-import threading
 from collections.abc import Callable
+from threading import Thread
 
 
 class BackgroundWork:
@@ -9,20 +9,17 @@ class BackgroundWork:
 
     def __init__(self, work: Callable[[], None], threaded: bool = True) -> None:
         self.error: BaseException | None = None
-        self._work: Callable[[], None] | None = work
         self._thread = None
         if threaded:
             # Not a daemon: MPI must not be finalised under it.
-            self._thread = threading.Thread(target=self._run, name="ranktide-checkpoint")
+            self._thread = Thread(target=self._run, args=[work], name="ranktide-checkpoint")
             self._thread.start()
         else:
-            self._run()
+            self._run(work)
 
-    def _run(self) -> None:
-        work, self._work = self._work, None
+    def _run(self, work: Callable[[], None]) -> None:
         try:
-            if work:
-                work()
+            work()
         except Exception as error:
             self.error = error
 

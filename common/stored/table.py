@@ -117,7 +117,11 @@ ROWS = (
     Row("streams.datasets.errors:DatasetDamaged"),
     Row("streams.datasets.errors:DatasetUnwritable"),
     Row("streams.datasets.reading:FieldArray", attributes="_layout _field shape dtype ndim"),
-    Row("streams.datasets.reading:Layout", attributes="folder shards shard start edges"),
+    Row(
+        "streams.datasets.reading:Layout",
+        at="streams.datasets.reading:RowLayout",
+        attributes="folder shards shard start edges",
+    ),
     Row("streams.datasets.settings:Keep", attributes="compress error"),
     Row("streams.errors:ReaderLost"),
     Row("streams.errors:StreamError"),

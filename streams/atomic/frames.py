@@ -7,14 +7,14 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from ..errors import StreamError
-from ..protocol.block_layout import BlockLayout, check_together, uneven
+from ..protocol.block_layout import BlockLayout, check_together, uneven_text
 from ..samples import Array
 
 #: Place, samples, and the lengths of a schema and a table, which are 0 if the layout is unchanged.
 _HEADER = struct.Struct("<QQII")
 
 
-class Frame(NamedTuple):
+class SpoolFrame(NamedTuple):
     """One rank's share of consecutive samples."""
 
     #: It rises whenever the member turns to another of its streams.
@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     payloads: Array
 
     @classmethod
-    def empty(cls, place: int, layout: BlockLayout, samples: int) -> "Frame":
+    def empty(cls, place: int, layout: BlockLayout, samples: int) -> "SpoolFrame":
         return cls(place, layout, np.empty((samples, layout.payload_bytes), np.uint8))
 
     def columns(self) -> dict[str, Array]:
@@ -42,7 +42,7 @@ def frame_head(place: int, samples: int, new_layout: BlockLayout | None) -> byte
     return _HEADER.pack(place, samples, len(schema), len(table)) + schema + table
 
 
-def read_frames(file: IO[bytes], nbytes: int) -> Iterator[Frame]:
+def read_frames(file: IO[bytes], nbytes: int) -> Iterator[SpoolFrame]:
     def read(size: int) -> bytes:
         nonlocal nbytes
         nbytes -= size
@@ -56,17 +56,17 @@ def read_frames(file: IO[bytes], nbytes: int) -> Iterator[Frame]:
         if schema_bytes or layout is None:
             layout = BlockLayout.decode(read(schema_bytes), read(table_bytes))
         payloads = np.frombuffer(read(samples * layout.payload_bytes), np.uint8)
-        yield Frame(place, layout, payloads.reshape(samples, layout.payload_bytes))
+        yield SpoolFrame(place, layout, payloads.reshape(samples, layout.payload_bytes))
 
 
-class Outline(NamedTuple):
+class SpoolOutline(NamedTuple):
     """How many samples a rank holds, and its layout from each index at which that changed."""
 
     samples: int
     layouts: dict[int, BlockLayout]
 
     @classmethod
-    def of(cls, frames: Iterable[Frame]) -> "Outline":
+    def of(cls, frames: Iterable[SpoolFrame]) -> "SpoolOutline":
         samples, layouts, layout = 0, {}, None
         for frame in frames:
             if frame.layout is not layout:
@@ -75,8 +75,8 @@ class Outline(NamedTuple):
         return cls(samples, layouts)
 
 
-def check_outlines(outlines: Sequence[Outline]) -> None:
-    """Find now what a reader would find only after it had taken in some of the samples."""
+def check_outlines(outlines: Sequence[SpoolOutline]) -> None:
+    """Raise if the ranks' blocks do not fit together, before a reader has taken any of them."""
     splitting = [
         layout for outline in outlines for layout in outline.layouts.values() if layout.boxes
     ]
@@ -85,7 +85,7 @@ def check_outlines(outlines: Sequence[Outline]) -> None:
     counts = [outline.samples for outline in outlines]
     if min(counts) < max(counts):
         ahead, behind = counts.index(max(counts)), counts.index(min(counts))
-        raise StreamError(uneven(splitting[0].split_fields, ahead, behind, min(counts)))
+        raise StreamError(uneven_text(splitting[0].split_fields, ahead, behind, min(counts)))
     layouts: dict[int, BlockLayout] = {}
     for index in sorted({index for outline in outlines for index in outline.layouts}):
         for rank, outline in enumerate(outlines):

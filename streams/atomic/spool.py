@@ -14,9 +14,16 @@ from ..samples import Array, octets
 from ..schema import Schema
 from ..sending.fan_out import FanOut
 from ..sending.sinks import Sink
-from .file import MEMORY_BYTES, SampleFile
-from .frames import Frame, Outline, frame_head
-from .saved import Held, Stretch, stretches_of, verify, whole_samples
+from .files import (
+    MEMORY_BYTES,
+    AttemptFiles,
+    SampleFile,
+    SavedSpool,
+    attempts_of,
+    verify,
+    whole_samples,
+)
+from .frames import SpoolFrame, SpoolOutline, frame_head
 
 _FRAME_BYTES = MEMORY_BYTES // 2
 
@@ -30,15 +37,15 @@ class PutOrder:
 
 
 class Spool(Sink):
-    """A member's samples are those that were sent, those restored, and this attempt's own.
+    """Holds samples back. A member's samples are those sent, those restored, and then its own.
 
-    Some were sent only if it has gone on from a checkpoint of a stream that was not atomic.
+    Some were sent only if the member has gone on from a checkpoint of a stream that was not atomic.
     """
 
     def __init__(
         self,
         label: str,
-        dispatch: FanOut,
+        fan_out: FanOut,
         host: TimedHost,
         order: PutOrder,
         rank: int,
@@ -46,14 +53,14 @@ class Spool(Sink):
         saved: Path,
         on_blocks: Callable[[], None],
     ) -> None:
-        self.dispatch = dispatch
+        self.fan_out = fan_out
         self.sent = self.restored = self.count = 0
         self._on_blocks = on_blocks
         self._label, self._host, self._order, self._rank = label, host, order, rank
         self._saved = saved
         self._file = SampleFile(label, scratch, saved)
-        self._earlier: list[Stretch] = []
-        self._verified: dict[Stretch, Schema] = {}
+        self._earlier: list[AttemptFiles] = []
+        self._verified: dict[AttemptFiles, Schema] = {}
         self._layouts: dict[int, BlockLayout] = {}
         self._new_layout: BlockLayout | None = None
         self._place = 0
@@ -65,8 +72,8 @@ class Spool(Sink):
         return self._layout.split_fields if self._layouts else "its fields"
 
     def begin(self, layout: BlockLayout) -> None:
-        for stretch in self._earlier[:1]:
-            if difference := self._verified[stretch].difference(layout.schema, "the checkpoint"):
+        for files in self._earlier[:1]:
+            if difference := self._verified[files].difference(layout.schema, "the checkpoint"):
                 raise StreamError(difference)
         self._write_pending()
         self._layouts[self.count] = self._layout = self._new_layout = layout
@@ -93,7 +100,7 @@ class Spool(Sink):
         self._write_pending()
         step = max(1, _FRAME_BYTES // max(1, self._layout.payload_bytes))
         for start in range(0, count, step):
-            frame = Frame.empty(self._place, self._layout, min(step, count - start))
+            frame = SpoolFrame.empty(self._place, self._layout, min(step, count - start))
             for name, column in frame.columns().items():
                 column[...] = samples[name][start : start + step]
             self._write(len(frame.payloads), octets(frame.payloads))
@@ -103,49 +110,49 @@ class Spool(Sink):
 
     def position(self) -> Part:
         self._write_pending()
-        held = Held(self._order.place, self._file.save(), self._earlier)
+        entry = SavedSpool(self._order.place, self._file.save(), self._earlier)
         return {
             "format": HOLDING_WRITER_FORMAT,
-            "held": byte_array(msgspec.json.encode(held)),
-            "sent": {"index": self.sent, **self.dispatch.position()},
+            "held": byte_array(msgspec.json.encode(entry)),
+            "sent": {"index": self.sent, **self.fan_out.position()},
         }
 
-    def obstacle(self, parts: Parts) -> str | None:
+    def why_not_resumable(self, parts: Parts) -> str | None:
         sent, entries = _split(parts)
         if self._rank == 0 and entries:
             try:
                 with self._host.waiting():
-                    for stretch in stretches_of(entries):
-                        if stretch not in self._verified:
-                            self._verified[stretch] = verify(self._saved, stretch)
+                    for files in attempts_of(entries):
+                        if files not in self._verified:
+                            self._verified[files] = verify(self._saved, files)
             except StreamError as error:
                 return f"{self._label} cannot use the samples that it held back: {error}"
-        return self.dispatch.obstacle(sent) if sent[0]["index"] else None
+        return self.fan_out.why_not_resumable(sent) if sent[0]["index"] else None
 
     def resume(self, parts: Parts) -> None:
         sent, entries = _split(parts)
         self.sent = int(sent[0]["index"])
         self.restored = int(parts[0]["index"]) - self.sent
         if self.sent:
-            self.dispatch.resume(sent)
+            self.fan_out.resume(sent)
         if entries:
             self._order.place = max(self._order.place, entries[0].place)
-            self._earlier = stretches_of(entries) if self._rank == 0 else []
+            self._earlier = attempts_of(entries) if self._rank == 0 else []
 
-    def step_aside(self) -> None:
+    def lend_routes(self) -> None:
         return None
 
-    def outline(self) -> Outline:
-        """Of this attempt's own samples, once there will be no more."""
+    def outline(self) -> SpoolOutline:
+        """The outline of this attempt's own samples. Call it once there will be no more."""
         self._write_pending()
         self._file.flush()
-        return Outline(self.count, self._layouts)
+        return SpoolOutline(self.count, self._layouts)
 
-    def restored_frames(self) -> Iterator[Frame]:
-        for stretch in self._earlier:
-            yield from whole_samples(self._saved, stretch)
+    def restored_frames(self) -> Iterator[SpoolFrame]:
+        for files in self._earlier:
+            yield from whole_samples(self._saved, files)
 
-    def own_frames(self) -> Iterator[Frame]:
+    def own_frames(self) -> Iterator[SpoolFrame]:
         return self._file.frames()
 
     def close(self) -> None:
@@ -167,9 +174,9 @@ class Spool(Sink):
         self._new_layout = None
 
 
-def _split(parts: Parts) -> tuple[Parts, list[Held]]:
+def _split(parts: Parts) -> tuple[Parts, list[SavedSpool]]:
     """The parts that stand for the samples that were sent, and the entries for the others."""
     if parts[0]["format"] != HOLDING_WRITER_FORMAT:
         return parts, []
-    entries = [msgspec.json.decode(part["held"].tobytes(), type=Held) for part in parts]
+    entries = [msgspec.json.decode(part["held"].tobytes(), type=SavedSpool) for part in parts]
     return [part["sent"] for part in parts], entries

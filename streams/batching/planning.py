@@ -11,7 +11,7 @@ class RankStatus(NamedTuple):
 
     available: int
     held: int
-    stock: int
+    stored: int
     received: int
     used: int
     ended: bool
@@ -25,7 +25,7 @@ class RankStatus(NamedTuple):
     stopping: bool = False
 
 
-class Share(NamedTuple):
+class BatchShare(NamedTuple):
     """`count` samples that `source` supplies for the batch of `target`, which may be itself."""
 
     source: int
@@ -35,56 +35,56 @@ class Share(NamedTuple):
     repeated: bool = False
 
 
-def last_shares(standings: Sequence[RankStatus], size: int, *, fill: bool) -> list[Share]:
+def last_shares(statuses: Sequence[RankStatus], size: int, *, fill: bool) -> list[BatchShare]:
     """One batch for every rank, from a stream that has ended; none if it is used up.
 
     Ranks that are short borrow what others have over, and samples repeat only to make the batches
     equally long. With `fill`, they are `size` long, for as long as there is anything to repeat.
     """
-    left = [standing.available for standing in standings]
-    richest = max(range(len(left)), key=lambda rank: standings[rank].stock)
-    if not standings[richest].stock:
+    left = [status.available for status in statuses]
+    fullest = max(range(len(left)), key=lambda rank: statuses[rank].stored)
+    if not statuses[fullest].stored:
         return []
     if not fill:
         size = min(size, -(-sum(left) // len(left)))
     own = [min(size, count) for count in left]
-    over = {rank: count - size for rank, count in enumerate(left) if count > size}
+    surplus = {rank: count - size for rank, count in enumerate(left) if count > size}
     shares = []
     for rank, count in enumerate(own):
-        shares.append(Share(rank, rank, count))
+        shares.append(BatchShare(rank, rank, count))
         short = size - count
-        while short and over:
-            lender = max(over, key=over.__getitem__)
-            lent = min(short, over[lender])
-            shares.append(Share(lender, rank, lent))
-            short -= lent
-            over[lender] -= lent
-            if not over[lender]:
-                del over[lender]
-        source = rank if standings[rank].stock >= size else richest
-        shares.append(Share(source, rank, short, repeated=True))
+        while short and surplus:
+            source_rank = max(surplus, key=surplus.__getitem__)
+            moved = min(short, surplus[source_rank])
+            shares.append(BatchShare(source_rank, rank, moved))
+            short -= moved
+            surplus[source_rank] -= moved
+            if not surplus[source_rank]:
+                del surplus[source_rank]
+        source = rank if statuses[rank].stored >= size else fullest
+        shares.append(BatchShare(source, rank, short, repeated=True))
     return [share for share in shares if share.count]
 
 
-def peek_counts(standings: Sequence[RankStatus], count: int) -> list[int]:
-    """How many of its oldest samples each rank gives, as evenly as their holdings allow."""
-    counts = [0] * len(standings)
-    poorest_first = sorted(range(len(counts)), key=lambda rank: standings[rank].held)
-    for place, rank in enumerate(poorest_first):
-        counts[rank] = min(standings[rank].held, count // (len(counts) - place))
+def peek_counts(statuses: Sequence[RankStatus], count: int) -> list[int]:
+    """How many of its oldest samples each rank gives, as evenly as their buffers allow."""
+    counts = [0] * len(statuses)
+    emptiest_first = sorted(range(len(counts)), key=lambda rank: statuses[rank].held)
+    for place, rank in enumerate(emptiest_first):
+        counts[rank] = min(statuses[rank].held, count // (len(counts) - place))
         count -= counts[rank]
     return counts
 
 
-def expected_samples(standings: Sequence[RankStatus], restored: int) -> float | None:
+def expected_samples(statuses: Sequence[RankStatus], restored: int) -> float | None:
     """How many samples the whole stream will have, or None while there is no telling."""
-    received, ended, total, best = restored, True, -1, standings[0]
-    for standing in standings:
-        received += standing.received
-        ended &= bool(standing.ended)
-        total = max(total, standing.total_members)
-        if standing.complete_members > best.complete_members:
-            best = standing
+    received, ended, total, best = restored, True, -1, statuses[0]
+    for status in statuses:
+        received += status.received
+        ended &= bool(status.ended)
+        total = max(total, status.total_members)
+        if status.complete_members > best.complete_members:
+            best = status
     if ended:
         return received
     if total < 0 or not best.complete_members:
@@ -96,15 +96,15 @@ def expected_samples(standings: Sequence[RankStatus], restored: int) -> float | 
 
 
 def will_repeat(
-    standings: Sequence[RankStatus], size: int, draws_left: int, restored: int, policy: Policy
+    statuses: Sequence[RankStatus], size: int, draws_left: int, restored: int, policy: Policy
 ) -> bool:
-    """Whether the draws after this step outlast a stream that cannot fill the buffers again."""
-    expected = expected_samples(standings, restored)
+    """Whether the remaining draws outlast a stream that is too short to refill the buffers."""
+    expected = expected_samples(statuses, restored)
     if expected is None:
         return False
-    to_come = expected - restored - sum(standing.received for standing in standings)
-    used = sum(standing.used + size for standing in standings)
-    owed = max(0, (expected - restored) * policy.min_uses - used)
+    to_come = expected - restored - sum(status.received for status in statuses)
+    used = sum(status.used + size for status in statuses)
+    pending = max(0, (expected - restored) * policy.min_uses - used)
     # Filling up the last batch takes nothing but that batch's own samples.
-    outlasts = draws_left >= owed + (size * len(standings) if owed else 0)
-    return outlasts and to_come < policy.capacity * len(standings)
+    outlasts = draws_left >= pending + (size * len(statuses) if pending else 0)
+    return outlasts and to_come < policy.capacity * len(statuses)

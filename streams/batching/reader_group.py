@@ -1,4 +1,4 @@
-"""The ranks of one reader: agreeing at each step, and lending each other samples."""
+"""The ranks of one reader: they agree at each step, and send each other samples."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MESSAGE_BYTES = 1 << 30  # below the 32-bit counts of older MPI libraries
 
 
-class Act(IntEnum):
+class ReaderAction(IntEnum):
     BATCHES = 1
     PEEK = 2
     LEAVE = 3
@@ -28,7 +28,7 @@ class Act(IntEnum):
 
 
 #: What a rank is doing, with how many samples, for how many steps (0 for no limit).
-Call = tuple[Act, int, int]
+ReaderRequest = tuple[ReaderAction, int, int]
 _CALL_FIELDS = 3
 
 
@@ -39,21 +39,21 @@ class ReaderGroup(RankGroup):
         super().__init__(comm)
         self._mismatch: str | None = None
 
-    def agree(self, call: Call, standing: RankStatus) -> list[RankStatus]:
+    def agree(self, call: ReaderRequest, status: RankStatus) -> list[RankStatus]:
         """Every rank's status. Raises on all ranks if they are not making the same call."""
         if self.comm is None:
-            return [standing]
+            return [status]
         if not self._mismatch:
-            standings = self._gather(call, standing)
+            statuses = self._gather(call, status)
         if self._mismatch:
             raise StreamError(self._mismatch)
-        return standings
+        return statuses
 
     def leave(self) -> None:
         """Wait for the other ranks to leave. One that wants another batch is told why it cannot."""
         if self.comm is not None:
             if not self._mismatch:
-                self._gather((Act.LEAVE, 0, 0), [0] * len(RankStatus._fields))
+                self._gather((ReaderAction.LEAVE, 0, 0), [0] * len(RankStatus._fields))
             self.comm.Free()
 
     def exchange(
@@ -63,8 +63,8 @@ class ReaderGroup(RankGroup):
         if self.comm is not None and (outgoing or incoming):
             self._wait(_post(self.comm.Irecv, incoming) + _post(self.comm.Isend, outgoing))
 
-    def _gather(self, call: Call, standing: Sequence[int]) -> list[RankStatus]:
-        numbers, width = self.allgather_numbers([*call, *standing]), _CALL_FIELDS + len(standing)
+    def _gather(self, call: ReaderRequest, status: Sequence[int]) -> list[RankStatus]:
+        numbers, width = self.allgather_numbers([*call, *status]), _CALL_FIELDS + len(status)
         rows = [numbers[start : start + width] for start in range(0, len(numbers), width)]
         for rank, row in enumerate(rows):
             if tuple(row[:_CALL_FIELDS]) != call:
@@ -76,12 +76,12 @@ class ReaderGroup(RankGroup):
         return [RankStatus._make(row[_CALL_FIELDS:]) for row in rows]
 
 
-def _describe(act: int, count: int, steps: int) -> str:
-    if act == Act.BATCHES:
+def _describe(action: int, count: int, steps: int) -> str:
+    if action == ReaderAction.BATCHES:
         return f"wants a batch of {count}" + (f" with steps={steps}" if steps else "")
-    if act == Act.DRAIN:
+    if action == ReaderAction.DRAIN:
         return "is computing statistics"
-    return f"called peek({count})" if act == Act.PEEK else "has returned"
+    return f"called peek({count})" if action == ReaderAction.PEEK else "has returned"
 
 
 def _post(

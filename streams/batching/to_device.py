@@ -81,7 +81,7 @@ class Upload:
             training = torch.cuda.current_stream(self._device)
             training.wait_event(copied)
             for tensor in fields.values():
-                # Or its memory could go to the next copy while a kernel still reads it.
+                # The next copy must not get its memory while a kernel still reads it.
                 tensor.record_stream(training)
             return Batch.of(fields, batch.member, batch.index)
 

@@ -30,21 +30,21 @@ class Batches(_InProcess):
 
     Lightning fetches one batch ahead from a dataset that has no length, and drops it when it stops.
     So a batch counts as used only once the next is asked for. Until then a checkpoint leaves it
-    owed, and a new iterator gives it again.
+    pending, and a new iterator gives it again.
     """
 
     def __init__(self, batcher: Batcher, batches: Iterator[Batch]) -> None:
         self._batcher, self._batches = batcher, batches
-        self._in_doubt: Batch | None = None
+        self._unconfirmed: Batch | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         self._refuse_worker()
-        if self._in_doubt is not None:
-            yield self._in_doubt
+        if self._unconfirmed is not None:
+            yield self._unconfirmed
         for batch in self._batches:
-            self._in_doubt, self._batcher.unconfirmed = batch, self._batcher.latest
+            self._unconfirmed, self._batcher.unconfirmed = batch, self._batcher.latest
             yield batch
-        self._in_doubt, self._batcher.unconfirmed = None, None
+        self._unconfirmed, self._batcher.unconfirmed = None, None
 
 
 class CountedBatches(_InProcess):

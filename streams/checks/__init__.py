@@ -1,1 +1,1 @@
-"""What `put` demands of a sample."""
+"""The checks that `put` makes of a sample."""

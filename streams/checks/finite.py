@@ -50,7 +50,7 @@ def first_bad_value(arrays: Mapping[str, Array], names: Iterable[str]) -> BadVal
 def refusal_of(
     bad: BadValue, box: Box | None, index: int, leading_axes: int, width: int
 ) -> StreamError:
-    """`index` is that of the first sample that was put, and `width` that of a batch, or 0."""
+    """The error for a bad value. `index` is the first sample's, and `width` a batch's or 0."""
     name, value, place = bad
     index, place = index + sum(place[:leading_axes]), place[leading_axes:]
     sample = f"{index // width} of the batch's item {index % width}" if width else index

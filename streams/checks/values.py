@@ -83,7 +83,7 @@ def _check_description(name: str, value: Any) -> None:
 
 
 def _attributes_of(value: Any, *keys: str) -> list[Any]:
-    """Those of a variable of xarray or h5py, whose files spell the keys in any case."""
+    """These attributes of an xarray or h5py variable, whose files spell the keys in any case."""
     attributes = getattr(value, "attrs", None)
     if not isinstance(attributes, Mapping):
         return []
@@ -98,35 +98,35 @@ def _unit_of(value: Any) -> str:
 
 
 def _labels_of(value: Any) -> str:
-    """Empty if its axes have only the names and labels that their library made up."""
+    """The names of a value's axes or entries, less those that its library made up."""
     names: list[Any] = []
-    if _is_instance(value, "pandas", "Series", "DataFrame"):
+    if is_a(value, "pandas", "Series") or is_a(value, "pandas", "DataFrame"):
         for axis in value.axes:
             if axis.name is not None:
                 names.append(axis.name)
             # A slice or a filter leaves row numbers with gaps, but in their order.
             elif not (axis.dtype.kind in "iu" and axis.is_monotonic_increasing):
                 names += list(axis[:4])
-    elif _is_instance(value, "h5py", "Dataset"):
+    elif is_a(value, "h5py", "Dataset"):
         names += [axis.label for axis in value.dims if axis.label]
     else:
         for attribute in _AXES_ATTRIBUTES:
             found: Any = getattr(value, attribute, None)
-            if isinstance(found, list | tuple) or _is_instance(found, "pandas", "Index"):
+            if isinstance(found, list | tuple) or is_a(found, "pandas", "Index"):
                 names += [
                     n for at, n in enumerate(found) if isinstance(n, str) and n != f"dim_{at}"
                 ]
-        if not names and _is_instance(value, "xarray", "DataArray"):
+        if not names and is_a(value, "xarray", "DataArray"):
             names += value.indexes
     return ", ".join(map(str, names[:8]))
 
 
 def _has_missing(value: Any) -> bool:
-    """Cells that hold a file's fill value, or the nulls of pandas, Arrow and Polars."""
+    """Whether any cell holds a file's fill value, or a null of pandas, Arrow or Polars."""
     if any(np.isin(value, x).any() for x in _attributes_of(value, "_fillvalue", "missing_value")):
         return True
-    if _is_instance(value, "pandas.api.extensions", "ExtensionArray"):
-        plain = _is_instance(value, "pandas.arrays", "NumpyExtensionArray")
+    if is_a(value, "pandas.api.extensions", "ExtensionArray"):
+        plain = is_a(value, "pandas.arrays", "NumpyExtensionArray")
         return not plain and bool(value.isna().any())
     count = getattr(value, "null_count", 0)
     count = count() if callable(count) else count
@@ -134,32 +134,32 @@ def _has_missing(value: Any) -> bool:
 
 
 def _unwrapped(name: str, value: Any) -> Any:
-    """What it holds, which may have a description of its own; or else the value itself."""
-    if _is_instance(value, "torch.masked", "MaskedTensor"):
+    """The array within a wrapper, which may have a description of its own; or else the value."""
+    if is_a(value, "torch.masked", "MaskedTensor"):
         if not value.get_mask().all():
             _refuse(name, "its mask", "put value.to_tensor(0), and value.get_mask() as a field")
         return value.get_data()
-    if _is_instance(value, "torch", "Tensor"):
-        if not _is_instance(value, "torch.nn", "Parameter"):
+    if is_a(value, "torch", "Tensor"):
+        if not is_a(value, "torch.nn", "Parameter"):
             _check_attributes(name, value, "value.as_subclass(torch.Tensor)")
         return _from_tensor(value)
-    if _is_instance(value, "numpy.ma", "MaskedArray"):
+    if is_a(value, "numpy.ma", "MaskedArray"):
         usual = [*vars(np.ma.masked_array(0)), *_BOOKKEEPING.get(value.baseclass, ())]
         _check_attributes(name, value, "value.data", usual)
         return value.data
     if isinstance(value, np.ndarray):
         _check_attributes(name, value, "np.asarray(value)")
         return np.asarray(value)
-    if _is_instance(value, "xarray", "DataArray", "Variable"):
+    if is_a(value, "xarray", "DataArray") or is_a(value, "xarray", "Variable"):
         return value.data
-    if _is_instance(value, "pandas", "Series"):
+    if is_a(value, "pandas", "Series"):
         return value.array
-    if _is_instance(value, "pandas", "DataFrame"):
+    if is_a(value, "pandas", "DataFrame"):
         for _, column in value.items():
             _check_description(name, column.array)
-    if _is_instance(value, "dask.array", "Array"):
+    if is_a(value, "dask.array", "Array"):
         return value.compute()  # its own conversion drops what its chunks are
-    if _is_instance(value, "pint", "Quantity"):
+    if is_a(value, "pint", "Quantity"):
         return value.magnitude
     if any(hasattr(value, protocol) for protocol in _ARRAY_PROTOCOLS):
         return np.asanyarray(value)
@@ -177,7 +177,7 @@ def _from_tensor(tensor: Any) -> Any:
 
 
 def _check_attributes(name: str, value: Any, conversion: str, usual: Iterable[str] = ()) -> None:
-    """Nothing is known of what a subclass of an array adds to it, so that may be anything."""
+    """Refuse an array's subclass that adds attributes, since they could mean anything."""
     classes = [kind for kind in type(value).__mro__ if "__slots__" in vars(kind)]
     slots = [n for kind in classes for n, entry in vars(kind).items() if ismemberdescriptor(entry)]
     known = [n for n in _KNOWN_ATTRIBUTES if hasattr(value, n)]
@@ -196,14 +196,10 @@ def _is_empty(entry: Any) -> bool:
 
 
 def _is_sequence(value: Any) -> bool:
-    """Whether numpy would go through its items."""
+    """Whether numpy would go through the value's items."""
     if isinstance(value, str | Mapping | bytearray | memoryview):
         return False
     return hasattr(value, "__len__") and hasattr(value, "__getitem__")
-
-
-def _is_instance(value: Any, module: str, *classes: str) -> bool:
-    return any(is_a(value, module, name) for name in classes)
 
 
 def _refuse(name: str, what: str, remedy: str) -> NoReturn:

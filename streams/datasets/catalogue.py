@@ -42,7 +42,7 @@ class Kept(NamedTuple):
 
 
 def batch_starts(table: Columns) -> Array:
-    """The rows that begin a lone member, or a stretch of one batch's that nothing breaks."""
+    """The rows that begin a lone member, or an unbroken run of one batch's members."""
     begins = np.ones(len(table["member"]), bool)
     begins[1:] = (
         (np.diff(table["member"]) != 1)
@@ -69,7 +69,7 @@ class Copies:
 
 
 def find_copies(folder: Path, only: Container[str] | None = None) -> Copies:
-    """In every shard, or `only` in those of these names."""
+    """Find the members in every shard, or `only` in the shards with these names."""
     aside = defaultdict[str, list[int]](list)
     for note in (folder / SET_ASIDE).glob("*.json"):
         try:
@@ -145,7 +145,7 @@ class Catalogue:
 
     @classmethod
     def load(cls, folder: Path) -> "Catalogue":
-        """That of a complete folder."""
+        """Read the catalogue of a complete folder from its virtual file."""
         with reading(folder / VIRTUAL_FILE) as file:
             fields, bounds = tables.read_fields(file)
             sizes = tables.read_json(file, "shards")

@@ -15,7 +15,7 @@ from ..samples import Array
 from ..schema import Field
 from .catalogue import SHARDS, VIRTUAL_FILE, Catalogue, find_copies
 from .errors import DatasetDamaged
-from .reading import FieldArray, Layout, read_member
+from .reading import FieldArray, RowLayout, read_member
 
 if TYPE_CHECKING:
     import dask.array
@@ -104,8 +104,8 @@ class Dataset:
         return ours
 
     @cached_property
-    def _layout(self) -> Layout:
-        return Layout.of(self.path, self._catalogue)
+    def _layout(self) -> RowLayout:
+        return RowLayout.of(self.path, self._catalogue)
 
     @property
     def identity(self) -> str:

@@ -63,7 +63,7 @@ def _text(value: Any) -> str:
 
 
 def _has_unit(value: Any) -> bool:
-    """Its bare numbers would make 2 km and 2 m look alike."""
+    """Whether a value has a unit, without which 2 km and 2 m would look alike."""
     is_numeric = hasattr(value, "__array_ufunc__")
     return is_numeric and any(getattr(value, n, None) is not None for n in ("unit", "units"))
 

@@ -26,7 +26,7 @@ _BATCH_BYTES = 128 << 20
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     """Runs of rows that are consecutive both in the dataset and in one shard."""
 
     folder: Path
@@ -37,7 +37,7 @@ class Layout:
     edges: Array
 
     @classmethod
-    def of(cls, folder: Path, catalogue: Catalogue) -> "Layout":
+    def of(cls, folder: Path, catalogue: Catalogue) -> "RowLayout":
         filled = catalogue.table["length"] > 0
         shard, start, length = (catalogue.table[n][filled] for n in ("shard", "start", "length"))
         begins = np.ones(len(shard), bool)
@@ -48,17 +48,17 @@ class Layout:
     def __len__(self) -> int:
         return int(self.edges[-1])
 
-    def split(self, starts: Iterable[int]) -> list["Layout"]:
+    def split(self, starts: Iterable[int]) -> list["RowLayout"]:
         return [self._between(*pair) for pair in pairwise([*starts, len(self)])]
 
-    def _between(self, low: int, high: int) -> "Layout":
-        """That of a stretch of rows, with only the runs and shards that it needs."""
+    def _between(self, low: int, high: int) -> "RowLayout":
+        """The layout of a range of rows, with only the runs and shards that it needs."""
         first = int(np.searchsorted(self.edges, low, "right")) - 1
         last = int(np.searchsorted(self.edges, high, "left"))
         edges = self.edges[first : last + 1].clip(low, high)
         start = self.start[first:last] + (edges - self.edges[first : last + 1])[:-1]
         used, shard = np.unique(self.shard[first:last], return_inverse=True)
-        return Layout(self.folder, [self.shards[n] for n in used], shard, start, edges - low)
+        return RowLayout(self.folder, [self.shards[n] for n in used], shard, start, edges - low)
 
     def read(self, field: Field, rows: Array | None = None) -> Array:
         rows = np.arange(len(self)) if rows is None else rows
@@ -78,7 +78,7 @@ class Layout:
 class FieldArray:
     """One field of every sample. Indexing reads the samples that it names, as a numpy array."""
 
-    def __init__(self, layout: Layout, field: Field) -> None:
+    def __init__(self, layout: RowLayout, field: Field) -> None:
         self._layout, self._field = layout, field
         self.shape, self.dtype = (len(layout), *field.shape), field.dtype
         self.ndim = len(self.shape)
@@ -136,7 +136,7 @@ def _column(path: Path, file: "h5py.File", field: Field) -> "Column":
 
 
 def _read_batch(path: Path, kept: Kept) -> Iterator[dict[str, Array]]:
-    """Each piece may take a pass over all of the batch's chunks, so the pieces are large."""
+    """Read a batch of members in large pieces, as each may take a pass over all its chunks."""
     with reading(path) as file:
         columns, step = _columns(path, file), max(1, _BATCH_BYTES // _sample_bytes(path))
         for low in range(0, count := kept.width * kept.length, step):

@@ -71,7 +71,7 @@ def read_columns(file: h5py.File, group_name: str) -> Columns:
 
 
 def as_columns(rows: Sequence[Mapping[str, Any]]) -> Columns:
-    """A member that lacks a parameter has None."""
+    """Turn rows into columns. A member that lacks a parameter has None."""
     names = {name: None for row in rows for name in row}
     return {name: as_column([row.get(name) for row in rows]) for name in names}
 
@@ -90,7 +90,7 @@ def as_column(values: list[Any]) -> Array:
 
 
 def join_columns(parts: Sequence[tuple[int, Columns]]) -> Columns:
-    """Each part has its number of members, since it may have no columns."""
+    """Join tables end to end. Each comes with its number of rows, as it may have no columns."""
     joined = {}
     for name in sorted({name for _, columns in parts for name in columns}):
         pieces = [columns.get(name, np.full(count, None)) for count, columns in parts]
@@ -127,7 +127,7 @@ def read_parameters(file: h5py.File) -> Columns:
 
 
 def as_text(texts: Iterable[str]) -> Array:
-    """Of fixed width, since HDF5 keeps no checksums of other strings."""
+    """An array of strings of fixed width, since HDF5 keeps no checksums of other strings."""
     import h5py
 
     array = np.array([text.encode() for text in texts], np.bytes_)

@@ -11,11 +11,11 @@ from ranktide.common.optional import require
 
 from ..schema import Field
 from .catalogue import Catalogue
-from .reading import Layout
+from .reading import RowLayout
 
 
-def as_dask(stretches: list[Layout], field: Field) -> dask.array.Array:
-    """Each task carries only the places of its own rows."""
+def as_dask(stretches: list[RowLayout], field: Field) -> dask.array.Array:
+    """A Dask array with a chunk for each layout, whose task carries only that layout."""
     array: Any
     if not stretches:
         array = dask.array.empty((0, *field.shape), dtype=field.dtype)
@@ -27,7 +27,7 @@ def as_dask(stretches: list[Layout], field: Field) -> dask.array.Array:
     return array  # type: ignore[no-any-return]
 
 
-def as_xarray(catalogue: Catalogue, layout: Layout, chunk_bytes: int) -> Any:
+def as_xarray(catalogue: Catalogue, layout: RowLayout, chunk_bytes: int) -> Any:
     xarray = require("xarray", extra="analysis")
     lengths, taken = catalogue.table["length"], set(catalogue.fields)
 

@@ -72,8 +72,8 @@ def check_together(layouts: Mapping[int, BlockLayout]) -> None:
         check_cover(name, boxes, first.schema.fields[name].shape)
 
 
-def uneven(fields: str, ahead: int, behind: int, count: int) -> str:
-    """The complaint when one rank has more samples than the `count` that another ended with."""
+def uneven_text(fields: str, ahead: int, behind: int, count: int) -> str:
+    """The error when one rank has more samples than the `count` that another ended with."""
     return (
         f"Rank {ahead} put more blocks of {fields} than rank {behind}, which ended "
         f"after {count} samples. Every rank must put its block of every sample, if only an empty "

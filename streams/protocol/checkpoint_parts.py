@@ -18,7 +18,7 @@ WRITER_FORMAT = "stream writer 1"
 HOLDING_WRITER_FORMAT = "atomic writer 1"
 
 
-def foreign(parts: Parts, expected: str, *others: str) -> str | None:
+def wrong_format(parts: Parts, expected: str, *others: str) -> str | None:
     """Why these parts cannot be read, if they are of another kind or version."""
     for part in parts:
         if (found := part.get("format")) not in (expected, *others):

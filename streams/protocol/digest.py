@@ -34,7 +34,7 @@ class Digest:
         return Digest(seed, value=digests[0])
 
     def absorb(self, parts: Sequence[memoryview]) -> None:
-        """Take in a block of its own."""
+        """Hash these parts as one block."""
         state = xxhash.xxh3_64(seed=self.seed)
         for part in parts:
             state.update(part)

@@ -3,15 +3,18 @@
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
+
+#: Wraps a wait on the stream, as `EndpointHost.waiting` does.
+Waiting: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass(frozen=True)
 class StreamProgress:
-    """The controller's latest word on a stream's members.
+    """The controller's latest count of a stream's members.
 
     `total` is None while unknown. `ended` says that the stream is closed, and that every member
     has had all its samples acknowledged or has failed for good.

@@ -1,10 +1,10 @@
-"""Lending a member's place on a stream to a program that its task has started."""
+"""Where a writer sends its samples, and the turn in which a program writes in its place."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..checks.finite_option import Finite
-from ..sending.connection import Waiting
+from .host import Waiting
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ MAX_ANSWER_BYTES = 256 << 20
 
 #: A frame holds this much at most, or else a single sample.
 MAX_FRAME_BYTES = 1 << 20
-#: From this size on, a sample goes from the solver's arrays to the slab with no copy between.
+#: From this size on, a sample goes from the solver's arrays to its row with no copy between.
 LARGE_SAMPLE_BYTES = 64 << 10
 
 #: A writer gives up credit on a connection that has been quiet for this long...

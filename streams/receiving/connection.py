@@ -14,18 +14,18 @@ from ..protocol import wire
 from ..protocol.block_layout import MAX_TABLE_BYTES, BlockLayout
 from ..protocol.wire import Kind
 from ..schema import MAX_ENCODED_BYTES
-from .credit import Account, Credit
+from .credit import Credit, CreditAccount
+from .ledger import RestoredMember
 from .member_session import Arrival, MemberSession
-from .restored_ledger import RestoredMember
 from .sample_buffer import SampleBuffer
 
 T = TypeVar("T")
 #: Yields each buffer that it wants filled from the connection.
 Dialogue: TypeAlias = Generator[memoryview, None, T]
 
-_READS_PER_TURN = 32
-# Enough to share the cost of a turn among a few samples, and little enough to stay in the cache.
-_LEAST_BYTES_PER_TURN = 512 << 10
+_READS_PER_POLL = 32
+# Enough to share the cost of a poll among a few samples, and little enough to stay in the cache.
+_LEAST_BYTES_PER_POLL = 512 << 10
 _MAX_NUMBER = 1 << 62
 _MAX_OPENING_BYTES = wire.OPENING.size + MAX_ENCODED_BYTES + MAX_TABLE_BYTES
 
@@ -41,34 +41,34 @@ class WriterId(NamedTuple):
 
 
 class ReaderConnection:
-    """Hold the store's lock for every call but `receive`, which takes it between reads."""
+    """Reads one writer's frames. Hold the buffer's lock for every call but `receive`."""
 
     def __init__(
         self,
         connection: socket.socket,
         poller: select.epoll,
-        store: SampleBuffer,
+        buffer: SampleBuffer,
         credit: Credit,
-        party_of: Callable[[WriterId], MemberSession],
+        session_of: Callable[[WriterId], MemberSession],
     ) -> None:
         self.connection = connection
-        self.account = Account(self.send)
-        self.party: MemberSession | None = None
+        self.account = CreditAccount(self.send)
+        self.session: MemberSession | None = None
         self.rank = 0
         #: Whether the writer has said that the member is done.
         self.done = False
         self._poller = poller
-        self._store = store
+        self._buffer = buffer
         self._credit = credit
-        self._party_of = party_of
+        self._session_of = session_of
         self._unsent = b""
-        self._dialogue = self._converse()
+        self._dialogue = self._begin_dialogue()
         self._unfilled = next(self._dialogue)
 
     def receive(self, enough: Callable[[], bool]) -> bool:
         """Read what has come, or until `enough()`. False means that the connection is finished."""
         taken = 0
-        for _ in range(_READS_PER_TURN):
+        for _ in range(_READS_PER_POLL):
             try:
                 size = self.connection.recv_into(self._unfilled)
             except BlockingIOError:
@@ -82,17 +82,17 @@ class ReaderConnection:
             if size < len(self._unfilled):
                 self._unfilled = self._unfilled[size:]
                 continue
-            with self._store.lock:
+            with self._buffer.lock:
                 try:
                     self._unfilled = next(self._dialogue)
                 except StopIteration:
                     return False
                 except StreamError as error:
                     self.refuse(str(error))
-                    if self.party:
-                        self.party.failure = str(error)
+                    if self.session:
+                        self.session.failure = str(error)
                     return False
-                if taken >= _LEAST_BYTES_PER_TURN and enough():
+                if taken >= _LEAST_BYTES_PER_POLL and enough():
                     break
         return True
 
@@ -107,12 +107,12 @@ class ReaderConnection:
             writable = select.EPOLLOUT if self._unsent else 0
             self._poller.modify(self.connection, select.EPOLLIN | writable)
 
-    def past(self) -> bytes:
+    def ledger_frame(self) -> bytes:
         """The frame that tells the writer what the reader restored of its member."""
-        assert self.party
-        past = self.party.entry.past or RestoredMember()
-        hashed, digest = (0, 0) if self.rank else (past.hashed, past.digest)
-        return wire.frame(Kind.LEDGER, hashed, digest, past.finished.encode())
+        assert self.session
+        restored = self.session.entry.restored or RestoredMember()
+        hashed, digest = (0, 0) if self.rank else (restored.hashed, restored.digest)
+        return wire.frame(Kind.LEDGER, hashed, digest, restored.finished.encode())
 
     def refuse(self, reason: str) -> None:
         self.send(wire.frame(Kind.REFUSE, payload=reason.encode()))
@@ -122,73 +122,74 @@ class ReaderConnection:
         self._poller.unregister(self.connection)
         hang_up(self.connection)
 
-    def _converse(self) -> Dialogue[None]:
+    def _begin_dialogue(self) -> Dialogue[None]:
         kind, length, a, b = wire.HEADER.unpack((yield from _read(wire.HEADER.size)))
         if kind != Kind.OPEN:
             raise StreamError("The first frame is not a valid OPEN.")
-        caller, layout = yield from _read_opening(length, a, b)
-        party = self._party_of(caller)
-        party.join(self, caller.rank, caller.size)
-        self.party, self.rank = party, caller.rank
+        writer_id, layout = yield from _read_opening(length, a, b)
+        session = self._session_of(writer_id)
+        session.join(self, writer_id.rank, writer_id.size)
+        self.session, self.rank = session, writer_id.rank
         if layout:
-            party.describe(self.rank, layout)
-        self.send(party.welcome(self.rank) + (self.past() if self._store.settled else b""))
-        yield from self._serve(party, caller)
+            session.describe(self.rank, layout)
+        ledger = self.ledger_frame() if self._buffer.settled else b""
+        self.send(session.welcome(self.rank) + ledger)
+        yield from self._serve(session, writer_id)
 
-    def _serve(self, party: MemberSession, caller: WriterId) -> Dialogue[None]:
-        header, rank = memoryview(bytearray(wire.HEADER.size)), caller.rank
+    def _serve(self, session: MemberSession, writer_id: WriterId) -> Dialogue[None]:
+        header, rank = memoryview(bytearray(wire.HEADER.size)), writer_id.rank
         while True:
             yield header
             kind, length, a, b = wire.HEADER.unpack(header)
             if a > _MAX_NUMBER:
                 raise StreamError(f"A frame of kind {kind} is malformed.")
             if kind == Kind.DATA:
-                yield from self._take_in(party, length, first=a, digest=b)
+                yield from self._take_in(session, length, first=a, digest=b)
             elif kind == Kind.BLOCK:
-                yield from party.take_block(rank, a, length, digest=b)
+                yield from session.take_block(rank, a, length, digest=b)
             elif kind == Kind.OPEN:
                 again, layout = yield from _read_opening(length, a, b)
-                if again != caller:
+                if again != writer_id:
                     raise StreamError("A second OPEN has other numbers than the first.")
                 if layout:
-                    party.describe(rank, layout)
-                self.send(party.welcome(rank))
+                    session.describe(rank, layout)
+                self.send(session.welcome(rank))
             elif length:
                 raise StreamError(f"A frame of kind {kind} is malformed.")
             elif kind == Kind.ASK:
-                party.ask(rank, a)
+                session.ask(rank, a)
             elif kind == Kind.RELEASE:
                 self._credit.release(self.account)
             elif kind == Kind.OFFER:
-                party.offer(rank, a)
+                session.offer(rank, a)
             elif kind == Kind.END:
                 if not b and rank == 0:
-                    self._store.ledger.complete(party.entry, a)
-                party.end(rank, a)
+                    self._buffer.ledger.complete(session.entry, a)
+                session.end(rank, a)
             elif kind == Kind.DONE and rank == 0:
-                self._store.ledger.done(party.member, a)
+                self._buffer.ledger.done(session.member, a)
                 self.done = True
                 return
             else:
                 raise StreamError(f"A frame of kind {kind} is not expected here.")
 
     def _take_in(
-        self, party: MemberSession, length: int, first: int, digest: int
+        self, session: MemberSession, length: int, first: int, digest: int
     ) -> Dialogue[None]:
-        if self._store.schema is None:
+        if self._buffer.schema is None:
             raise StreamError("Samples came before any description of their fields.")
-        record_bytes = self._store.schema.record_bytes
+        record_bytes = self._buffer.schema.record_bytes
         count, rest = divmod(length, record_bytes)
         if rest or not 1 <= count <= wire.samples_per_frame(record_bytes):
             raise StreamError(f"A frame of {length} bytes does not hold whole samples.")
-        party.check_new(self.account, first, count)
-        arrival = Arrival(self._store, count)
+        session.check_new(self.account, first, count)
+        arrival = Arrival(self._buffer, count)
         try:
             yield arrival.octets.data
-            arrival.enter(party.member, first)
+            arrival.enter(session.member, first)
         finally:
             arrival.abandon()
-        party.entry.record(first, first + count, digest)
+        session.entry.record(first, first + count, digest)
         self._credit.spend(self.account, count)
 
 

@@ -1,4 +1,4 @@
-"""Sharing a reader rank's room among its writers. Hold the store's lock for every call."""
+"""Divides a reader rank's room among its writers. Hold the buffer's lock for every call."""
 
 import time
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from .sample_buffer import SampleBuffer
 
 
 @dataclass(eq=False, slots=True)
-class Account:
-    """One connection's standing."""
+class CreditAccount:
+    """The credit that one connection has asked for and been granted."""
 
     send: Callable[[bytes], None]
     #: Asked for, and not yet granted.
@@ -25,13 +25,13 @@ class Account:
 
 
 class Credit:
-    def __init__(self, store: SampleBuffer) -> None:
-        self._store = store
-        self._queue: dict[Account, None] = {}
+    def __init__(self, buffer: SampleBuffer) -> None:
+        self._buffer = buffer
+        self._queue: dict[CreditAccount, None] = {}
         self._reserved = 0
         self._stopped = False
 
-    def ask(self, account: Account, count: int) -> None:
+    def ask(self, account: CreditAccount, count: int) -> None:
         account.wanted += count
         self._enqueue(account)
         before = account.credit
@@ -40,12 +40,12 @@ class Credit:
             # An answer, even of nothing, lets the writer turn to another rank at once.
             account.send(wire.frame(wire.Kind.GRANT, 0, account.releases))
 
-    def spend(self, account: Account, count: int) -> None:
+    def spend(self, account: CreditAccount, count: int) -> None:
         account.credit -= count
         self._unreserve(account, min(count, account.reserved))
         self._enqueue(account)
 
-    def transfer(self, source: Account, target: Account) -> None:
+    def transfer(self, source: CreditAccount, target: CreditAccount) -> None:
         """Move the credit for one sample, and its room if that is still set aside."""
         source.credit -= 1
         target.credit += 1
@@ -53,30 +53,30 @@ class Credit:
             source.reserved -= 1
             target.reserved += 1
 
-    def release(self, account: Account) -> None:
+    def release(self, account: CreditAccount) -> None:
         account.wanted = account.credit = 0
         account.releases += 1
-        self._set_aside(account)
+        self._withdraw(account)
         self.grant(urgent=True)
 
-    def lapse_if_idle(self, account: Account, now: float) -> None:
+    def lapse_if_idle(self, account: CreditAccount, now: float) -> None:
         """Offer a silent writer's room to others, and grant it no more until it speaks again.
 
-        Its credit stays good, since samples may be on their way; the store finds them a place.
+        Its credit stays good, since samples may be on their way; the buffer finds them a place.
         """
         if account.reserved and now - account.active_at > wire.READER_LEASE_S:
-            self._set_aside(account)
+            self._withdraw(account)
 
     def grant(self, urgent: bool = False) -> None:
-        """Serve writers in turn. Unless `urgent`, wait for room that is worth a frame."""
-        if not self._queue or not self._store.started or self._stopped:
+        """Serve writers in turn. Unless `urgent`, wait for enough room to be worth a frame."""
+        if not self._queue or not self._buffer.started or self._stopped:
             return
-        room = self._store.room() - self._reserved
-        # In a crowd, scraps of room would each wake another process. More comes of what is out.
+        room = self._buffer.room() - self._reserved
+        # With many writers, each small grant wakes a process. More room will come of those out.
         urgent = urgent and not (self._reserved and len(self._queue) > 1)
         while self._queue and room > 0:
             account = next(iter(self._queue))
-            if not urgent and room < min(account.wanted, self._store.policy.capacity // 4):
+            if not urgent and room < min(account.wanted, self._buffer.policy.capacity // 4):
                 return
             count = min(account.wanted, room)
             room -= count
@@ -93,14 +93,14 @@ class Credit:
     def stop(self) -> None:
         self._stopped = True
 
-    def _enqueue(self, account: Account) -> None:
+    def _enqueue(self, account: CreditAccount) -> None:
         if account.wanted:
             self._queue.setdefault(account)
 
-    def _set_aside(self, account: Account) -> None:
+    def _withdraw(self, account: CreditAccount) -> None:
         self._unreserve(account, account.reserved)
         self._queue.pop(account, None)
 
-    def _unreserve(self, account: Account, count: int) -> None:
+    def _unreserve(self, account: CreditAccount, count: int) -> None:
         account.reserved -= count
         self._reserved -= count

@@ -1,27 +1,108 @@
-"""Which samples of which members have entered a reader rank."""
+"""Which samples have entered a reader rank, and which its earlier attempts finished with."""
 
 from array import array
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..protocol.checkpoint_parts import Part
-from ..protocol.index_set import IndexSet, joined, singles, table, united
+from ..protocol.checkpoint_parts import Part, Parts
+from ..protocol.index_set import IndexSet, joined, labels_of, singles, spelled_out, table, united
 from ..protocol.labels import width_of
 from ..samples import Array
-from .restored_ledger import RestoredLedger, RestoredMember
 
 
 @dataclass(slots=True)
-class Entry:
+class RestoredMember:
+    """One member's samples that are finished with, and the digest of its first `hashed`."""
+
+    finished: IndexSet = field(default_factory=IndexSet)
+    hashed: int = 0
+    digest: int = 0
+
+
+class RestoredLedger:
+    """What a checkpoint says is finished with. It is the same on all ranks, and never changes."""
+
+    def __init__(
+        self, whole: Array | None = None, partial: dict[int, RestoredMember] | None = None
+    ) -> None:
+        #: Runs of members whose every sample is finished with, labelled with their length.
+        self.whole = table([]) if whole is None else whole
+        self.partial = partial or {}
+        self._starts = self.whole[:, 0].tolist()
+        sizes = self.whole[:, 1] - self.whole[:, 0]
+        self.whole_members = int(sizes @ width_of(self.whole[:, 0]))
+        self.whole_samples = int(sizes @ self.whole[:, 2])
+        self.samples = self.whole_samples + sum(len(p.finished) for p in self.partial.values())
+
+    def length(self, member: int) -> int | None:
+        """How many samples a member has, if all are finished with."""
+        row = bisect_right(self._starts, member) - 1
+        return int(self.whole[row, 2]) if row >= 0 and member < self.whole[row, 1] else None
+
+    def whole_ranges(self) -> list[tuple[int, int]]:
+        return [(start, stop) for start, stop, _ in joined(self.whole * [1, 1, 0]).tolist()]
+
+    @classmethod
+    def merge(cls, parts: Parts) -> "RestoredLedger":
+        """Combine what `SampleLedger.part` gave on each rank."""
+        if not parts:
+            return cls()
+        found: defaultdict[int, RestoredMember] = defaultdict(RestoredMember)
+        for part in parts:
+            for member, _, hashed, digest in part["members"].tolist():
+                if hashed >= (restored := found[member]).hashed:
+                    restored.hashed, restored.digest = hashed, digest % 2**64
+            for start, stop, member in part["taken"].tolist():
+                found[member].finished.add(start, stop)
+
+        listed = np.array(sorted(found), np.int64)
+        sealed = np.array([labels_of(listed, part["sealed"]) for part in parts])
+        lengths = sealed.copy()
+        for known, part in zip(lengths, parts, strict=True):
+            members, said = part["members"][:, :2].T
+            np.maximum.at(known, np.searchsorted(listed, members), said)
+        # A seal says that every sample is on some rank. A rank that had not seen the member's end
+        # made its part too early to list all its pending samples, so the seal proves nothing.
+        for member, length in zip(listed.tolist(), sealed.max(axis=0).tolist(), strict=True):
+            if length > 0 and lengths[:, np.searchsorted(listed, member)].min() >= 0:
+                found[member].finished.add(0, length)
+        unfinished = set()
+        for part in parts:
+            for start, stop, member in part["owed"].tolist():
+                found[member].finished.remove(start, stop)
+                unfinished.add(member)
+
+        whole, partial = [], {}
+        for member, length in zip(listed.tolist(), lengths.max(axis=0).tolist(), strict=True):
+            finished = found[member].finished
+            gapless = 0 <= length <= finished.first_missing() == finished.stop
+            if gapless and member not in unfinished:
+                whole.append((member, member + 1, finished.stop))
+            elif finished:
+                partial[member] = found[member]
+        return cls(united(table(whole), _sealed_everywhere(parts, but=listed)), partial)
+
+
+def _sealed_everywhere(parts: Parts, but: Array) -> Array:
+    members = np.setdiff1d(spelled_out(parts[0]["sealed"]), but, assume_unique=True)
+    for part in parts[1:]:
+        members = members[labels_of(members, part["sealed"]) >= 0]
+    return singles(members, labels_of(members, parts[0]["sealed"]))
+
+
+@dataclass(slots=True)
+class MemberEntry:
     """What a rank knows of one member."""
 
     attempt: int
     #: Indices that this rank took in; once the member is sealed, also those that others did.
     entered: IndexSet
     #: What the reader's earlier attempts finished with.
-    past: RestoredMember | None = None
+    restored: RestoredMember | None = None
     #: `digest` is the hash of the member's first `hashed` samples, for a rerun to check against.
     hashed: int = 0
     digest: int = 0
@@ -40,18 +121,18 @@ class Entry:
             self.hashed, self.digest, self.rank_digests = stop, digest, ranks
 
     def has_any(self, start: int, stop: int) -> bool:
-        if self.past and self.past.finished.overlaps(start, stop):
+        if self.restored and self.restored.finished.overlaps(start, stop):
             return True
         return self.entered.overlaps(start, stop)
 
 
-class Ledger:
-    """Nothing is recorded as samples are drawn: what has entered and is not owed is finished."""
+class SampleLedger:
+    """Records arrivals, not draws: a sample that has entered and is not pending is finished."""
 
     def __init__(self) -> None:
-        self.entries: dict[int, Entry] = {}
-        self.history = RestoredLedger()
-        #: These three count the history's members too, whether or not they connect.
+        self.entries: dict[int, MemberEntry] = {}
+        self.restored = RestoredLedger()
+        #: These three count the restored members too, whether or not they connect.
         self.started_members = 0
         self.complete_members = 0
         #: The samples that the complete members made, on whichever ranks they are.
@@ -62,23 +143,23 @@ class Ledger:
         # Pairs of member and length, which join the table when a checkpoint wants it.
         self._newly_sealed = array("q")
 
-    def restore(self, history: RestoredLedger) -> None:
-        """Before any sample has entered, and any seal. Members may have connected."""
-        self.history, self._sealed = history, history.whole
-        self.started_members = history.whole_members + sum(map(width_of, history.partial))
-        self.complete_members = history.whole_members
-        self.complete_samples = history.whole_samples
+    def restore(self, restored: RestoredLedger) -> None:
+        """Take over a checkpoint's ledger, before any sample enters. Members may have connected."""
+        self.restored, self._sealed = restored, restored.whole
+        self.started_members = restored.whole_members + sum(map(width_of, restored.partial))
+        self.complete_members = restored.whole_members
+        self.complete_samples = restored.whole_samples
         for member, entry in self.entries.items():
             length, entry.length = entry.length, -1
             self._recall(member, entry)
             if length >= 0:
                 self.complete(entry, length)
 
-    def admit(self, member: int, attempt: int, turn: int = 0) -> Entry | None:
+    def admit(self, member: int, attempt: int, turn: int = 0) -> MemberEntry | None:
         """Make this the member's current turn. None if that or a later one came before."""
         entry = self.entries.get(member)
         if entry is None:
-            entry = self.entries[member] = Entry(attempt, IndexSet(), width=width_of(member))
+            entry = self.entries[member] = MemberEntry(attempt, IndexSet(), width=width_of(member))
             self._recall(member, entry)
         elif (attempt, turn) <= (entry.attempt, entry.turn):
             return None
@@ -86,14 +167,14 @@ class Ledger:
         self._unsealed.add(member)
         return entry
 
-    def complete(self, entry: Entry, samples: int) -> None:
+    def complete(self, entry: MemberEntry, samples: int) -> None:
         if entry.length < 0:
             entry.length = samples
             self.complete_members += entry.width
             self.complete_samples += samples
 
     def done(self, member: int, samples: int) -> None:
-        """Every one of the member's samples has entered some rank."""
+        """Note that every one of the member's samples has entered some rank."""
         self._done.append((member, samples))
         self.entries[member].rank_digests = ()
 
@@ -101,7 +182,7 @@ class Ledger:
         """Forget which samples of the members that are done came to this rank, and which to others.
 
         One run then replaces many. It is only safe when every rank's part of the next checkpoint
-        is still to be made, since only then does each list all that it owes of those members.
+        is still to be made, since only then does each list all its pending samples of them.
         """
         while self._done:
             member, samples = self._done.pop()
@@ -112,34 +193,35 @@ class Ledger:
                 entry.sealed = True
                 self._newly_sealed.extend((member, samples))
 
-    def part(self, owed_members: Array, owed_indices: Array, *, with_history: bool) -> Part:
+    def part(self, members_left: Array, indices_left: Array, *, with_restored: bool) -> Part:
         """This rank's share of the ledger, given the samples that it has not finished with."""
         if self._newly_sealed:
             self._sealed = united(self._sealed, singles(*np.reshape(self._newly_sealed, (-1, 2)).T))
             self._newly_sealed = array("q")
-        owed = joined(singles(owed_indices, owed_members)[np.lexsort((owed_indices, owed_members))])
+        order = np.lexsort((indices_left, members_left))
+        pending = joined(singles(indices_left, members_left)[order])
         members, taken = [], []
-        for member in self._unsealed.union(owed[:, 2].tolist()):
+        for member in self._unsealed.union(pending[:, 2].tolist()):
             entry = self.entries[member]
             members.append((member, entry.length, entry.hashed, _signed(entry.digest)))
             taken += [(start, stop, member) for start, stop in entry.entered.runs()]
-        for member, past in self.history.partial.items() if with_history else ():
+        for member, restored in self.restored.partial.items() if with_restored else ():
             if not (member in self.entries and self.entries[member].sealed):
-                members.append((member, -1, past.hashed, _signed(past.digest)))
-                taken += [(start, stop, member) for start, stop in past.finished.runs()]
+                members.append((member, -1, restored.hashed, _signed(restored.digest)))
+                taken += [(start, stop, member) for start, stop in restored.finished.runs()]
         return {
             "sealed": self._sealed.copy(),
             "members": table(members, columns=4),
             "taken": table(taken),
-            "owed": owed,
+            "owed": pending,
         }
 
-    def _recall(self, member: int, entry: Entry) -> None:
-        entry.past = self.history.partial.get(member)
-        if (length := self.history.length(member)) is not None:
-            entry.past, entry.length, entry.sealed = RestoredMember(), length, True
-            entry.past.finished.add(0, length)
-        self.started_members += entry.width if entry.past is None else 0
+    def _recall(self, member: int, entry: MemberEntry) -> None:
+        entry.restored = self.restored.partial.get(member)
+        if (length := self.restored.length(member)) is not None:
+            entry.restored, entry.length, entry.sealed = RestoredMember(), length, True
+            entry.restored.finished.add(0, length)
+        self.started_members += entry.width if entry.restored is None else 0
 
 
 def _signed(digest: int) -> int:

@@ -1,4 +1,4 @@
-"""One turn of one member, as a reader rank sees it. Hold the store's lock for every call."""
+"""One turn of one member, as a reader rank sees it. Hold the buffer's lock for every call."""
 
 import time
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ import numpy as np
 
 from ..errors import StreamError
 from ..protocol import wire
-from ..protocol.block_layout import BlockLayout, check_together, uneven
+from ..protocol.block_layout import BlockLayout, check_together, uneven_text
 from ..protocol.wire import Kind
 from ..samples import Array
-from .credit import Account, Credit
-from .ledger import Entry
+from .credit import Credit, CreditAccount
+from .ledger import MemberEntry
 from .sample_buffer import SampleBuffer
 
 #: How long the ranks of a member wait for one of them.
@@ -21,46 +21,46 @@ RANK_PATIENCE_S = 600.0
 HANG_UP_GRACE_S = 5.0
 
 
-class WriterRank(Protocol):
-    """One rank's connection."""
+class RankLink(Protocol):
+    """The connection of one of the member's ranks."""
 
-    account: Account
+    account: CreditAccount
 
     def send(self, data: bytes) -> None: ...
 
 
 class Arrival:
-    """A place for consecutive samples, which enter the store only once they are whole."""
+    """A place for consecutive samples, which enter the buffer only once they are whole."""
 
-    def __init__(self, store: SampleBuffer, count: int) -> None:
-        assert store.schema
-        self._store, self._record_bytes = store, store.schema.record_bytes
+    def __init__(self, buffer: SampleBuffer, count: int) -> None:
+        assert buffer.schema
+        self._buffer, self._record_bytes = buffer, buffer.schema.record_bytes
         direct = count == 1 and self._record_bytes >= wire.LARGE_SAMPLE_BYTES
-        self._slot: int | None = None
-        if direct and (landing := store.reserve()):
-            self._slot, self.octets = landing
+        self._row: int | None = None
+        if direct and (reserved := buffer.reserve()):
+            self._row, self.octets = reserved
         else:
             self.octets = np.empty(count * self._record_bytes, np.uint8)
 
     def enter(self, member: int, first: int) -> None:
         # What a failed member left in flight must not upset the count that the ranks agreed on.
-        if self._store.policy.ended:
+        if self._buffer.policy.ended:
             raise StreamError("The stream has ended.")
-        if self._slot is None:
-            self._store.add(self.octets.reshape(-1, self._record_bytes), member, first)
+        if self._row is None:
+            self._buffer.add(self.octets.reshape(-1, self._record_bytes), member, first)
         else:
-            slot, self._slot = self._slot, None
-            self._store.land(slot, self.octets, member, first)
+            row, self._row = self._row, None
+            self._buffer.land(row, self.octets, member, first)
 
     def abandon(self) -> None:
-        if self._slot is not None:
-            self._store.abandon(self._slot)
-            self._slot = None
+        if self._row is not None:
+            self._buffer.abandon(self._row)
+            self._row = None
 
 
 class _Assembly(Arrival):
-    def __init__(self, store: SampleBuffer, layouts: dict[int, BlockLayout]) -> None:
-        super().__init__(store, 1)
+    def __init__(self, buffer: SampleBuffer, layouts: dict[int, BlockLayout]) -> None:
+        super().__init__(buffer, 1)
         #: A rank that has sent its part may move its blocks before the others have sent theirs.
         self.layouts = layouts
         self.missing = set(layouts)
@@ -72,13 +72,13 @@ class MemberSession:
     """The connections of a member's ranks, and the samples that they are putting together."""
 
     def __init__(
-        self, store: SampleBuffer, credit: Credit, member: int, entry: Entry, size: int
+        self, buffer: SampleBuffer, credit: Credit, member: int, entry: MemberEntry, size: int
     ) -> None:
         self.member, self.entry, self.size = member, entry, size
-        self.seats: dict[int, WriterRank] = {}
+        self.connections: dict[int, RankLink] = {}
         #: Why all its ranks are to be refused.
         self.failure: str | None = None
-        self._store, self._credit = store, credit
+        self._buffer, self._credit = buffer, credit
         self._joined: set[int] = set()
         self._layouts: dict[int, BlockLayout] = {}
         self._covers = False
@@ -89,10 +89,10 @@ class MemberSession:
         self._ack_due = False
         self._assemblies: dict[int, _Assembly] = {}
         # The room for the samples being assembled outlasts rank 0's releases, and its connection.
-        self._room = Account(lambda frame: None)
+        self._room = CreditAccount(lambda frame: None)
         self._hung_up: tuple[int, float] | None = None
 
-    def join(self, seat: WriterRank, rank: int, size: int) -> None:
+    def join(self, connection: RankLink, rank: int, size: int) -> None:
         if size != self.size:
             self.failure = f"Ranks of one writer give its size as both {self.size} and {size}."
         elif rank in self._joined:
@@ -100,13 +100,13 @@ class MemberSession:
         if self.failure:
             raise StreamError(self.failure)
         self._joined.add(rank)
-        self.seats[rank] = seat
+        self.connections[rank] = connection
 
     def leave(self, rank: int) -> None:
-        del self.seats[rank]
+        del self.connections[rank]
         if rank not in self._ended:
             self._hung_up = self._hung_up or (rank, time.monotonic())
-        if not self.seats and self._assemblies:
+        if not self.connections and self._assemblies:
             while self._assemblies:
                 self._assemblies.popitem()[1].abandon()
             self._credit.release(self._room)
@@ -120,13 +120,13 @@ class MemberSession:
         return wire.frame(Kind.WELCOME, hashed, digest, entry.entered.encode())
 
     def describe(self, rank: int, layout: BlockLayout) -> None:
-        store = self._store
+        buffer = self._buffer
         if rank and not layout.boxes:
             raise StreamError(f"Rank {rank} puts no block, and only rank 0 puts whole samples.")
-        if rank == 0 and store.schema is None:
-            store.adopt(layout.schema)
-        elif rank == 0 and store.schema:
-            if difference := store.schema.difference(layout.schema, "the stream's first sample"):
+        if rank == 0 and buffer.schema is None:
+            buffer.adopt(layout.schema)
+        elif rank == 0 and buffer.schema:
+            if difference := buffer.schema.difference(layout.schema, "the stream's first sample"):
                 raise StreamError(difference)
         self._layouts[rank], self._covers = layout, False
         # No offer need follow: the other ranks would skip whatever rank 0 had sent whole by then.
@@ -139,7 +139,7 @@ class MemberSession:
         if 0 in self._offers:
             self._held_request += count
         else:
-            self._credit.ask(self.seats[0].account, count)
+            self._credit.ask(self.connections[0].account, count)
 
     def offer(self, rank: int, index: int) -> None:
         if not self._splits(rank):
@@ -153,7 +153,7 @@ class MemberSession:
         if len(self._offers) == self.size:
             self._offers.clear()
             held, self._held_request = self._held_request, 0
-            if held and 0 in self.seats:
+            if held and 0 in self.connections:
                 self.ask(0, held)
 
     def end(self, rank: int, index: int) -> None:
@@ -162,9 +162,9 @@ class MemberSession:
         if rank == 0 and self._assemblies:
             self._ack_due = True
         else:
-            self.seats[rank].send(wire.frame(Kind.ACK))
+            self.connections[rank].send(wire.frame(Kind.ACK))
 
-    def check_new(self, account: Account, first: int, count: int) -> None:
+    def check_new(self, account: CreditAccount, first: int, count: int) -> None:
         if count > account.credit:
             raise StreamError(f"{count} samples came on credit for {account.credit}.")
         if self.entry.has_any(first, first + count) or (
@@ -195,15 +195,15 @@ class MemberSession:
             del self._assemblies[index]
             self.entry.record(index, index + 1, assembly.digests[0], assembly.digests)
             self._credit.spend(self._room, 1)
-            if self._ack_due and not self._assemblies and 0 in self.seats:
+            if self._ack_due and not self._assemblies and 0 in self.connections:
                 self._ack_due = False
-                self.seats[0].send(wire.frame(Kind.ACK))
+                self.connections[0].send(wire.frame(Kind.ACK))
 
     def tick(self, now: float) -> None:
         """Let idle room lapse, and set `failure` if a rank has been missed for too long."""
-        for seat in self.seats.values():
-            self._credit.lapse_if_idle(seat.account, now)
-            self._room.active_at = max(self._room.active_at, seat.account.active_at)
+        for connection in self.connections.values():
+            self._credit.lapse_if_idle(connection.account, now)
+            self._room.active_at = max(self._room.active_at, connection.account.active_at)
         self._credit.lapse_if_idle(self._room, now)
         if self._hung_up and now - self._hung_up[1] > HANG_UP_GRACE_S:
             if fields := self._split_fields():
@@ -236,7 +236,9 @@ class MemberSession:
         ahead, index = next(iter(self._offers.items()))
         for behind, count in self._ended.items():
             if count <= index:
-                raise StreamError(uneven(self._layouts[ahead].split_fields, ahead, behind, count))
+                raise StreamError(
+                    uneven_text(self._layouts[ahead].split_fields, ahead, behind, count)
+                )
 
     def _check_cover(self) -> None:
         if not self._covers:
@@ -246,17 +248,17 @@ class MemberSession:
             self._covers = True
 
     def _begin(self, index: int) -> None:
-        account = self.seats[0].account
+        account = self.connections[0].account
         self.check_new(account, index, 1)
         self._check_cover()
-        self._assemblies[index] = _Assembly(self._store, dict(self._layouts))
+        self._assemblies[index] = _Assembly(self._buffer, dict(self._layouts))
         self._credit.transfer(account, self._room)
-        for rank, seat in self.seats.items():
+        for rank, connection in self.connections.items():
             if rank:
-                seat.send(wire.frame(Kind.PULL, index))
+                connection.send(wire.frame(Kind.PULL, index))
 
     def _targets(self, layout: BlockLayout, record: Array) -> Iterator[Array]:
-        schema = self._store.schema
+        schema = self._buffer.schema
         assert schema
         for piece in layout.pieces:
             if piece.nbytes:

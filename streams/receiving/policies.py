@@ -1,4 +1,4 @@
-"""The buffers as policies over slot numbers: no samples, no I/O and no clock."""
+"""The buffer policies, which decide on row numbers: no samples, no I/O and no clock."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -17,28 +17,28 @@ def popped(pop: Callable[[], int], count: int) -> list[int]:
 
 
 class Policy(ABC):
-    """Decides which slots are drawn, and passes those whose samples leave to `free`."""
+    """Decides which rows are drawn, and passes those whose samples leave to `free`."""
 
-    #: How many draws each sample is owed.
+    #: How many draws each sample must have.
     min_uses = 1
 
     def __init__(self, capacity: int, free: Free) -> None:
         self.capacity = capacity
         self.ended = False
-        #: Draws so far that were owed. It reaches `min_uses` times the samples added.
+        #: Draws so far that count toward `min_uses`. It reaches `min_uses` times the samples added.
         self.used = 0
         #: Draws so far beyond those.
         self.surplus = 0
-        #: The slots that `foresee` chose, until a draw or the end makes that choice void.
-        self.foreseen: list[int] | None = None
+        #: The rows that `preview` chose, until a draw or the end makes that choice void.
+        self.previewed: list[int] | None = None
         self._free = free
 
     @abstractmethod
     def held(self) -> "deque[int] | list[int]":
-        """The slots in use; in order of arrival until the first draw."""
+        """The rows in use; in order of arrival until the first draw."""
 
     @abstractmethod
-    def add(self, slots: list[int]) -> None:
+    def add(self, rows: list[int]) -> None:
         """Take in samples, after `make_room`."""
 
     @abstractmethod
@@ -47,29 +47,29 @@ class Policy(ABC):
 
     @abstractmethod
     def draw(self, count: int) -> list[int]:
-        """Choose samples. Read them before reusing any slot that this frees."""
+        """Choose samples. Read them before reusing any row that this frees."""
 
     def draw_one(self) -> int | None:
         """As `draw`, or None if nothing is available."""
         return self.draw(1)[0] if self.available() else None
 
     @abstractmethod
-    def foresee(self, count: int) -> list[int]:
-        """Choose distinct samples as `draw` would, but count no use and free no slot.
+    def preview(self, count: int) -> list[int]:
+        """Choose distinct samples as `draw` would, but count no use and free no row.
 
         Read them before anything is added. They need never be drawn.
         """
 
     @abstractmethod
-    def draw_foreseen(self) -> None:
-        """Count the draw of the samples in `foreseen`."""
+    def draw_previewed(self) -> None:
+        """Count the draw of the samples in `previewed`."""
 
-    def owed(self) -> list[int]:
-        """The slots whose samples have not yet had all their uses."""
+    def pending(self) -> list[int]:
+        """The rows whose samples have not yet had all their uses."""
         return list(self.held())
 
     def room(self) -> int:
-        """How many samples could come in now. Only their coming lowers it."""
+        """How many samples could come in now. Only adding samples lowers it."""
         return self.capacity - len(self.held())
 
     def make_room(self, count: int) -> None:  # noqa: B027 (only a reservoir evicts)
@@ -77,7 +77,7 @@ class Policy(ABC):
 
     def end(self) -> None:
         self.ended = True
-        self.foreseen = None
+        self.previewed = None
 
 
 class _InOrder(Policy):
@@ -88,34 +88,34 @@ class _InOrder(Policy):
     def held(self) -> deque[int]:
         return self._queue
 
-    def add(self, slots: list[int]) -> None:
-        self._queue.extend(slots)
+    def add(self, rows: list[int]) -> None:
+        self._queue.extend(rows)
 
     def available(self) -> int:
         return len(self._queue)
 
     def draw(self, count: int) -> list[int]:
-        self.foreseen = None
-        slots = popped(self._queue.popleft, count)
+        self.previewed = None
+        rows = popped(self._queue.popleft, count)
         self.used += count
-        self._free(slots)
-        return slots
+        self._free(rows)
+        return rows
 
     def draw_one(self) -> int | None:
         if not self._queue:
             return None
-        self.foreseen = None
-        slot = self._queue.popleft()
+        self.previewed = None
+        row = self._queue.popleft()
         self.used += 1
-        self._free((slot,))
-        return slot
+        self._free((row,))
+        return row
 
-    def foresee(self, count: int) -> list[int]:
-        self.foreseen = list(islice(self._queue, count))
-        return self.foreseen
+    def preview(self, count: int) -> list[int]:
+        self.previewed = list(islice(self._queue, count))
+        return self.previewed
 
-    def draw_foreseen(self) -> None:
-        self.draw(len(self.foreseen or ()))
+    def draw_previewed(self) -> None:
+        self.draw(len(self.previewed or ()))
 
 
 class _Bag:
@@ -152,42 +152,42 @@ class _RandomOut(Policy):
     def __init__(self, buffer: Firo, free: Free, random: Random) -> None:
         super().__init__(buffer.capacity, free)
         self._threshold = buffer.threshold
-        self._slots: list[int] = []
-        self._foreseen_places: list[int] = []
+        self._rows: list[int] = []
+        self._previewed_places: list[int] = []
         self._random = random
 
     def held(self) -> list[int]:
-        return self._slots
+        return self._rows
 
-    def add(self, slots: list[int]) -> None:
-        self._slots += slots
+    def add(self, rows: list[int]) -> None:
+        self._rows += rows
 
     def available(self) -> int:
-        return max(0, len(self._slots) - (0 if self.ended else self._threshold))
+        return max(0, len(self._rows) - (0 if self.ended else self._threshold))
 
     def draw(self, count: int) -> list[int]:
-        self.foreseen = None
-        held, slots = self._slots, []
+        self.previewed = None
+        held, rows = self._rows, []
         for _ in range(count):
             place = self._random.randrange(len(held))
             held[place], held[-1] = held[-1], held[place]
-            slots.append(held.pop())
+            rows.append(held.pop())
         self.used += count
-        self._free(slots)
-        return slots
+        self._free(rows)
+        return rows
 
-    def foresee(self, count: int) -> list[int]:
-        self._foreseen_places = self._random.sample(range(len(self._slots)), count)
-        self.foreseen = [self._slots[place] for place in self._foreseen_places]
-        return self.foreseen
+    def preview(self, count: int) -> list[int]:
+        self._previewed_places = self._random.sample(range(len(self._rows)), count)
+        self.previewed = [self._rows[place] for place in self._previewed_places]
+        return self.previewed
 
-    def draw_foreseen(self) -> None:
-        held, slots, self.foreseen = self._slots, self.foreseen or [], None
-        for place in sorted(self._foreseen_places, reverse=True):
+    def draw_previewed(self) -> None:
+        held, rows, self.previewed = self._rows, self.previewed or [], None
+        for place in sorted(self._previewed_places, reverse=True):
             held[place] = held[-1]
             held.pop()
-        self.used += len(slots)
-        self._free(slots)
+        self.used += len(rows)
+        self._free(rows)
 
 
 class _Reusing(Policy):
@@ -201,13 +201,13 @@ class _Reusing(Policy):
         #: The uses so far of each sample whose next use can still change something.
         self._uses: dict[int, int] = {}
         self._added = 0
-        self._left_since_foreseen: set[int] = set()
+        self._left_since_preview: set[int] = set()
 
     def held(self) -> list[int]:
         return self._all.items
 
-    def owed(self) -> list[int]:
-        return [slot for slot, uses in self._uses.items() if uses < self.min_uses]
+    def pending(self) -> list[int]:
+        return [row for row, uses in self._uses.items() if uses < self.min_uses]
 
     def room(self) -> int:
         return super().room() + len(self._evictable.items)
@@ -216,11 +216,11 @@ class _Reusing(Policy):
         if (lacking := count - super().room()) > 0:
             self._remove(self._evictable.choose(lacking))
 
-    def add(self, slots: list[int]) -> None:
-        for slot in slots:
-            self._all.add(slot)
-            self._uses[slot] = 0
-        self._added += len(slots)
+    def add(self, rows: list[int]) -> None:
+        for row in rows:
+            self._all.add(row)
+            self._uses[row] = 0
+        self._added += len(rows)
 
     def available(self) -> int:
         if self.ended:
@@ -229,23 +229,23 @@ class _Reusing(Policy):
         return held if held >= self._threshold else 0
 
     def draw(self, count: int) -> list[int]:
-        self.foreseen = None
+        self.previewed = None
         held = self._all.items
-        slots = self._draw_distinct(min(count, len(held)))
-        # The last few samples of a stream fill batches with the uses that they are still owed.
-        while len(slots) < count and held:
-            slots += self._draw_distinct(min(count - len(slots), len(held)))
-        return slots
+        rows = self._draw_distinct(min(count, len(held)))
+        # The last few samples of a stream fill batches with the uses that they still lack.
+        while len(rows) < count and held:
+            rows += self._draw_distinct(min(count - len(rows), len(held)))
+        return rows
 
-    def foresee(self, count: int) -> list[int]:
-        self._left_since_foreseen.clear()
-        self.foreseen = self._all.choose(count)
-        return self.foreseen
+    def preview(self, count: int) -> list[int]:
+        self._left_since_preview.clear()
+        self.previewed = self._all.choose(count)
+        return self.previewed
 
-    def draw_foreseen(self) -> None:
-        slots, self.foreseen = self.foreseen or [], None
-        # A sample that was evicted meanwhile was owed nothing, and had a use left of `max_uses`.
-        self._use([slot for slot in slots if slot not in self._left_since_foreseen], len(slots))
+    def draw_previewed(self) -> None:
+        rows, self.previewed = self.previewed or [], None
+        # A sample that was evicted meanwhile had reached `min_uses`, but not `max_uses`.
+        self._use([row for row in rows if row not in self._left_since_preview], len(rows))
 
     def end(self) -> None:
         super().end()
@@ -253,35 +253,35 @@ class _Reusing(Policy):
         self._remove(list(self._evictable.items))
 
     def _draw_distinct(self, count: int) -> list[int]:
-        slots = self._all.choose(count)
-        self._use(slots, count)
-        return slots
+        rows = self._all.choose(count)
+        self._use(rows, count)
+        return rows
 
-    def _use(self, slots: list[int], drawn: int) -> None:
+    def _use(self, rows: list[int], drawn: int) -> None:
         spent, counts, least, most = [], self._uses, self.min_uses, self._max_uses
-        for slot in filter(counts.__contains__, slots):
-            uses = counts[slot] = counts[slot] + 1
+        for row in filter(counts.__contains__, rows):
+            uses = counts[row] = counts[row] + 1
             if uses <= least:
                 self.used += 1
                 drawn -= 1
             if uses == most:
-                spent.append(slot)
+                spent.append(row)
             elif uses == least:
-                self._evictable.add(slot)
+                self._evictable.add(row)
                 if most is None:
-                    del counts[slot]
+                    del counts[row]
         self.surplus += drawn
         if spent:
             self._remove(spent)
 
-    def _remove(self, slots: list[int]) -> None:
-        for slot in slots:
-            self._all.discard(slot)
-            self._evictable.discard(slot)
-            self._uses.pop(slot, None)
-        if self.foreseen:
-            self._left_since_foreseen.update(slots)
-        self._free(slots)
+    def _remove(self, rows: list[int]) -> None:
+        for row in rows:
+            self._all.discard(row)
+            self._evictable.discard(row)
+            self._uses.pop(row, None)
+        if self.previewed:
+            self._left_since_preview.update(rows)
+        self._free(rows)
 
 
 def policy_for(buffer: Buffer, free: Free, rank: int) -> Policy:

@@ -1,4 +1,4 @@
-"""One reader rank's samples: a slab of records, and the policy that rules it."""
+"""One reader rank's samples: an array with a row for each, and the policy that draws them."""
 
 import threading
 from collections import deque
@@ -14,10 +14,10 @@ from ..protocol.wire import LARGE_SAMPLE_BYTES
 from ..samples import Array, Batch, Sample, concatenate
 from ..schema import Schema
 from .array_pool import ArrayPool
-from .ledger import Ledger
+from .ledger import SampleLedger
 from .policies import policy_for, popped
 
-_MOST_LANDINGS = 64
+_MOST_SPARE_ROWS = 64
 _LEAST_CAPACITY = 4
 
 
@@ -29,11 +29,10 @@ class SampleBuffer:
     ) -> None:
         """`most_bytes` lowers a Fifo's capacity, once the size of a sample is known."""
         self.lock = threading.Lock()
-        self.ledger = Ledger()
+        self.ledger = SampleLedger()
         self.schema: Schema | None = None
-        #: Whether it is known what the ledger inherits from a checkpoint, if anything.
+        #: Whether the ledger has been restored, or is known to start empty.
         self.settled = False
-        self.on_settled: Callable[[], None] = lambda: None
         #: Whether the task has begun to read. No writer gets credit before.
         self.started = False
         #: Whether the task may need many more samples than the stream has.
@@ -42,22 +41,21 @@ class SampleBuffer:
         self.received = 0
         #: If not 0, the task sees members' numbers modulo this. The ledger has them whole.
         self.member_period = member_period
-        #: Called when there may be more room.
-        self.on_room: Callable[[], None] = lambda: None
+        self.subscribe(lambda: None, lambda: None)
         self._free: deque[int] = deque()
         self.policy = policy_for(buffer, self._free.extend, rank)
         self._most_bytes = most_bytes if isinstance(buffer, Fifo) else None
         self._least_capacity = _LEAST_CAPACITY
-        self._size_slab()
-        self._most_slots = self._slots
+        self._size_rows()
+        self._most_rows = self._row_count
         self._columns: list[tuple[str, Array]] = []
         self._touched = 0
         # While the task reads by sample, large ones land in arrays of their own, which it is then
         # given with no copy.
-        self._loose: dict[int, Array] = {}
-        self._recycler = ArrayPool(most_idle=self._slots)
-        # Slots that were reserved, and whose rows hold no whole sample.
-        self._spoiled: set[int] = set()
+        self._detached: dict[int, Array] = {}
+        self._pool = ArrayPool(most_idle=self._row_count)
+        # Rows that were reserved, and hold no whole sample.
+        self._invalid: set[int] = set()
         # Records that came on credit that had lapsed, when their room had gone to others.
         self._overflow: deque[tuple[Array, int, int]] = deque()
         self._overflowing = 0
@@ -65,31 +63,35 @@ class SampleBuffer:
         self._random_key = (getattr(buffer, "seed", 0), rank)
         self._repeats: np.random.Generator | None = None
 
+    def subscribe(self, on_room: Callable[[], None], on_settled: Callable[[], None]) -> None:
+        """Call the receiver back when there may be more room, and when the ledger is settled."""
+        self._on_room, self._on_settled = on_room, on_settled
+
     def adopt(self, schema: Schema) -> None:
         if self._most_bytes is not None:
             fitting = max(self._least_capacity, self._most_bytes // schema.record_bytes)
             self.policy.capacity = min(self.policy.capacity, fitting)
-            self._size_slab()
-        self._make_slab(schema)
-        self._member = np.empty(self._most_slots, np.int64)
-        self._index = np.empty(self._most_slots, np.int64)
+            self._size_rows()
+        self._make_rows(schema)
+        self._member = np.empty(self._most_rows, np.int64)
+        self._index = np.empty(self._most_rows, np.int64)
         # These give one number at a time faster than the arrays do.
         self._member_at, self._index_at = self._member.data, self._index.data
         self.schema = schema
 
     def hold_at_least(self, count: int) -> None:
-        """A batch or a peek needs that many at once, whatever `most_bytes` allows."""
+        """Make room for a batch or a peek of `count` samples, whatever `most_bytes` allows."""
         self._least_capacity = max(self._least_capacity, count)
         if self.schema and self._most_bytes and (more := count - self.policy.capacity) > 0:
             self.policy.capacity += more
-            self._slots += more
-            # A sample that is landing in the old slab counts as loose once it is whole.
+            self._row_count += more
+            # A sample that is arriving in the old array counts as detached once it is whole.
             held = self._records[: self._touched]
-            self._make_slab(self.schema)
+            self._make_rows(self.schema)
             self._records[: len(held)] = held
-            self.on_room()
+            self._on_room()
 
-    def insist_on(self, schema: Schema) -> None:
+    def require_schema(self, schema: Schema) -> None:
         """Adopt a checkpoint's schema, which a writer that came early must share."""
         if self.schema is None:
             self.adopt(schema)
@@ -106,42 +108,42 @@ class SampleBuffer:
         self._admit()
 
     def reserve(self) -> tuple[int, Array] | None:
-        """A slot and its record, to be filled without the lock and then landed or abandoned."""
-        if not self._landings_left:
+        """A spare row and its record, to fill without the lock and then `land` or `abandon`."""
+        if not self._spare_rows:
             return None
-        self._landings_left -= 1
-        [slot] = self._allocate(1)
-        self._spoiled.add(slot)
-        row = self._records[slot]
-        return slot, self._recycler.empty(len(row)) if self.by_sample else row
+        self._spare_rows -= 1
+        [row] = self._allocate(1)
+        self._invalid.add(row)
+        record = self._records[row]
+        return row, self._pool.empty(len(record)) if self.by_sample else record
 
-    def land(self, slot: int, record: Array, member: int, index: int) -> None:
+    def land(self, row: int, record: Array, member: int, index: int) -> None:
         if self.room() < 1:
             self.add(record[np.newaxis].copy(), member, index)
-            self.abandon(slot)
+            self.abandon(row)
             return
-        self._landings_left += 1
+        self._spare_rows += 1
         self.received += 1
         if record.base is not self._records:
-            self._loose[slot] = record
+            self._detached[row] = record
         else:
-            self._spoiled.remove(slot)
-        self._member[slot], self._index[slot] = member, index
+            self._invalid.remove(row)
+        self._member[row], self._index[row] = member, index
         self.policy.make_room(1)
-        self.policy.add([slot])
+        self.policy.add([row])
 
-    def abandon(self, slot: int) -> None:
-        self._landings_left += 1
-        self._free.append(slot)
+    def abandon(self, row: int) -> None:
+        self._spare_rows += 1
+        self._free.append(row)
 
     def close(self) -> None:
-        """Free the slab now, since a worker lives on and the task may have kept its reader."""
+        """Free the memory now, since a worker lives on and the task may have kept its reader."""
         self.failure = StreamError("its task has ended.")
         self._records = np.empty((0, 0), np.uint8)
         self._columns.clear()
         self._overflow.clear()
-        self._loose.clear()
-        self._recycler.clear()
+        self._detached.clear()
+        self._pool.clear()
 
     def check(self) -> None:
         if self.failure:
@@ -149,12 +151,12 @@ class SampleBuffer:
 
     def settle(self) -> None:
         self.settled = True
-        self.on_settled()
+        self._on_settled()
 
     def start(self) -> None:
         if not self.started:
             self.started = True
-            self.on_room()
+            self._on_room()
 
     def end(self) -> None:
         if not self.policy.ended:
@@ -166,33 +168,33 @@ class SampleBuffer:
         waiting = self._overflowing * self.policy.min_uses if self.policy.ended else 0
         return self.policy.available() + waiting
 
-    def take(self, count: int, recycler: ArrayPool | None = None) -> Batch:
+    def take(self, count: int, pool: ArrayPool | None = None) -> Batch:
         parts = []
-        self._shelve_loose()
+        self._store_detached()
         while count:
-            slots = self.policy.draw(min(count, self.policy.available()))
-            parts.append(self._gather(slots, recycler))
-            count -= len(slots)
+            rows = self.policy.draw(min(count, self.policy.available()))
+            parts.append(self._gather(rows, pool))
+            count -= len(rows)
             self._admit()
-        self.on_room()
+        self._on_room()
         return concatenate(parts)
 
-    def foresee(self, count: int) -> tuple[list[int], Batch] | None:
-        """A copy of what the next `take` could give, and its slots. It counts as no use."""
+    def preview(self, count: int) -> tuple[list[int], Batch] | None:
+        """A copy of what the next `take` could give, and its rows. It counts as no use."""
         policy = self.policy
         if self.failure or min(policy.available(), len(policy.held())) < count:
             return None
-        self._shelve_loose()
-        slots = policy.foresee(count)
-        return slots, self._gather(slots)
+        self._store_detached()
+        rows = policy.preview(count)
+        return rows, self._gather(rows)
 
-    def take_foreseen(self, slots: list[int]) -> bool:
-        """Count what `foresee` gave as taken, unless that choice has become void."""
-        if self.policy.foreseen is not slots:
+    def take_previewed(self, rows: list[int]) -> bool:
+        """Count what `preview` gave as taken, unless that choice has become void."""
+        if self.policy.previewed is not rows:
             return False
-        self.policy.draw_foreseen()
+        self.policy.draw_previewed()
         self._admit()
-        self.on_room()
+        self._on_room()
         return True
 
     def one_by_one(self) -> Iterator[Sample]:
@@ -200,60 +202,60 @@ class SampleBuffer:
         if (schema := self.schema) is None:
             return
         # This loop is most of a small sample's cost, so it looks up nothing that cannot change.
-        lock, policy, loose, overflow = self.lock, self.policy, self._loose, self._overflow
+        lock, policy, detached, overflow = self.lock, self.policy, self._detached, self._overflow
         columns, period, offer_every = self._columns, self.member_period, self._offer_every
         draw_one, member_at, index_at = policy.draw_one, self._member_at, self._index_at
         while True:
             with lock:
                 if self.failure:
                     self.check()
-                if (slot := draw_one()) is None:
+                if (row := draw_one()) is None:
                     return
                 sample = Sample()
-                if slot in loose:
-                    sample.update(schema.split(loose.pop(slot), LARGE_SAMPLE_BYTES))
+                if row in detached:
+                    sample.update(schema.split(detached.pop(row), LARGE_SAMPLE_BYTES))
                 else:
                     for name, column in columns:
-                        sample[name] = column[slot, ...].copy()
-                member, index = member_at[slot], index_at[slot]
+                        sample[name] = column[row, ...].copy()
+                member, index = member_at[row], index_at[row]
                 if member >= LEAST_BATCH_LABEL:
                     member, index = identify(member, index)
                 sample.member, sample.index = member % period if period else member, index
                 if overflow:
                     self._admit()
                 if not policy.used % offer_every:
-                    self.on_room()
+                    self._on_room()
             yield sample
 
     def oldest(self, count: int) -> Batch:
         return self._gather(list(islice(self.policy.held(), count)))
 
-    def owed(self, *, or_stocked: bool) -> tuple[Array, Array]:
+    def pending(self, *, all_stored: bool) -> tuple[Array, Array]:
         """The members and indices of the samples that have entered, and still lack a use."""
         if self.schema is None:
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        slots = self.policy.owed()
-        if or_stocked:
-            slots = list(set(range(self._touched)).difference(self._spoiled).union(self._loose))
-        rows = np.array(slots, np.intp)
-        members, indices = [self._member[rows]], [self._index[rows]]
+        rows = self.policy.pending()
+        if all_stored:
+            rows = list(set(range(self._touched)).difference(self._invalid).union(self._detached))
+        places = np.array(rows, np.intp)
+        members, indices = [self._member[places]], [self._index[places]]
         for records, member, first in self._overflow:
             members.append(np.full(len(records), member))
             indices.append(np.arange(first, first + len(records)))
         return np.concatenate(members), np.concatenate(indices)
 
-    def stock(self) -> int:
-        """How many samples still lie in the slab, whether drawn or not."""
-        return self._touched - len(self._spoiled) + len(self._loose)
+    def stored(self) -> int:
+        """How many samples still lie in the rows, whether they have been drawn or not."""
+        return self._touched - len(self._invalid) + len(self._detached)
 
     def repeat(self, count: int) -> Batch:
-        """Samples at random from the `stock`."""
-        self._shelve_loose()
+        """Samples at random from all that are `stored`. It counts as no use."""
+        self._store_detached()
         self._repeats = self._repeats or np.random.default_rng(self._random_key)
-        slots = self._repeats.choice(self.stock(), count, replace=count > self.stock())
-        for spoiled in sorted(self._spoiled):
-            slots[slots >= spoiled] += 1
-        return self._gather(slots.tolist())
+        rows = self._repeats.choice(self.stored(), count, replace=count > self.stored())
+        for invalid in sorted(self._invalid):
+            rows[rows >= invalid] += 1
+        return self._gather(rows.tolist())
 
     def blank(self, count: int) -> Batch:
         """An uninitialised batch, to receive another rank's samples in."""
@@ -263,17 +265,17 @@ class SampleBuffer:
         }
         return Batch.of(fields, np.empty(count, np.int64), np.empty(count, np.int64))
 
-    def _size_slab(self) -> None:
+    def _size_rows(self) -> None:
         capacity = self.policy.capacity
-        # Samples land in spare slots, so that one that never arrives whole costs the buffer
+        # Samples land in spare rows, so that one that never arrives whole costs the buffer
         # neither room nor an eviction.
-        self._landings_left = min(capacity // 8 + 1, _MOST_LANDINGS)
-        self._slots = capacity + self._landings_left
+        self._spare_rows = min(capacity // 8 + 1, _MOST_SPARE_ROWS)
+        self._row_count = capacity + self._spare_rows
         self._offer_every = capacity // 16 + 1
 
-    def _make_slab(self, schema: Schema) -> None:
+    def _make_rows(self, schema: Schema) -> None:
         try:
-            self._records = np.empty((self._slots, schema.record_bytes), np.uint8)
+            self._records = np.empty((self._row_count, schema.record_bytes), np.uint8)
         except (MemoryError, ValueError) as error:
             raise MemoryError(
                 f"A buffer of {self.policy.capacity:,} samples of {schema.record_bytes:,} bytes "
@@ -281,19 +283,19 @@ class SampleBuffer:
             ) from error
         self._columns[:] = schema.columns(self._records).items()
 
-    def _gather(self, slots: list[int], recycler: ArrayPool | None = None) -> Batch:
-        rows = np.fromiter(slots, np.intp, len(slots))
+    def _gather(self, rows: list[int], pool: ArrayPool | None = None) -> Batch:
+        places = np.fromiter(rows, np.intp, len(rows))
         fields = {
-            name: recycler.gather(column, rows) if recycler else column[rows]
+            name: pool.gather(column, places) if pool else column[places]
             for name, column in self._columns
         }
-        return Batch.of(fields, self._member[rows], self._index[rows])
+        return Batch.of(fields, self._member[places], self._index[places])
 
-    def _shelve_loose(self) -> None:
-        while self._loose:
-            slot, record = self._loose.popitem()
-            self._records[slot] = record
-            self._spoiled.remove(slot)
+    def _store_detached(self) -> None:
+        while self._detached:
+            row, record = self._detached.popitem()
+            self._records[row] = record
+            self._invalid.remove(row)
 
     def _admit(self) -> None:
         while self._overflow and (room := self.policy.room()):
@@ -303,25 +305,25 @@ class SampleBuffer:
                 records = records[:room]
             self._overflowing -= len(records)
             self.policy.make_room(len(records))
-            slots = self._allocate(len(records))
-            if self._spoiled:
-                self._spoiled.difference_update(slots)
-            rows = np.fromiter(slots, np.intp, len(slots))
-            self._records[rows] = records
-            self._member[rows] = member
-            self._index[rows] = np.arange(first, first + len(records))
-            self.policy.add(slots)
+            rows = self._allocate(len(records))
+            if self._invalid:
+                self._invalid.difference_update(rows)
+            places = np.fromiter(rows, np.intp, len(rows))
+            self._records[places] = records
+            self._member[places] = member
+            self._index[places] = np.arange(first, first + len(records))
+            self.policy.add(rows)
 
     def _allocate(self, count: int) -> list[int]:
         free = self._free
         if self.may_repeat:
-            # The slots longest unused go first, which leaves the most samples to repeat.
-            reused = max(0, count - (self._slots - self._touched))
-            slots = popped(free.popleft, reused)
+            # The rows longest unused go first, which leaves the most samples to repeat.
+            reused = max(0, count - (self._row_count - self._touched))
+            rows = popped(free.popleft, reused)
         else:
-            # The slots just freed are still in the cache, and the rest need never be touched.
-            slots = popped(free.pop, min(count, len(free)))
-        if fresh := count - len(slots):
-            slots += range(self._touched, self._touched + fresh)
+            # The rows just freed are still in the cache, and the rest need never be touched.
+            rows = popped(free.pop, min(count, len(free)))
+        if fresh := count - len(rows):
+            rows += range(self._touched, self._touched + fresh)
             self._touched += fresh
-        return slots
+        return rows

@@ -1,4 +1,4 @@
-"""Listening on a reader rank and filling its store, from a thread while the task is busy."""
+"""Listens on a reader rank and fills its buffer, from a thread while the task is busy."""
 
 import math
 import os
@@ -27,14 +27,13 @@ _STAND_BY_S = 0.005
 
 
 class Receiver:
-    def __init__(self, store: SampleBuffer, secret: bytes, bind: str) -> None:
-        self._store = store
-        self._credit = Credit(store)
-        store.on_room = self._credit.grant
-        store.on_settled = self._send_pasts
-        self._inlets: dict[int, ReaderConnection] = {}
-        # A party of several ranks stays until its member is done, for ranks that come late.
-        self._parties: dict[int, MemberSession] = {}
+    def __init__(self, buffer: SampleBuffer, secret: bytes, bind: str) -> None:
+        self._buffer = buffer
+        self._credit = Credit(buffer)
+        buffer.subscribe(self._credit.grant, self._send_ledgers)
+        self._links: dict[int, ReaderConnection] = {}
+        # A session of several ranks stays until its member is done, for ranks that come late.
+        self._sessions: dict[int, MemberSession] = {}
         self._refusal: str | None = None
         self._receiving = threading.Lock()
         self._closed = threading.Event()
@@ -55,28 +54,28 @@ class Receiver:
             self._resources = resources.pop_all()
 
     def stop_granting(self) -> None:
-        with self._store.lock:
+        with self._buffer.lock:
             self._credit.stop()
 
     def refuse_all(self, reason: str) -> None:
         """Fail every writer, now and from now on."""
-        with self._receiving, self._store.lock:
+        with self._receiving, self._buffer.lock:
             self._refusal = reason
-            for party in self._connected():
-                self._dismiss(party, reason)
+            for session in self._connected():
+                self._fail(session, reason)
 
     def close(self) -> None:
         self.stop_granting()
         self._closed.set()
         os.eventfd_write(self._stop, 1)
         self._thread.join()
-        with self._receiving, self._resources, self._store.lock:
-            self._store.close()
-            while self._inlets:
-                self._drop(next(iter(self._inlets.values())))
+        with self._receiving, self._resources, self._buffer.lock:
+            self._buffer.close()
+            while self._links:
+                self._drop(next(iter(self._links.values())))
 
     def wait(self, enough: Callable[[], bool], timeout_s: float) -> bool:
-        """Receive on the caller's thread until `enough()`, which is called under the store's lock.
+        """Receive on the caller's thread until `enough()`, which is called under the buffer lock.
 
         A task that has run out has nothing better to do, and handing it each large sample from
         another thread would cost as much as receiving it.
@@ -85,15 +84,15 @@ class Receiver:
         try:
             with self._receiving:
                 deadline = time.monotonic() + timeout_s
-                with self._store.lock:
-                    self._store.check()
+                with self._buffer.lock:
+                    self._buffer.check()
                     self._credit.grant(urgent=timeout_s > 0)
                     if enough():
                         return True
                 while True:
-                    self._turn(timeout_s, enough)
-                    with self._store.lock:
-                        self._store.check()
+                    self._poll_once(timeout_s, enough)
+                    with self._buffer.lock:
+                        self._buffer.check()
                         if enough():
                             return True
                     if (timeout_s := deadline - time.monotonic()) <= 0:
@@ -105,107 +104,107 @@ class Receiver:
         activity = select.poll()
         activity.register(self._poller, select.POLLIN)
         activity.register(self._stop, select.POLLIN)
-        while not self._closed.is_set() and not self._store.failure:
+        while not self._closed.is_set() and not self._buffer.failure:
             if time.monotonic() - self._task_left_at < _TASK_RETURNS_S:
                 self._closed.wait(_STAND_BY_S)
             else:
                 activity.poll(_TICK_S * 1000)
                 with self._receiving:
-                    self._turn(0, lambda: False)
+                    self._poll_once(0, lambda: False)
 
-    def _turn(self, timeout_s: float, enough: Callable[[], bool]) -> None:
+    def _poll_once(self, timeout_s: float, enough: Callable[[], bool]) -> None:
         try:
-            # Whoever has spoken by now is heard below, however long the wait for the GIL.
+            # Whatever has arrived by now is read below, however long the wait for the GIL.
             now = time.monotonic()
             for descriptor, events in self._poller.poll(min(timeout_s, self._listener.timeout_s)):
-                if inlet := self._inlets.get(descriptor):
-                    self._attend(inlet, events, enough)
+                if link := self._links.get(descriptor):
+                    self._serve(link, events, enough)
                 elif descriptor == self._listener.fileno():
                     self._accept()
             if now >= self._next_tick:
                 self._next_tick = now + _TICK_S
                 self._accept()
-                with self._store.lock:
+                with self._buffer.lock:
                     self._tick(now)
         except BaseException as error:
             # Even an interrupt is final, as it may have come between a read and its bookkeeping.
-            self._store.failure = error
+            self._buffer.failure = error
             if not isinstance(error, OSError | MemoryError):
                 raise
 
-    def _attend(self, inlet: ReaderConnection, events: int, enough: Callable[[], bool]) -> None:
+    def _serve(self, link: ReaderConnection, events: int, enough: Callable[[], bool]) -> None:
         if events & select.EPOLLOUT:
-            with self._store.lock:
-                inlet.send()
-        if not inlet.receive(enough):
-            with self._store.lock:
-                self._drop(inlet)
+            with self._buffer.lock:
+                link.send()
+        if not link.receive(enough):
+            with self._buffer.lock:
+                self._drop(link)
 
     def _accept(self) -> None:
         for connection, _ in self._listener.serve():
             wire.tune(connection)
             self._poller.register(connection, select.EPOLLIN)
-            inlet = ReaderConnection(
-                connection, self._poller, self._store, self._credit, self._party_of
+            link = ReaderConnection(
+                connection, self._poller, self._buffer, self._credit, self._session_of
             )
-            # The task goes through the inlets when it begins to read.
-            with self._store.lock:
-                self._inlets[connection.fileno()] = inlet
+            # The task goes through the links when it begins to read.
+            with self._buffer.lock:
+                self._links[connection.fileno()] = link
         if self._listener.starved:
             raise OSError(
-                f"it ran out of file descriptors with {len(self._inlets)} writers connected; "
+                f"it ran out of file descriptors with {len(self._links)} writers connected; "
                 "raise the limit with `ulimit -n`."
             )
 
-    def _party_of(self, caller: WriterId) -> MemberSession:
-        """The caller's party. A new turn fences off the one before."""
-        member, attempt, turn = caller.member, caller.attempt, caller.turn
+    def _session_of(self, writer_id: WriterId) -> MemberSession:
+        """The session of a writer's turn. A new turn supersedes the one before."""
+        member, attempt, turn = writer_id.member, writer_id.attempt, writer_id.turn
         if self._refusal:
             raise StreamError(self._refusal)
-        party = self._parties.get(member)
-        if party is None or (party.entry.attempt, party.entry.turn) != (attempt, turn):
-            entry = self._store.ledger.admit(member, attempt, turn)
+        session = self._sessions.get(member)
+        if session is None or (session.entry.attempt, session.entry.turn) != (attempt, turn):
+            entry = self._buffer.ledger.admit(member, attempt, turn)
             if entry is None:
                 raise StreamError(f"Attempt {attempt} of member {member} has been superseded.")
-            if party:
-                self._dismiss(party, f"A later attempt of member {member} has superseded this one.")
-            party = MemberSession(self._store, self._credit, member, entry, caller.size)
-            self._parties[member] = party
-        return party
+            if session:
+                self._fail(session, f"A later attempt of member {member} has superseded this one.")
+            session = MemberSession(self._buffer, self._credit, member, entry, writer_id.size)
+            self._sessions[member] = session
+        return session
 
-    def _dismiss(self, party: MemberSession, reason: str) -> None:
-        party.failure = None
-        for inlet in _inlets_of(party):
-            inlet.refuse(reason)
-            self._drop(inlet)
-        party.failure = reason
+    def _fail(self, session: MemberSession, reason: str) -> None:
+        session.failure = None
+        for link in _links_of(session):
+            link.refuse(reason)
+            self._drop(link)
+        session.failure = reason
 
-    def _send_pasts(self) -> None:
-        for inlet in self._inlets.values():
-            if inlet.party:
-                inlet.send(inlet.past())
+    def _send_ledgers(self) -> None:
+        for link in self._links.values():
+            if link.session:
+                link.send(link.ledger_frame())
 
     def _tick(self, now: float) -> None:
-        for party in self._connected():
-            party.tick(now)
-            if party.failure:
-                self._dismiss(party, party.failure)
+        for session in self._connected():
+            session.tick(now)
+            if session.failure:
+                self._fail(session, session.failure)
         self._credit.grant(urgent=True)
 
     def _connected(self) -> set[MemberSession]:
-        return {inlet.party for inlet in self._inlets.values() if inlet.party}
+        return {link.session for link in self._links.values() if link.session}
 
-    def _drop(self, inlet: ReaderConnection) -> None:
-        del self._inlets[inlet.connection.fileno()]
-        inlet.close()
-        self._credit.release(inlet.account)
-        if party := inlet.party:
-            party.leave(inlet.rank)
-            if party.size == 1 or inlet.done:
-                del self._parties[party.member]
-            if party.failure:
-                self._dismiss(party, party.failure)
+    def _drop(self, link: ReaderConnection) -> None:
+        del self._links[link.connection.fileno()]
+        link.close()
+        self._credit.release(link.account)
+        if session := link.session:
+            session.leave(link.rank)
+            if session.size == 1 or link.done:
+                del self._sessions[session.member]
+            if session.failure:
+                self._fail(session, session.failure)
 
 
-def _inlets_of(party: MemberSession) -> list[ReaderConnection]:
-    return cast("list[ReaderConnection]", list(party.seats.values()))
+def _links_of(session: MemberSession) -> list[ReaderConnection]:
+    return cast("list[ReaderConnection]", list(session.connections.values()))

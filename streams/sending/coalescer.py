@@ -1,4 +1,4 @@
-"""Coalescing a writer's small samples, without keeping any of them waiting."""
+"""Gathers a writer's small samples into frames, without keeping any of them waiting."""
 
 import threading
 import time
@@ -13,13 +13,12 @@ from ..protocol import wire
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, byte_array
 from ..protocol.digest import Digest
-from ..protocol.host import TimedHost
+from ..protocol.host import TimedHost, Waiting
 from ..samples import Array, octets
 from ..schema import Schema
-from .connection import Waiting
 from .sender import Sender
 
-#: How long a writer without a reader waits for the controller to end it, uncharged.
+#: How long a writer without a reader waits for the controller to end it, at no cost in retries.
 ORPHAN_PATIENCE_S = 60.0
 
 _STAGE_BYTES = 512 << 10
@@ -37,7 +36,7 @@ def difference_notice(label: str, difference: str) -> str:
     )
 
 
-class _Stage:
+class _StagedSamples:
     def __init__(self, schema: Schema) -> None:
         self.count = 0
         self.limit = min(_STAGE_BYTES // schema.record_bytes, _STAGE_SAMPLES)
@@ -48,8 +47,8 @@ class _Stage:
         return [self._records[start:stop].reshape(-1).data]
 
 
-class _Turn:
-    """The task's turn with the sender. Any failure is final, as a frame may be half sent."""
+class _SenderLock:
+    """Gives the task's thread the sender. Any failure is final, as a frame may be half sent."""
 
     def __init__(self, label: str, host: TimedHost) -> None:
         self.lock = threading.Lock()
@@ -94,7 +93,7 @@ class Coalescer:
         self._host = host
         self._large = self._staging_small = False
         self._staging = threading.Lock()
-        self._turn = _Turn(label, host)
+        self._sending = _SenderLock(label, host)
         self._pending = threading.Event()
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
@@ -106,9 +105,9 @@ class Coalescer:
         self._layout, schema = layout, layout.schema
         self._large = bool(layout.boxes) or schema.record_bytes >= wire.LARGE_SAMPLE_BYTES
         if not self._large:
-            self._stage, self._spare = _Stage(schema), _Stage(schema)
+            self._stage, self._spare = _StagedSamples(schema), _StagedSamples(schema)
             self._staging_small = True
-        with self._turn:
+        with self._sending:
             self._sender.open(layout, self._host.waiting)
 
     def append(self, sample: Mapping[str, Array]) -> None:
@@ -150,10 +149,10 @@ class Coalescer:
         seed, value = np.array([[digest.seed], [digest.value]], np.uint64)
         return {"seed": seed, "tail": byte_array(digest.tail), "digest": value}
 
-    def obstacle(self, position: Mapping[str, Any]) -> str | None:
+    def why_not_resumable(self, position: Mapping[str, Any]) -> str | None:
         if "seed" not in position:
             return f"{self._label} sent its first {position['index']} samples to no reader"
-        with self._turn:
+        with self._sending:
             missing = self._sender.first_missing(self._host.waiting)
         if missing < position["index"]:
             return (
@@ -165,12 +164,12 @@ class Coalescer:
     def resume(self, position: Mapping[str, Any]) -> None:
         seed, value = int(position["seed"][0]), int(position["digest"][0])
         digest = Digest(seed, position["tail"].tobytes(), value)
-        with self._turn:
+        with self._sending:
             self._sender.resume(int(position["index"]), digest)
 
     def finish(self, *, last: bool) -> None:
         """Send what is left, and wait until the reader has everything."""
-        with self._turn:
+        with self._sending:
             if self._sender.opened:
                 self._send_staged(self._host.waiting, flowing=False)
             elif self._sender.is_missed(last=last):
@@ -192,15 +191,15 @@ class Coalescer:
     def _staged(self, full: bool) -> None:
         now = time.monotonic()
         slow = now - self._put_at >= _SLOW_S
-        if full or slow or self._turn.failure:
+        if full or slow or self._sending.failure:
             self._flush(flowing=not slow)
             now = time.monotonic()
         self._put_at = now
         if not slow and not self._pending.is_set():
-            self._tend_later()
+            self._flush_later()
 
     def _flush(self, flowing: bool) -> None:
-        with self._turn:
+        with self._sending:
             self._send_staged(self._host.waiting, flowing)
         self._report_difference()
 
@@ -217,37 +216,39 @@ class Coalescer:
     def _send_large(self, sample: Mapping[str, Array]) -> None:
         parts = [octets(sample[name]) for name in self._layout.schema.offsets]
         if self._layout.boxes:
-            with self._turn:
+            with self._sending:
                 self._sender.send_blocks(parts, self._host.waiting)
             self._report_difference()
             return
         flowing, waiting = time.monotonic() - self._sent_at < _LINGER_S, self._host.waiting
-        with self._turn:
+        with self._sending:
             if not (flowing and self._sender.send_at_once(parts, waiting)):
                 self._sender.send(1, lambda start, stop: parts, waiting, flowing=flowing)
             self._sent_at = time.monotonic()
         if self._sender.difference:
             self._report_difference()
         if flowing and not self._pending.is_set():
-            self._tend_later()
+            self._flush_later()
 
     def _report_difference(self) -> None:
         if difference := self._sender.difference:
             self._sender.difference = None
             self._host.differs(difference_notice(self._label, difference))
 
-    def _tend_later(self) -> None:
+    def _flush_later(self) -> None:
         self._pending.set()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._tend, name="stream-flusher", daemon=True)
+            self._thread = threading.Thread(
+                target=self._flush_idle, name="stream-flusher", daemon=True
+            )
             self._thread.start()
 
-    def _tend(self) -> None:
+    def _flush_idle(self) -> None:
         while not self._closed.is_set() and self._pending.wait():
             if self._closed.wait(_LINGER_S) or time.monotonic() - self._sent_at < _LINGER_S:
                 continue
-            with self._turn.lock:
-                if self._closed.is_set() or self._turn.failure:
+            with self._sending.lock:
+                if self._closed.is_set() or self._sending.failure:
                     return
                 # The task may have been blocked, and be about to use the credit that it waited for.
                 if time.monotonic() - self._sent_at < _LINGER_S:
@@ -257,5 +258,5 @@ class Coalescer:
                     # The solver is at work meanwhile, so the task's clock must keep running.
                     self._send_staged(nullcontext, flowing=False)
                 except Exception as error:
-                    self._turn.failure = error
+                    self._sending.failure = error
                     return

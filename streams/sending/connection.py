@@ -3,17 +3,14 @@
 import socket
 import struct
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from typing import TypeAlias
+from contextlib import suppress
 
 from ranktide.common.handshake import CHALLENGE_BYTES, ClientHandshake, HandshakeError
 
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire
+from ..protocol.host import Waiting
 from ..protocol.wire import Kind
-
-Waiting: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 DIAL_PATIENCE_S = 30.0
 # A send that the reader keeps up with is work. One that stalls for this long is a wait.

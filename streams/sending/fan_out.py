@@ -25,56 +25,56 @@ class FanOut(Sink):
         self.begin_turn(0, 0, Digest())
 
     def begin(self, layout: BlockLayout) -> None:
-        for outbox in self._outboxes:
-            outbox.begin(layout)
+        for coalescer in self._coalescers:
+            coalescer.begin(layout)
 
     def append(self, sample: Mapping[str, Array]) -> None:
-        for outbox in self._outboxes:
-            outbox.append(sample)
+        for coalescer in self._coalescers:
+            coalescer.append(sample)
 
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
-        for outbox in self._outboxes:
-            outbox.extend(samples, count)
+        for coalescer in self._coalescers:
+            coalescer.extend(samples, count)
 
     def position(self) -> Part:
-        positions = [outbox.position() for outbox in self._outboxes]
+        positions = [coalescer.position() for coalescer in self._coalescers]
         return positions[0]  # each has hashed the same samples
 
-    def obstacle(self, parts: Parts) -> str | None:
-        reasons = (outbox.obstacle(parts[0]) for outbox in self._outboxes if self._rank == 0)
+    def why_not_resumable(self, parts: Parts) -> str | None:
+        reasons = (each.why_not_resumable(parts[0]) for each in self._coalescers if not self._rank)
         return next(filter(None, reasons), None)
 
     def resume(self, parts: Parts) -> None:
         own = parts[self._rank if len(parts) == self._size else 0]
-        for outbox in self._outboxes:
+        for coalescer in self._coalescers:
             # If rank 0 puts alone, the others have counted nothing.
-            outbox.resume({**own, "index": parts[0]["index"]})
+            coalescer.resume({**own, "index": parts[0]["index"]})
 
-    def step_aside(self) -> tuple[Sequence[Route], int]:
+    def lend_routes(self) -> tuple[Sequence[Route], int]:
         self.finish(last=False)
         self.close()
         return self._routes, self.digest.whole()
 
-    def step_in(self, ended: Turn, index: int) -> None:
+    def resume_after(self, ended: Turn, index: int) -> None:
         if ended.difference:
             self._host.differs(difference_notice(self._label, ended.difference))
         self.begin_turn(ended.number + 1, index, self.digest.after_program(ended.digests))
 
-    def next_turn(self, index: int, *, alone: bool) -> None:
+    def next_turn(self, index: int, *, solo: bool) -> None:
         """Go on from `index`, with all the member's ranks or as its only one."""
         self.close()
-        self.begin_turn(self._turn + 1, index, self.digest, alone=alone)
+        self.begin_turn(self._turn + 1, index, self.digest, solo=solo)
 
-    def begin_turn(self, number: int, index: int, digest: Digest, *, alone: bool = False) -> None:
-        rank, size = (0, 1) if alone else (self._rank, self._size)
+    def begin_turn(self, number: int, index: int, digest: Digest, *, solo: bool = False) -> None:
+        rank, size = (0, 1) if solo else (self._rank, self._size)
         self._turn = number
         self._senders = [
             Sender(route, number, rank, size, index, deepcopy(digest)) for route in self._routes
         ]
-        self._outboxes = [Coalescer(self._label, sender, self._host) for sender in self._senders]
+        self._coalescers = [Coalescer(self._label, sender, self._host) for sender in self._senders]
         # A loop over a lone reader would be a twentieth of a small sample's cost.
         if len(self._routes) == 1:
-            self.append = self._outboxes[0].append  # type: ignore[method-assign]
+            self.append = self._coalescers[0].append  # type: ignore[method-assign]
 
     @property
     def digest(self) -> Digest:
@@ -82,9 +82,9 @@ class FanOut(Sink):
 
     def finish(self, *, last: bool) -> None:
         """Wait until every reader has everything. `last` says that the member has no more."""
-        for outbox in self._outboxes:
-            outbox.finish(last=last)
+        for coalescer in self._coalescers:
+            coalescer.finish(last=last)
 
     def close(self) -> None:
-        while self._outboxes:
-            self._outboxes.pop().close()
+        while self._coalescers:
+            self._coalescers.pop().close()

@@ -22,10 +22,10 @@ _POLL_S = 0.02
 @contextmanager
 def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) -> Iterator[Route]:
     """Give `take`, on another thread, all that has been acknowledged by the time of the exit."""
-    store = SampleBuffer(Fifo(_CAPACITY), 0, most_bytes=_MOST_BYTES)
+    buffer = SampleBuffer(Fifo(_CAPACITY), 0, most_bytes=_MOST_BYTES)
     secret = secrets.token_bytes(wire.SECRET_BYTES)
     if schema:
-        store.adopt(schema)
+        buffer.adopt(schema)
     over = threading.Event()
     failures: list[Exception] = []
 
@@ -33,9 +33,9 @@ def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) ->
         try:
             while True:
                 last = over.is_set()
-                if receiver.wait(lambda: store.available() > 0, 0 if last else _POLL_S):
-                    with store.lock:
-                        batch = store.take(store.available())
+                if receiver.wait(lambda: buffer.available() > 0, 0 if last else _POLL_S):
+                    with buffer.lock:
+                        batch = buffer.take(buffer.available())
                     take(batch)
                 elif last:
                     return
@@ -43,10 +43,10 @@ def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) ->
             failures.append(error)
             receiver.refuse_all(str(error))
 
-    with closing(Receiver(store, secret, bind)) as receiver:
-        with store.lock:
-            store.settle()
-            store.start()
+    with closing(Receiver(buffer, secret, bind)) as receiver:
+        with buffer.lock:
+            buffer.settle()
+            buffer.start()
         thread = threading.Thread(target=drain, name="stream-relay", daemon=True)
         thread.start()
         try:

@@ -8,10 +8,11 @@ from ..errors import StreamError
 from ..protocol import wire
 from ..protocol.block_layout import BlockLayout
 from ..protocol.digest import Digest
+from ..protocol.host import Waiting
 from ..protocol.index_set import IndexSet
 from ..protocol.routes import Route
 from ..protocol.wire import Kind
-from .connection import Waiting, WriterConnection
+from .connection import WriterConnection
 
 #: The bytes of the records from one place up to another.
 Records = Callable[[int, int], list[memoryview]]
@@ -23,7 +24,7 @@ _EVERY_BIT = (1 << 64) - 1
 
 
 class Sender:
-    """Not thread-safe, but for `interrupt`."""
+    """Sends to the ranks of one reader. Only `interrupt` may be called from another thread."""
 
     def __init__(
         self, route: Route, turn: int, rank: int, size: int, index: int, digest: Digest
@@ -37,10 +38,11 @@ class Sender:
         ]
         self._route = route
         self._identity = turn, rank, size
-        self._leads, self._alone = rank == 0, size == 1
-        self._turn = route.member % len(self._links)
+        self._leads, self._only_rank = rank == 0, size == 1
+        self._next_link = route.member % len(self._links)
         self._index = index
-        self._digest = digest
+        #: The hash of the member's samples so far.
+        self.digest = digest
         self._knows_ledger = False
         self._all_new_from = 0
         self._entered = IndexSet()
@@ -48,8 +50,8 @@ class Sender:
         self._checks: list[tuple[int, int]] = []
         #: The index that a checkpoint gave, if anything had been hashed by then.
         self._resumed_at = -1
-        #: Spoils the digests sent after a difference, so that later attempts find one too.
-        self._spoiler = 0
+        #: Inverts the digests sent after a difference, so that later attempts find one too.
+        self._mask = 0
         self._poller = select.poll()
         self._by_descriptor: dict[int, WriterConnection] = {}
 
@@ -83,13 +85,8 @@ class Sender:
         self.opened = True
 
     def is_missed(self, *, last: bool) -> bool:
-        """Whether the reader needs to hear of this turn's end, though it has had no samples."""
-        return not self._alone or (last and (self._index > 0 or self._route.attempt > 1))
-
-    @property
-    def digest(self) -> Digest:
-        """Of the member's samples so far."""
-        return self._digest
+        """Whether the reader must be told of this turn's end, though the turn sent no samples."""
+        return not self._only_rank or (last and (self._index > 0 or self._route.attempt > 1))
 
     def first_missing(self, waiting: Waiting) -> int:
         """The first index that the reader neither holds nor has in its ledger."""
@@ -100,7 +97,7 @@ class Sender:
 
     def resume(self, index: int, digest: Digest) -> None:
         """Go on from an earlier attempt's position, which is at most `first_missing`."""
-        self._index, self._digest = index, digest
+        self._index, self.digest = index, digest
         # The reader may hold just these samples, but from another attempt than the one that saved.
         self._resumed_at = index if digest.value else -1
         self._checks = [check for check in self._checks if self._can_check(check[0])]
@@ -126,7 +123,7 @@ class Sender:
                 link = self._link_with_credit(min(size, share), waiting)
                 size = min(size, share, link.credit)
             parts = records(start, start + size)
-            self._digest.update(parts, self._record_bytes)
+            self.digest.update(parts, self._record_bytes)
             if not skip:
                 self._send_frame(link, size, parts, waiting, flowing)
             start += size
@@ -137,30 +134,28 @@ class Sender:
 
     def send_at_once(self, parts: list[memoryview], waiting: Waiting) -> bool:
         """A short cut for one sample in full flow. False means that it has to go by `send`."""
-        link = self._links[self._turn % len(self._links)]
+        link = self._links[self._next_link % len(self._links)]
         if (
             self._index < self._all_new_from
             or not link.credit
             or time.monotonic() - link.active_at > wire.WRITER_LEASE_S
         ):
             return False
-        self._digest.update(parts, self._record_bytes)
+        self.digest.update(parts, self._record_bytes)
         self._send_frame(link, 1, parts, waiting, flowing=True)
         self._index += 1
-        self._turn += 1
+        self._next_link += 1
         return True
 
     def send_blocks(self, parts: list[memoryview], waiting: Waiting) -> None:
         """Send this rank's part of the next sample, once all ranks have theirs in hand."""
         self._await_ledger(waiting)
-        self._digest.absorb(parts)
+        self.digest.absorb(parts)
         if not self._entered.run_at(self._index)[0]:
-            self._turn = (self._route.member + self._index) % len(self._links)
+            self._next_link = (self._route.member + self._index) % len(self._links)
             link = self._reserve(waiting) if self._leads else self._await_pull(waiting)
             length = sum(map(len, parts))
-            head = wire.HEADER.pack(
-                Kind.BLOCK, length, self._index, self._digest.value ^ self._spoiler
-            )
+            head = wire.HEADER.pack(Kind.BLOCK, length, self._index, self.digest.value ^ self._mask)
             link.send([head, *parts], waiting)
             self.release(waiting)
         self._index += 1
@@ -216,17 +211,17 @@ class Sender:
                     self._listen(None)
 
     def _reserve(self, waiting: Waiting) -> WriterConnection:
-        host = self._links[self._turn]
-        host.send([wire.frame(Kind.OFFER, self._index), host.request(1)], waiting)
+        offered_to = self._links[self._next_link]
+        offered_to.send([wire.frame(Kind.OFFER, self._index), offered_to.request(1)], waiting)
         # This is a wait for the other ranks: were one to hang, the task must still time out.
-        while host.answer_due:
+        while offered_to.answer_due:
             self._listen(None)
         link = self._link_with_credit(1, waiting)
         link.credit -= 1
         return link
 
     def _await_pull(self, waiting: Waiting) -> WriterConnection:
-        self._links[self._turn].send([wire.frame(Kind.OFFER, self._index)], waiting)
+        self._links[self._next_link].send([wire.frame(Kind.OFFER, self._index)], waiting)
         # Rank 0 shows the wait if it is for room. Otherwise it is for rank 0, which may hang.
         while not (pulling := [link for link in self._links if link.pulled is not None]):
             self._listen(None)
@@ -247,14 +242,14 @@ class Sender:
 
     def _compare(self) -> None:
         while self._checks and self._checks[-1][0] == self._index:
-            if self._checks.pop()[1] != self._digest.value:
+            if self._checks.pop()[1] != self.digest.value:
                 self.difference = (
                     f"differs from an earlier attempt within samples 0 to {self._index - 1}"
                 )
-                if not self._alone:
+                if not self._only_rank:
                     self.difference += ", unless it only splits them over its ranks in another way"
                 self._checks.clear()
-                self._spoiler = _EVERY_BIT
+                self._mask = _EVERY_BIT
 
     def _send_frame(
         self,
@@ -266,7 +261,7 @@ class Sender:
     ) -> None:
         link.credit -= count
         head = wire.HEADER.pack(
-            Kind.DATA, count * self._record_bytes, self._index, self._digest.value ^ self._spoiler
+            Kind.DATA, count * self._record_bytes, self._index, self.digest.value ^ self._mask
         )
         if flowing and (ahead := link.credit + link.asked) <= self._window // 2:
             head = link.request(self._window - ahead) + head
@@ -286,10 +281,10 @@ class Sender:
     def _choose(self, wanted: int, waiting: Waiting) -> WriterConnection | None:
         """Ranks take turns, and one that has said that it is full is passed over."""
         for step in range(len(self._links)):
-            rank = (self._turn + step) % len(self._links)
+            rank = (self._next_link + step) % len(self._links)
             link = self._links[rank]
             if link.credit:
-                self._turn = rank + 1
+                self._next_link = rank + 1
                 return link
             if not link.asked:
                 link.send([link.request(wanted)], waiting)

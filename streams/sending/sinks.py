@@ -27,18 +27,18 @@ class Sink:
         """What a checkpoint needs, besides the next sample's "index", to go on from here."""
         return {}
 
-    def obstacle(self, parts: Parts) -> str | None:
+    def why_not_resumable(self, parts: Parts) -> str | None:
         """Why the samples that were put before this checkpoint cannot be skipped, if so."""
         return None
 
     def resume(self, parts: Parts) -> None:
-        """Go on from a checkpoint that has no obstacle."""
+        """Go on from a checkpoint that is resumable."""
 
-    def step_aside(self) -> tuple[Sequence[Route], int] | None:
+    def lend_routes(self) -> tuple[Sequence[Route], int] | None:
         """Where a program may write instead, and its digests' seed. None asks for a relay."""
         return [], 0
 
-    def step_in(self, ended: Turn, index: int) -> None:
+    def resume_after(self, ended: Turn, index: int) -> None:
         """Go on from `index`, after a program that wrote to the routes."""
 
 
@@ -60,8 +60,8 @@ class Collector(Sink):
         for row in range(count):
             self.append({name: array[row, ...] for name, array in samples.items()})
 
-    def obstacle(self, parts: Parts) -> str | None:
+    def why_not_resumable(self, parts: Parts) -> str | None:
         return f"Writer.collect() does not have the {parts[0]['index']} samples put before it"
 
-    def step_aside(self) -> None:
+    def lend_routes(self) -> None:
         return None

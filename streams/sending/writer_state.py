@@ -68,7 +68,7 @@ class WriterState:
                 self.index += count
 
     def note_missed(self, fields: Mapping[str, Any], error: Exception) -> None:
-        """Were this rank to go on, its next blocks would join the others' of the missed sample."""
+        """Refuse further blocks after a failed put, as they would join those of another sample."""
         splits = self._size > 1 and any(isinstance(value, Block) for value in fields.values())
         if splits and not self.refusal:
             self.refuse(
@@ -88,7 +88,7 @@ class WriterState:
         with self.lock:
             self.check_open()
             # A batch takes no program's samples, and the relay stops them short of the reader.
-            direct = None if self.width else self.sink.step_aside()
+            direct = None if self.width else self.sink.lend_routes()
             self.refuse("A program is writing to this stream; wait until it has ended.")
             self._layout = None
             self.turn += 2
@@ -115,7 +115,7 @@ class WriterState:
                 self.refusal = turn.failure
                 if direct is not None:
                     self.index = self.index if turn.next_index is None else turn.next_index
-                    self.sink.step_in(turn, self.index)
+                    self.sink.resume_after(turn, self.index)
 
     def _take_relayed(self, batch: Batch) -> None:
         if self.width:

@@ -17,7 +17,7 @@ from stream_rig import LARGE, SMALL, Host, check, identities, open_writer, put_r
 
 from ranktide.streams import Fifo, Firo, Reservoir, StreamError
 from ranktide.streams.protocol.host import StreamProgress
-from ranktide.streams.receiving.restored_ledger import RestoredLedger
+from ranktide.streams.receiving.ledger import RestoredLedger
 from ranktide.streams.receiving.sample_buffer import SampleBuffer
 
 comm = MPI.COMM_WORLD
@@ -77,7 +77,7 @@ def batches_assembled_ahead_agree():
     with (
         mock.patch("os.sched_getaffinity", lambda _: {0, 1}),
         mock.patch.object(
-            SampleBuffer, "foresee", autospec=True, side_effect=SampleBuffer.foresee
+            SampleBuffer, "foresee", autospec=True, side_effect=SampleBuffer.preview
         ) as foresee,
     ):
         uses, _ = batches_agree(Firo(32, threshold=8), [70, 45], 8, LARGE)
@@ -107,7 +107,7 @@ def iteration_gives_each_sample_to_one_rank():
         ended = comm.irecv(source=0) if comm.rank else None
         fed = rig.members(counts) if comm.rank == 0 else None
         if ended:
-            rig.reader._dealer._supply = lambda: StreamProgress(
+            rig.reader._distributor._progress = lambda: StreamProgress(
                 0, None, not ended or ended.test()[0]
             )
         seen = [check(sample.member, sample.index, sample) for sample in rig.reader]

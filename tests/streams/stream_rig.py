@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ranktide.streams.atomic.holder import Holder
+from ranktide.streams.atomic.held_samples import HeldSamples
 from ranktide.streams.blocks import Block
 from ranktide.streams.endpoints import reading, writing, writing_to
 from ranktide.streams.protocol.host import StreamProgress
@@ -147,11 +147,11 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
             barrier.wait()
             return everyone
 
-        crew = ThreadRanks(rank, size, gather, cut_short)
-        holder = spool_folder and Holder(crew, spool_folder, spool_folder / "saved")
-        end = writing_to("The member", routes, crew, host or Host(), holder=holder, **options)
+        ranks = ThreadRanks(rank, size, gather, cut_short)
+        held = spool_folder and HeldSamples(ranks, spool_folder, spool_folder / "saved")
+        end = writing_to("The member", routes, ranks, host or Host(), held=held, **options)
         try:
-            with holder or nullcontext(), end as (out, _):
+            with held or nullcontext(), end as (out, _):
                 work(out, rank)
         except BaseException:
             barrier.abort()  # as a gang ends with its first failure
@@ -163,13 +163,13 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
 
 class Rig:
     def __init__(self):
-        self.supply = StreamProgress(0, None, False)
+        self.progress = StreamProgress(0, None, False)
         self.host = Host()
         self.threads = ThreadPoolExecutor(16)
         self.processes = []
 
     def end(self):
-        self.supply = replace(self.supply, ended=True)
+        self.progress = replace(self.progress, ended=True)
 
     def feed(self, work):
         """Run `work` in the background, and end the stream after it, however it ends."""
@@ -181,10 +181,10 @@ class Rig:
         """Run members one after another, and keep the supply up to date."""
 
         def work():
-            self.supply = StreamProgress(0, len(counts), False)
+            self.progress = StreamProgress(0, len(counts), False)
             for member, count in enumerate(counts):
                 run_member(self.addresses, member, count, width)
-                self.supply = StreamProgress(member + 1, len(counts), False)
+                self.progress = StreamProgress(member + 1, len(counts), False)
 
         return self.feed(work)
 
@@ -194,10 +194,10 @@ class Rig:
         spared = {member for start, stop in ranges for member in range(start, stop)}
 
         def work():
-            self.supply = StreamProgress(len(spared), len(counts), False)
+            self.progress = StreamProgress(len(spared), len(counts), False)
             for member in sorted(set(range(len(counts))) - spared):
                 run_member(self.addresses, member, counts[member], width)
-                self.supply = StreamProgress(self.supply.finished + 1, len(counts), False)
+                self.progress = StreamProgress(self.progress.finished + 1, len(counts), False)
 
         return self.feed(work)
 
@@ -212,7 +212,7 @@ class Rig:
         return process
 
     def received(self):
-        return self.reader._store.received
+        return self.reader._buffer.received
 
 
 @contextmanager
@@ -225,7 +225,7 @@ def stream(buffer, tcp=False, comm=None, most_bytes=None):
             secret=SECRET,
             bind="127.0.0.1",
             comm=comm,
-            supply=lambda: rig.supply,
+            progress=lambda: rig.progress,
             host=rig.host,
             most_bytes=most_bytes,
         ) as (rig.reader, address):

@@ -85,11 +85,11 @@ def test_a_member_goes_on_from_its_saves_on_any_ranks(sizes, in_blocks, width, t
         parts = save_and_die(rig, tmp_path, [], range(3), sizes[0], width, in_blocks)
         parts = save_and_die(rig, tmp_path, parts, range(3, 7), sizes[1], width, in_blocks)
         parts = save_and_die(rig, tmp_path, parts, [], sizes[1], width, in_blocks)
-        assert not rig.reader._store.ledger.entries
+        assert not rig.reader._buffer.ledger.entries
         fed = finish(rig, tmp_path, parts, range(7, 9), sizes[2], width, in_blocks)
         assert read_all(rig) == member_0(9)
         assert fed.result() == [None] * sizes[2]
-        assert rig.reader._store.ledger.complete_samples == 9
+        assert rig.reader._buffer.ledger.complete_samples == 9
     assert not list(tmp_path.iterdir())
 
 

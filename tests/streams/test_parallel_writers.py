@@ -346,7 +346,7 @@ def test_a_half_sent_sample_is_dropped_and_its_room_returned():
         fed = rig.feed(attempts)
         assert read_all(rig) == member_0(3)
         assert fed.result() == [None] * 2
-        assert rig.reader._store.reserve()
+        assert rig.reader._buffer.reserve()
 
 
 @pytest.mark.parametrize(("size", "odd_one"), [(2, None), (2, (0, 6)), (2, (1, 6)), (3, None)])

@@ -102,9 +102,9 @@ def test_stores_keep_their_promises_whatever_the_order_of_events(first_seed):
             elif event < 0.45 and landings:
                 store.abandon(landings.pop()[0])
             elif event < 0.6 and landings:
-                slot, record = landings.pop()
+                row, record = landings.pop()
                 record.view(np.int64)[0] = added
-                store.land(slot, record, 0, added)
+                store.land(row, record, 0, added)
                 added += 1
             elif store.by_sample and (sample := next(store.one_by_one(), None)):
                 assert sample["id"] == sample.index, seed
@@ -124,22 +124,22 @@ def test_stores_keep_their_promises_whatever_the_order_of_events(first_seed):
         assert all(least <= uses[sample] <= most for sample in range(total)), seed
         assert store.policy.used == total * least, seed
         assert not isinstance(buffer, Fifo) or drawn == list(range(total)), seed
-        assert store.stock() >= min(promised, 1), seed
-        if store.stock():
+        assert store.stored() >= min(promised, 1), seed
+        if store.stored():
             repeats = store.repeat(30)
             assert repeats["id"].tolist() == repeats.index.tolist(), seed
 
 
 def draws(buffer, rank=0, count=10):
-    policy = policy_for(buffer, lambda slots: None, rank)
+    policy = policy_for(buffer, lambda rows: None, rank)
     policy.add(list(range(buffer.capacity)))
     return policy.draw(count)
 
 
 @pytest.mark.parametrize("kind", [Firo, Reservoir])
 def test_draws_are_uniform_and_follow_the_seed(kind):
-    counts = Counter(slot for seed in range(2000) for slot in draws(kind(20, seed=seed), count=5))
-    assert all(420 < counts[slot] < 580 for slot in range(20))  # 500, within four deviations
+    counts = Counter(row for seed in range(2000) for row in draws(kind(20, seed=seed), count=5))
+    assert all(420 < counts[row] < 580 for row in range(20))  # 500, within four deviations
     assert draws(kind(50)) == draws(kind(50))
     assert draws(kind(50)) not in (draws(kind(50, seed=1)), draws(kind(50), rank=1))
 
@@ -168,7 +168,7 @@ def test_index_sets_match_sets(seed):
             assert copy.run_at(index) == (index in model, next(changes, None))
 
 
-def standing(available, received):
+def status(available, received):
     return RankStatus(available, available, received, received, 0, True, 0, 0, 0, 0, 0)
 
 
@@ -181,7 +181,7 @@ def test_the_last_batches_are_equal_and_repeat_only_what_they_must(fill):
         left, repeats = list(received), 0
         while sum(left):
             lengths = [0] * ranks
-            for share in last_shares(list(map(standing, left, received)), size, fill=fill):
+            for share in last_shares(list(map(status, left, received)), size, fill=fill):
                 assert received[share.source], seed
                 lengths[share.target] += share.count
                 left[share.source] -= 0 if share.repeated else share.count
@@ -191,6 +191,6 @@ def test_the_last_batches_are_equal_and_repeat_only_what_they_must(fill):
         assert repeats < (ranks * size if fill else ranks), seed
 
         wanted = rng.randint(1, 30)
-        counts = peek_counts(list(map(standing, received, received)), wanted)
+        counts = peek_counts(list(map(status, received, received)), wanted)
         assert sum(counts) == min(wanted, sum(received)), seed
         assert all(map(int.__le__, counts, received)), seed

@@ -29,8 +29,7 @@ from stream_rig import (
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
-from ranktide.streams.receiving.ledger import Ledger
-from ranktide.streams.receiving.restored_ledger import RestoredLedger
+from ranktide.streams.receiving.ledger import RestoredLedger, SampleLedger
 from ranktide.streams.sending import coalescer
 from ranktide.streams.sending.sinks import Sink
 from ranktide.streams.sending.writer_state import WriterState
@@ -109,7 +108,7 @@ def test_ledgers_are_exact_though_samples_arrive_while_ranks_make_their_parts(fi
         rng, finished, parts = Random(seed), set(), []
         counts = [rng.randrange(6) for _ in range(5)]
         for _ in range(3):
-            ledgers = [Ledger() for _ in range(rng.randint(1, 3))]
+            ledgers = [SampleLedger() for _ in range(rng.randint(1, 3))]
             held = [[] for _ in ledgers]
             for ledger in ledgers:
                 ledger.restore(RestoredLedger.merge(parts))
@@ -143,7 +142,7 @@ def test_ledgers_are_exact_though_samples_arrive_while_ranks_make_their_parts(fi
                     rng.shuffle(held[rank])
                     finished.update(held[rank].pop() for _ in range(len(held[rank]) // 2))
                     owed = np.array(held[rank], np.int64).reshape(-1, 2).T
-                    parts.append(ledger.part(*owed, with_history=rank == 0))
+                    parts.append(ledger.part(*owed, with_restored=rank == 0))
                 assert ledgered(parts) == finished, seed
                 for start, stop, length in RestoredLedger.merge(parts).whole.tolist():
                     assert counts[start:stop] == [length] * (stop - start), seed
@@ -171,7 +170,7 @@ def test_members_that_connect_before_the_restore_send_only_the_rest(width):
     with stream(Firo(8, threshold=5)) as rig:
         early = [rig.threads.submit(run_member, rig.addresses, m, counts[m], width) for m in (0, 1)]
         rig.feed(lambda: [member.result() for member in early])
-        wait_until(lambda: len(rig.reader._store.ledger.entries) == 2, "both members")
+        wait_until(lambda: len(rig.reader._buffer.ledger.entries) == 2, "both members")
         rig.restore(parts)
         assert sorted(seen + read_all(rig)) == sorted(everything(counts))
         assert [member.result() for member in early] == [None, None]
@@ -226,7 +225,7 @@ def test_steps_that_outlast_the_stream_keep_samples_to_repeat():
     with stream(buffer) as rig:
         rig.members(counts)
         batches = rig.reader.batches(4, steps=10**6)
-        wait_until(lambda: next(batches) and rig.supply.ended, "the end of the stream")
+        wait_until(lambda: next(batches) and rig.progress.ended, "the end of the stream")
         repeated = set(seen_in(islice(batches, 100))[-200:])
         parts = [rig.reader.checkpoint_part()]
     assert ledgered(parts) == everything(counts) - repeated and len(repeated) >= 8
@@ -234,7 +233,7 @@ def test_steps_that_outlast_the_stream_keep_samples_to_repeat():
         rig.restore(parts)
         rig.members_left(counts)
         batches = rig.reader.batches(4, steps=10**6)
-        wait_until(lambda: next(batches) and rig.supply.ended, "the end of the stream")
+        wait_until(lambda: next(batches) and rig.progress.ended, "the end of the stream")
         assert set(seen_in(islice(batches, 100))) == repeated
         assert not rig.host.notices
 
@@ -333,7 +332,7 @@ def test_a_writer_restores_only_as_far_as_a_restarted_reader_has_finished(total)
 
     with stream(Fifo(16)) as rig:
         fed = rig.feed(second_attempt)
-        wait_until(lambda: rig.reader._store.ledger.entries, "the writer's question")
+        wait_until(lambda: rig.reader._buffer.ledger.entries, "the writer's question")
         rig.restore(parts)
         assert read_all(rig) == [(0, index) for index in range(5, total)]
         fed.result()

@@ -220,7 +220,7 @@ def test_a_client_without_the_secret_gets_nothing_and_changes_nothing(tcp, monke
         ):
             out.put(other=1)
 
-        assert rig.reader._store.schema is None
+        assert rig.reader._buffer.schema is None
         fed = rig.members([20])
         assert read_all(rig) == member_0(20)
         fed.result()

@@ -14,7 +14,7 @@ from stream_rig import LARGE, identities, stream
 from torch.utils.data import DataLoader
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError
-from ranktide.streams.receiving.restored_ledger import RestoredLedger
+from ranktide.streams.receiving.ledger import RestoredLedger
 from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.schema import Schema
 
@@ -25,17 +25,17 @@ BUFFERS = [Fifo(32), Firo(32, threshold=4), Reservoir(32, threshold=4, min_uses=
 
 
 @pytest.fixture
-def foreseen(monkeypatch):
+def previewed(monkeypatch):
     """Lists the threads on which batches were assembled ahead, as if there were cores to spare."""
-    threads, foresee = [], SampleBuffer.foresee
+    threads, preview = [], SampleBuffer.preview
 
     def noting(store, count):
-        found = foresee(store, count)
+        found = preview(store, count)
         threads.extend([threading.current_thread()] if found else [])
         return found
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
-    monkeypatch.setattr(SampleBuffer, "foresee", noting)
+    monkeypatch.setattr(SampleBuffer, "preview", noting)
     return threads
 
 
@@ -51,7 +51,7 @@ def numbers(batches):
     return [n for batch in batches for n in batch["n"].tolist()]
 
 
-def test_foreseen_batches_keep_the_buffers_promises():
+def test_previewed_batches_keep_the_buffers_promises():
     confirmed = 0
     for seed in range(400):
         rng = Random(seed)
@@ -70,17 +70,17 @@ def test_foreseen_batches_keep_the_buffers_promises():
                 store.add(ids.view(np.uint8).reshape(count, 8), 0, added)
                 added += count
             elif event < 0.6:
-                ahead = store.foresee(size)
+                ahead = store.preview(size)
             elif added == 60 and not store.policy.ended:
                 store.end()
-            elif store.available() >= size and ahead and store.take_foreseen(ahead[0]):
+            elif store.available() >= size and ahead and store.take_previewed(ahead[0]):
                 drawn += ahead[1]["id"].tolist()
                 confirmed += 1
             elif store.available() >= size or (store.policy.ended and store.available()):
                 drawn += store.take(min(size, store.available()))["id"].tolist()
             if added == 60 and not store.available():
                 store.end()
-            uses, owed = Counter(drawn), set(store.owed(or_stocked=False)[1].tolist())
+            uses, owed = Counter(drawn), set(store.pending(all_stored=False)[1].tolist())
             assert owed == {n for n in range(added) if uses[n] < least}, seed
         assert all(least <= uses[n] <= most for n in range(60)), seed
         assert not isinstance(buffer, Fifo) or drawn == list(range(60)), seed
@@ -88,17 +88,17 @@ def test_foreseen_batches_keep_the_buffers_promises():
 
 
 @pytest.mark.parametrize("buffer", BUFFERS, ids=repr)
-def test_a_batch_assembled_ahead_is_neither_counted_nor_lost(buffer, foreseen):
+def test_a_batch_assembled_ahead_is_neither_counted_nor_lost(buffer, previewed):
     least, most = getattr(buffer, "min_uses", 1), getattr(buffer, "max_uses", 1)
     with stream(buffer) as rig:
         fed = rig.members([30, 50, 21], LARGE)
         rig.reader.peek(32)
         first = rig.reader.batches(SIZE)
         kept = [next(first)]
-        wait_until(lambda: foreseen, "the next batch")
+        wait_until(lambda: previewed, "the next batch")
         kept.append(next(first))
         progress = rig.reader.progress
-        wait_until(lambda: len(foreseen) == 2, "the next batch")
+        wait_until(lambda: len(previewed) == 2, "the next batch")
         uses = Counter(each for batch in kept for each in identities(batch))
         finished = RestoredLedger.merge([rig.reader.checkpoint_part()]).samples
         assert finished == sum(count >= least for count in uses.values())
@@ -112,17 +112,17 @@ def test_a_batch_assembled_ahead_is_neither_counted_nor_lost(buffer, foreseen):
     uses = Counter(each for batch in kept for each in identities(batch))
     assert set(uses) == everything([30, 50, 21])
     assert least <= min(uses.values()) and max(uses.values()) <= most
-    assert threading.current_thread() not in foreseen
+    assert threading.current_thread() not in previewed
 
 
-def test_steps_are_exact_and_repeat_only_after_max_uses_has_run_out(foreseen):
+def test_steps_are_exact_and_repeat_only_after_max_uses_has_run_out(previewed):
     with stream(Reservoir(32, min_uses=2, max_uses=2)) as rig:
         rig.members([24], LARGE)
         rig.reader.peek(24)
         batches = rig.reader.batches(SIZE, steps=9)
         assert len(batches) == 9
         seen = [identities(batch) for batch in batches]
-    assert [len(batch) for batch in seen] == [SIZE] * 9 and foreseen
+    assert [len(batch) for batch in seen] == [SIZE] * 9 and previewed
     assert Counter(chain(*seen[:6])) == dict.fromkeys(everything([24]), 2)
     [notice] = rig.host.notices
     assert "ran out after 6 of 9 steps" in notice

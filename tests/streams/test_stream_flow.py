@@ -345,14 +345,14 @@ def test_progress_follows_the_members_while_they_run():
 
 def test_progress_never_falls_when_more_members_appear():
     with stream(Fifo(64)) as rig:
-        rig.supply = StreamProgress(0, 2, False)
+        rig.progress = StreamProgress(0, 2, False)
         fed = rig.threads.submit(run_member, rig.addresses, 0, 10)
         samples = iter(rig.reader)
         for _ in range(10):
             next(samples)
         fed.result()
         assert rig.reader.progress == 0.5
-        rig.supply = StreamProgress(1, 10, False)
+        rig.progress = StreamProgress(1, 10, False)
         assert rig.reader.progress == 0.5
 
 

@@ -115,7 +115,7 @@ def test_a_reader_outlives_damaged_frames_and_leaks_no_room(seed):
                     link.connection.sendall(script)
             for link in links:
                 answers.update(hear_out(link))
-        rig.reader._store.check()
+        rig.reader._buffer.check()
         with closing(
             sender := Sender(Route(rig.addresses, SECRET, honest, 1), 0, 0, 1, 0, Digest())
         ):

@@ -11,18 +11,18 @@ from support import wait_until
 
 
 def test_a_writer_may_connect_just_as_the_task_begins_to_read(monkeypatch):
-    past, latecomers = ReaderConnection.past, []
+    ledger_frame, latecomers = ReaderConnection.ledger_frame, []
 
-    def past_while_another_connects(inlet):
+    def past_while_another_connects(link):
         address = Address.decode(rig.addresses[0])
         latecomers.append(socket.create_connection((address.host, address.port)))
         time.sleep(0.2)  # the receiving thread's chance to accept it
-        return past(inlet)
+        return ledger_frame(link)
 
-    monkeypatch.setattr(ReaderConnection, "past", past_while_another_connects)
+    monkeypatch.setattr(ReaderConnection, "ledger_frame", past_while_another_connects)
     with stream(Fifo(4)) as rig:
         fed = rig.members([1])
-        wait_until(lambda: rig.reader._store.ledger.entries, "the first writer")
+        wait_until(lambda: rig.reader._buffer.ledger.entries, "the first writer")
         assert read_all(rig) == [(0, 0)]
         fed.result()
     [latecomer] = latecomers

@@ -58,7 +58,7 @@ def test_an_atomic_member_sends_all_or_nothing(ending, width, tmp_path):
         put_range(out, 0, range(5), width)
         out.put_many(t=np.arange(5, 9), u=[field(0, n, width) for n in range(5, 9)])
         assert out._state.activity() == 9
-        assert not rig.reader._store.ledger.entries
+        assert not rig.reader._buffer.ledger.entries
         if ending == "raise":
             raise ZeroDivisionError
 
@@ -78,7 +78,7 @@ def test_a_member_that_is_cut_short_is_not_taken_for_complete():
             )
         )
         assert read_all(rig) == member_0(9)
-        assert rig.reader._store.ledger.complete_members == 0
+        assert rig.reader._buffer.ledger.complete_members == 0
 
 
 def spool_and_hang(to, folder, pipe):
@@ -118,7 +118,7 @@ def test_a_full_disk_fails_an_atomic_member_even_if_it_ignores_the_error(tmp_pat
     with stream(Fifo(4)) as rig:
         rig.spawn(spool_on_a_full_disk, route(rig), tmp_path, theirs)
         assert f"cannot hold its samples in {tmp_path}" in ours.recv()
-        assert not rig.reader._store.ledger.entries
+        assert not rig.reader._buffer.ledger.entries
 
 
 def spoiled(dtype, value, *place):
@@ -199,7 +199,7 @@ def test_programs_and_python_number_their_samples_on(atomic, tmp_path):
         fed = rig.feed(attempts)
         assert read_all(rig) == member_0(60)
         assert fed.result() == [[None]] * 2
-        assert rig.reader._store.ledger.complete_samples == 60
+        assert rig.reader._buffer.ledger.complete_samples == 60
     assert not host.notices
 
 

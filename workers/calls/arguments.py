@@ -12,7 +12,7 @@ from ..protocol import messages as p
 from .stream_host import StreamHost
 
 if TYPE_CHECKING:
-    from ranktide.streams.atomic.holder import Holder
+    from ranktide.streams.atomic.held_samples import HeldSamples
 
     from ..rank.runtime import RankRuntime
 
@@ -43,7 +43,7 @@ class Binder(ExitStack):
         self.gauges: dict[tuple[str, str], Any] = {}
         """What lies behind each stream end, from which another thread can read its progress."""
         self._outermost = self.enter_context(ExitStack())
-        self._holder: Holder | None = None
+        self._held: HeldSamples | None = None
         # Writers end after readers, which a rank may need in order to reach its own end.
         self._writers = self.enter_context(ExitStack())
         self._stops: list[Callable[[], None]] = []
@@ -76,7 +76,7 @@ class Binder(ExitStack):
         return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
 
     def _open_writer(self, name: str) -> Any:
-        from ranktide.streams.atomic.holder import Holder
+        from ranktide.streams.atomic.held_samples import HeldSamples
         from ranktide.streams.endpoints import label_of, writing_to
         from ranktide.streams.protocol.labels import width_of
         from ranktide.streams.protocol.routes import Route
@@ -89,17 +89,17 @@ class Binder(ExitStack):
         host = StreamHost(seat, self._call.ticket, name, position)
         self._writers.callback(host.forget)
         comm = seat.lockstep.comm if seat.lockstep else None
-        crew = WriterRanks(comm, self._call.ticket, seat.was_cut_short, seat.address)
-        if binding.atomic and self._holder is None:
+        ranks = WriterRanks(comm, self._call.ticket, seat.was_cut_short, seat.address)
+        if binding.atomic and self._held is None:
             saved = seat.checkpoint_directory() / HELD_BACK
-            self._holder = self._outermost.enter_context(Holder(crew, seat.folder.root, saved))
+            self._held = self._outermost.enter_context(HeldSamples(ranks, seat.folder.root, saved))
         end = writing_to(
             label_of(name, binding.member, self._call.attempt),
             [Route(to.addresses, to.secret, to.member, to.attempt) for to in binding.destinations],
-            crew,
+            ranks,
             host,
             finite=binding.finite,
-            holder=self._holder if binding.atomic else None,
+            held=self._held if binding.atomic else None,
         )
         writer, stop = self._writers.enter_context(end)
         self.gauges["writer", name] = state = state_of(writer)
@@ -121,7 +121,7 @@ class Binder(ExitStack):
             secret=readers[name].secret,
             bind=seat.address,
             comm=seat.comm() if seat.size > 1 else None,
-            supply=host.supply,
+            progress=host.supply,
             host=host,
             member_period=readers[name].member_period,
             most_bytes=readers[name].most_bytes,

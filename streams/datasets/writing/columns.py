@@ -13,10 +13,11 @@ import hdf5plugin
 import numpy as np
 import xxhash
 
+from ranktide.common.hdf5_sink import Hdf5Sink
 from ranktide.streams.samples import Array, octets
 from ranktide.streams.schema import Field
 
-from ..files import Sink, damage, link_name
+from ..files import damage, link_name
 from ..settings import Keep
 
 _CHUNK_BYTES = 1 << 20
@@ -40,7 +41,7 @@ def stored_type(field: Field) -> Any:
 
 
 def write_column(
-    file: h5py.File, sink: Sink, field: Field, keep: Keep, count: int, pieces: Iterable[Array]
+    file: h5py.File, sink: Hdf5Sink, field: Field, keep: Keep, count: int, pieces: Iterable[Array]
 ) -> None:
     name, shape = link_name(field.name), (count, *field.shape)
     if not count * field.nbytes:
@@ -55,8 +56,8 @@ def write_column(
     options = {"dtype": stored_type(field), "chunks": chunk_shape}
     column = file.create_dataset(f"fields/{name}", shape, **options, **_filters(keep, bound))
     checksums = []
-    with h5py.File(io.BytesIO(), "w", rdcc_nbytes=0) as bench:
-        trial = bench.create_dataset("trial", chunk_shape, **options, **_filters(keep, bound))
+    with h5py.File(io.BytesIO(), "w", rdcc_nbytes=0) as scratch:
+        trial = scratch.create_dataset("trial", chunk_shape, **options, **_filters(keep, bound))
         for place, chunk in enumerate(_chunks(pieces, chunk_shape, field)):
             mask, data = _encode(trial, chunk, bound) if keep.compress else (0, octets(chunk))
             column.id.write_direct_chunk((place * length, *(0 for _ in field.shape)), data, mask)
@@ -78,7 +79,7 @@ def _filters(keep: Keep, bound: float | None) -> dict[str, Any]:
 
 
 def _chunks(pieces: Iterable[Array], shape: tuple[int, ...], field: Field) -> Iterator[Array]:
-    """Each is valid until the next."""
+    """Cut pieces into chunks of one shape. Each chunk is valid only until the next is made."""
     chunk, filled, length = np.empty(shape, field.dtype), 0, shape[0]
     for piece in pieces:
         while filled + len(piece) >= length:

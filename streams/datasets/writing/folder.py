@@ -1,4 +1,4 @@
-"""What the owner of a dataset's folder does: take stock, set members aside, and finish.
+"""What the owner of a dataset's folder does: list members, set members aside, and finish.
 
 A keeper that was given up may still be at work. So each names as `known` the shards that it found
 or wrote, and neither takes the other's members for its own.

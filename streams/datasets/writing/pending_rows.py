@@ -1,4 +1,4 @@
-"""Rows that wait for their member's fate, or for their shard: in memory, and then in a spool."""
+"""Rows that wait until their member is accepted and written: in memory, and then in a file."""
 
 import os
 import tempfile
@@ -9,16 +9,15 @@ from typing import IO
 
 import numpy as np
 
+from ranktide.common.hdf5_sink import write_at
 from ranktide.streams.samples import Array, octets
 from ranktide.streams.schema import Field
-
-from ..files import write_at
 
 _PIECE_OVERHEAD_BYTES = 200
 _READ_BYTES = 4 << 20
 
 
-class _Block:
+class _ArrivedBatch:
     """One batch's fields. Its bytes count for as long as a piece refers to it."""
 
     __slots__ = ("__weakref__", "fields")
@@ -27,11 +26,11 @@ class _Block:
         self.fields = fields
 
 
-class _Region:
+class _SpoolExtent:
     """A stretch of the spool, which is used again once no piece refers to it."""
 
 
-class Rows:
+class DeliveryRows:
     """One delivery's rows in order: the spooled ones, and then those in memory."""
 
     __slots__ = ("__weakref__", "count", "held", "spooled")
@@ -39,12 +38,12 @@ class Rows:
     def __init__(self) -> None:
         self.count = 0
         #: (region, offset, rows), with one field after the other at the offset.
-        self.spooled: list[tuple[_Region, int, int]] = []
-        self.held: list[tuple[_Block, int, int]] = []
+        self.spooled: list[tuple[_SpoolExtent, int, int]] = []
+        self.held: list[tuple[_ArrivedBatch, int, int]] = []
 
 
-class Holding:
-    """Dropping the last reference to a `Rows` frees its memory and its share of the spool."""
+class RowStore:
+    """Keeps pending rows. Dropping a `DeliveryRows` frees its memory and its part of the file."""
 
     def __init__(self, folder: Path, fields: Mapping[str, Field], memory_bytes: int) -> None:
         self._folder, self._fields, self._limit = folder, fields, memory_bytes
@@ -58,8 +57,8 @@ class Holding:
     def over_limit(self) -> bool:
         return self._bytes > self._limit
 
-    def hold(self, fields: Mapping[str, Array], runs: list[tuple[Rows, int, int]]) -> None:
-        block = _Block(fields)
+    def hold(self, fields: Mapping[str, Array], runs: list[tuple[DeliveryRows, int, int]]) -> None:
+        block = _ArrivedBatch(fields)
         size = sum(array.nbytes + _PIECE_OVERHEAD_BYTES for array in fields.values())
         self._count(size := size + _PIECE_OVERHEAD_BYTES * len(runs))
         weakref.finalize(block, self._count, -size)
@@ -67,7 +66,7 @@ class Holding:
             rows.held.append((block, start, stop))
             rows.count += stop - start
 
-    def spill(self, deliveries: list[Rows]) -> None:
+    def spill(self, deliveries: list[DeliveryRows]) -> None:
         if self._spool is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             # It has no name, so a keeper that is killed leaves nothing.
@@ -87,7 +86,7 @@ class Holding:
             rows.spooled.append((region, first, count))
             rows.held.clear()
 
-    def read(self, rows: Rows, field: Field) -> Iterator[Array]:
+    def read(self, rows: DeliveryRows, field: Field) -> Iterator[Array]:
         if rows.spooled:
             assert self._spool
             names = list(self._fields)
@@ -110,7 +109,7 @@ class Holding:
     def _count(self, size: int) -> None:
         self._bytes += size
 
-    def _allocate(self, size: int) -> tuple[_Region, int]:
+    def _allocate(self, size: int) -> tuple[_SpoolExtent, int]:
         stretch = next((free for free in self._free if free[1] >= size), None)
         if stretch:
             self._free.remove(stretch)
@@ -118,6 +117,6 @@ class Holding:
             # Stretches of a few sizes suit later spills. What is not written takes no space.
             stretch = self._spool_bytes, 1 << size.bit_length()
             self._spool_bytes += stretch[1]
-        region = _Region()
+        region = _SpoolExtent()
         weakref.finalize(region, self._free.append, stretch)
         return region, stretch[0]

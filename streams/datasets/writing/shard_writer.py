@@ -18,7 +18,7 @@ from ..files import creating, unique_name, writing_to
 from ..parameters import describe, unpack_floats
 from ..settings import Keep
 from .columns import write_column
-from .pending_rows import Holding, Rows
+from .pending_rows import DeliveryRows, RowStore
 
 SHARD_BYTES = 128 << 20
 SHARD_MEMBERS = 1 << 17
@@ -26,10 +26,10 @@ MEMORY_BYTES = 256 << 20
 REORDER_BYTES = 128 << 20
 
 
-class _Member(NamedTuple):
+class _AcceptedMember(NamedTuple):
     key: str
     parameters: dict[str, Any]
-    rows: Rows
+    rows: DeliveryRows
     #: For a batch, its number of members. Its parameters are then columns.
     width: int = 0
 
@@ -50,15 +50,12 @@ class ShardWriter:
         self._folder, self._keep = folder, keep
         self._shard_bytes, self._memory_bytes = shard_bytes, memory_bytes
         self._schema: Schema | None = None
-        self._holding = Holding(folder, {}, memory_bytes)
-        self._deliveries: dict[int, Rows] = {}
-        self._accepted: dict[int, _Member] = {}
-        self._accepted_rows = self._waiting = 0
-
-    @property
-    def waiting(self) -> int:
-        """How many members are accepted and not yet kept."""
-        return self._waiting
+        self._row_store = RowStore(folder, {}, memory_bytes)
+        self._deliveries: dict[int, DeliveryRows] = {}
+        self._accepted: dict[int, _AcceptedMember] = {}
+        self._accepted_rows = 0
+        #: How many members are accepted and not yet kept.
+        self.waiting = 0
 
     @property
     def full(self) -> bool:
@@ -82,7 +79,7 @@ class ShardWriter:
         runs, due = [], dict[int, int]()
         for delivery, first, start, stop in zip(deliveries, firsts, starts, stops, strict=True):
             if (rows := self._deliveries.get(delivery)) is None:
-                rows = self._deliveries[delivery] = Rows()
+                rows = self._deliveries[delivery] = DeliveryRows()
             if first != (expected := due.get(delivery, rows.count)):
                 raise StreamError(
                     f"The keeper of {self._folder} got sample {first} of delivery {delivery} "
@@ -90,16 +87,16 @@ class ShardWriter:
                 )
             due[delivery] = first + stop - start
             runs.append((rows, start, stop))
-        self._holding.hold(batch, runs)
-        if self._holding.over_limit:
+        self._row_store.hold(batch, runs)
+        if self._row_store.over_limit:
             accepted = (member.rows for member in self._accepted.values())
             with writing_to(self._folder):
-                self._holding.spill([*self._deliveries.values(), *accepted])
+                self._row_store.spill([*self._deliveries.values(), *accepted])
 
     def accept(self, delivery: int, member: int, key: str, parameters: Any = None) -> None:
-        """All of the delivery's rows have been added, and the next shard is to hold them."""
-        rows = self._deliveries.pop(delivery, None) or Rows()
-        self._admit(member, _Member(key, describe(parameters), rows))
+        """Put a delivery in the next shard. All of its rows must have been added."""
+        rows = self._deliveries.pop(delivery, None) or DeliveryRows()
+        self._admit(member, _AcceptedMember(key, describe(parameters), rows))
 
     def accept_batch(
         self, delivery: int, members: range, key: str, parameters: dict[str, Any]
@@ -108,12 +105,12 @@ class ShardWriter:
 
         `parameters` is what `describe_batch` gives.
         """
-        rows = self._deliveries.pop(delivery, None) or Rows()
+        rows = self._deliveries.pop(delivery, None) or DeliveryRows()
         columns = {
             name: tables.as_column(values) if type(values) is list else unpack_floats(values)
             for name, values in parameters.items()
         }
-        self._admit(members.start, _Member(key, columns, rows, len(members)))
+        self._admit(members.start, _AcceptedMember(key, columns, rows, len(members)))
 
     def drop(self, delivery: int) -> None:
         self._deliveries.pop(delivery, None)
@@ -146,7 +143,7 @@ class ShardWriter:
                 "digest": np.array(digests, np.uint64),
             }
             tables.write_columns(file, "members", table)
-        self._accepted, self._accepted_rows, self._waiting = {}, 0, 0
+        self._accepted, self._accepted_rows, self.waiting = {}, 0, 0
         places = (column.tolist() for column in (lengths[firsts], starts[firsts], widths))
         return [
             Kept(number, member.key, length, name, start, width)
@@ -155,18 +152,20 @@ class ShardWriter:
 
     def close(self) -> None:
         """Forget whatever has not been sealed."""
-        self._deliveries, self._accepted, self._accepted_rows, self._waiting = {}, {}, 0, 0
-        self._holding.close()
+        self._deliveries, self._accepted, self._accepted_rows, self.waiting = {}, {}, 0, 0
+        self._row_store.close()
 
-    def _admit(self, number: int, member: _Member) -> None:
+    def _admit(self, number: int, member: _AcceptedMember) -> None:
         if earlier := self._accepted.get(number):
             self._accepted_rows -= earlier.rows.count
-            self._waiting -= earlier.width or 1
+            self.waiting -= earlier.width or 1
         self._accepted[number] = member
         self._accepted_rows += member.rows.count
-        self._waiting += member.width or 1
+        self.waiting += member.width or 1
 
-    def _pieces(self, members: list[_Member], field: Field, digests: list[int]) -> Iterator[Array]:
+    def _pieces(
+        self, members: list[_AcceptedMember], field: Field, digests: list[int]
+    ) -> Iterator[Array]:
         place = 0
         for member in members:
             if member.rows.count and member.width > 1:
@@ -178,22 +177,22 @@ class ShardWriter:
                     yield piece.reshape(len(piece) * piece.shape[1], *field.shape)
             elif member.rows.count:
                 state = xxhash.xxh3_64(seed=digests[place])
-                for piece in self._holding.read(member.rows, field):
+                for piece in self._row_store.read(member.rows, field):
                     state.update(octets(piece))
                     yield piece
                 digests[place] = state.intdigest()
             place += member.width or 1
 
-    def _by_member(self, batch: _Member, field: Field) -> Iterator[Array]:
+    def _by_member(self, batch: _AcceptedMember, field: Field) -> Iterator[Array]:
         """A batch's samples, some whole members at a time, with axes for member and index."""
         width, length = batch.width, batch.rows.count // batch.width
         if length == 1:
-            yield from (piece[:, np.newaxis] for piece in self._holding.read(batch.rows, field))
+            yield from (piece[:, np.newaxis] for piece in self._row_store.read(batch.rows, field))
             return
         step = max(1, REORDER_BYTES // max(1, length * field.nbytes))
         for low in range(0, width, step):
             block, at = np.empty((min(step, width - low), length, *field.shape), field.dtype), 0
-            for piece in self._holding.read(batch.rows, field):
+            for piece in self._row_store.read(batch.rows, field):
                 index, member = np.divmod(np.arange(at, at + len(piece)), width)
                 ours = (low <= member) & (member < low + step)
                 block[member[ours] - low, index[ours]] = piece[ours]
@@ -217,7 +216,7 @@ class ShardWriter:
                     "float64 fields can have one; leave it out to keep the field exactly."
                 )
         self._schema = schema
-        self._holding = Holding(self._folder, schema.fields, self._memory_bytes)
+        self._row_store = RowStore(self._folder, schema.fields, self._memory_bytes)
 
 
 def _each_row(array: Array) -> list[bytes]:
@@ -226,7 +225,7 @@ def _each_row(array: Array) -> list[bytes]:
     return list(np.frombuffer(octets(array), f"V{array.nbytes // len(array)}").tolist())
 
 
-def _parameters_of(members: list[_Member]) -> tables.Columns:
+def _parameters_of(members: list[_AcceptedMember]) -> tables.Columns:
     parts = []
     for batched, group in groupby(members, lambda member: bool(member.width)):
         if batched:

@@ -5,13 +5,14 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from ranktide.common.hdf5_sink import Hdf5Sink
 from ranktide.streams.samples import Array
 from ranktide.streams.schema import Field
 
 from .. import tables
 from ..catalogue import SHARDS, VIRTUAL_FILE, Catalogue
-from ..files import Sink, creating, link_name
-from ..reading import FieldArray, Layout
+from ..files import creating, link_name
+from ..reading import FieldArray, RowLayout
 from .columns import stored_type
 
 # HDF5 takes long over many mappings. Past this many, a field whose runs are tiny is copied.
@@ -21,7 +22,7 @@ _STEP_BYTES = 16 << 20
 
 
 def write_virtual_file(folder: Path, catalogue: Catalogue) -> None:
-    layout = Layout.of(folder, catalogue)
+    layout = RowLayout.of(folder, catalogue)
     with creating(folder / VIRTUAL_FILE, "dataset") as (file, sink):
         tables.write_fields(file, catalogue.fields, catalogue.bounds)
         sizes = dict(zip(catalogue.shards, catalogue.shard_bytes, strict=True))
@@ -38,7 +39,7 @@ def write_virtual_file(folder: Path, catalogue: Catalogue) -> None:
                 _map(group, layout, field)
 
 
-def _write_identities(file: h5py.File, sink: Sink, members: Array, lengths: Array) -> None:
+def _write_identities(file: h5py.File, sink: Hdf5Sink, members: Array, lengths: Array) -> None:
     stops, count, step = np.cumsum(lengths), int(lengths.sum()), 1 << 17
     packed = {"chunks": (min(count, step),), "shuffle": True, "compression": 1} if count else {}
     member = file.create_dataset("member", (count,), np.int64, **packed)
@@ -53,7 +54,7 @@ def _write_identities(file: h5py.File, sink: Sink, members: Array, lengths: Arra
         sink.check()
 
 
-def _copy(group: h5py.Group, sink: Sink, array: FieldArray, field: Field) -> None:
+def _copy(group: h5py.Group, sink: Hdf5Sink, array: FieldArray, field: Field) -> None:
     copy = group.create_dataset(link_name(field.name), array.shape, stored_type(field))
     if field.nbytes:
         step = max(1, _STEP_BYTES // field.nbytes)
@@ -63,7 +64,7 @@ def _copy(group: h5py.Group, sink: Sink, array: FieldArray, field: Field) -> Non
             sink.check()
 
 
-def _map(group: h5py.Group, layout: Layout, field: Field) -> None:
+def _map(group: h5py.Group, layout: RowLayout, field: Field) -> None:
     name, corner = link_name(field.name).encode(), (0,) * len(field.shape)
     # In the names of sources, HDF5 gives % a meaning.
     source_name = b"fields/" + name.replace(b"%", b"%%")

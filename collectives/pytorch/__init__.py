@@ -1,1 +1,0 @@
-"""The process group behind the torch.distributed backend. These modules import torch."""
