@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -80,7 +79,6 @@ class StandaloneHost(Host):
         does.
         """
         free_orphans(
-            _job_has_ended,
             spare=lambda directory, job: (
                 directory == own_directory or (job is None and os.path.exists(directory))
             ),
@@ -94,17 +92,3 @@ class StandaloneHost(Host):
 
     def _warn(self, number: int, frame: FrameType | None) -> None:
         self._warned = True
-
-
-def _job_has_ended(job: str) -> bool:
-    if os.environ.get("SLURM_JOB_ID", job) == job:
-        return False
-    query = ["squeue", "--noheader", "--all", "--format=%A", f"--user={os.getuid()}"]
-    unfiltered = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
-    try:
-        listing = subprocess.run(
-            query, env=unfiltered, capture_output=True, text=True, timeout=10, check=True
-        )
-    except (OSError, subprocess.SubprocessError):
-        return False
-    return job not in listing.stdout.split()

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ranktide.common import slurm_queue
 from ranktide.common.files import write_file
 from ranktide.common.procfs import start_time
 
@@ -63,8 +64,13 @@ def folders_under(directory: str | os.PathLike[str]) -> list[Path]:
     return [folder for folder, owner in _owned() if Path(owner["directory"]).is_relative_to(top)]
 
 
+def _other_job_has_ended(job: str) -> bool:
+    """Slurm is asked only from inside a job, where it is known to be within reach."""
+    return os.environ.get("SLURM_JOB_ID", job) != job and slurm_queue.job_has_ended(job)
+
+
 def free_orphans(
-    job_has_ended: Callable[[str], bool],
+    job_has_ended: Callable[[str], bool] = _other_job_has_ended,
     spare: Callable[[str, str | None], bool] = lambda directory, job: False,
 ) -> int:
     """Free this user's memory whose Slurm job or local owner has ended, and return its bytes.

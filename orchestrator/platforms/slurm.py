@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
+from ranktide.common import slurm_queue
 from ranktide.common.files import write_file
 from ranktide.common.launch.layout import Node
 from ranktide.common.run_folder import RunFolder
@@ -78,9 +78,7 @@ class Slurm(Platform):
 
     @classmethod
     def job_has_ended(cls, job_id: str) -> bool:
-        with suppress(SlurmError):
-            return bool(re.fullmatch(r"\d+(_\d+)?", job_id)) and queue.job_state(job_id).ended
-        return False
+        return slurm_queue.job_has_ended(job_id)
 
     def refresh_deadline(self, group: NodeGroup) -> None:
         assert group.job is not None

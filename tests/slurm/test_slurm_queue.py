@@ -8,6 +8,7 @@ import time
 import pytest
 import stand_ins
 
+from ranktide.common.slurm_queue import job_has_ended
 from ranktide.slurm.batch import queue
 from ranktide.slurm.batch.queue import Job, JobState
 from ranktide.slurm.batch.sbatch import tagged_jobs
@@ -53,21 +54,23 @@ def test_a_jobs_life(login, monkeypatch, tmp_path):
     job = queue.submit(SLEEPER, record=record)
     assert queue.recorded_job(record) == job
     wait_until(lambda: queue.job_state(job).name == "RUNNING", "the start")
+    assert not job_has_ended(job.id)
     assert queue.end_time(job.id) == pytest.approx(time.time() + 600, abs=60)
     with pytest.raises(SlurmError, match=f"already has job {job.id}, which is RUNNING"):
         queue.submit(SLEEPER, record=record)
     queue.requeue(job.id)
     wait_until(lambda: queue.job_state(job).name == "PENDING", "the requeue")
-    assert queue.end_time(job.id) is None
+    assert queue.end_time(job.id) is None and not job_has_ended(job.id)
     for _ in range(2):
         queue.cancel(job)
     wait_until(lambda: queue.job_state(job).ended, "the end")
-    assert queue.job_state(job).name == "CANCELLED"
+    assert queue.job_state(job).name == "CANCELLED" and job_has_ended(job.id)
     assert queue.submit(SLEEPER, record=record).id != job.id
 
 
 def test_a_forgotten_job_has_ended_without_accounting(login):
     assert queue.job_state("999999") == JobState("FORGOTTEN")
+    assert job_has_ended("999999")
     queue.cancel("999999")
     with pytest.raises(SlurmError):
         queue.requeue("999999")
@@ -180,6 +183,7 @@ def test_a_failed_query_is_not_an_end(monkeypatch, tmp_path):
     with pytest.raises(QueryFailed, match="Socket timed out"):
         queue.job_state("5")
     assert len(stand_ins.calls(tmp_path, "squeue")) == 3
+    assert not job_has_ended("5")
 
 
 @pytest.mark.parametrize(

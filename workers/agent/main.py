@@ -271,7 +271,7 @@ def main() -> None:
         signal.signal(warning, lambda *_: None)
     if not settings.is_remote:
         os.environ[OWNER_VARIABLE] = str(settings.controller_pid)
-    free_what_others_left(folder, in_job=settings.is_remote)
+    free_what_others_left(folder)
     try:
         agent = Agent(folder, settings)
     except ConnectionError as error:
