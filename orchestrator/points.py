@@ -54,7 +54,7 @@ def stored_blocks(fractions: Fractions, dimension: int, first: int) -> Iterator[
 
 
 @dataclass(frozen=True)
-class Sample:
+class SampledPoints:
     axes: dict[str, Axis]
     blocks: Blocks
     readers: Sequence[Axis] | None = None
@@ -88,8 +88,8 @@ class Sample:
             pairs = zip(readers, fractions.T, strict=True)
             yield size, [a.packed(f) if isinstance(a, Range) else a.at(f) for a, f in pairs]
 
-    def only(self, fractions: Fractions) -> "Sample":
-        return Sample(self.axes, partial(stored_blocks, fractions), self.readers)
+    def only(self, fractions: Fractions) -> "SampledPoints":
+        return SampledPoints(self.axes, partial(stored_blocks, fractions), self.readers)
 
     def _blocks_from(self, start: int) -> Iterator[Fractions]:
         first, offset = divmod(start, BLOCK)
@@ -126,6 +126,6 @@ class Grid:
             pairs = zip(self.levels.values(), fractions.T, strict=True)
             yield len(fractions), [Choices(values).at(column) for values, column in pairs]
 
-    def only(self, fractions: Fractions) -> Sample:
+    def only(self, fractions: Fractions) -> SampledPoints:
         readers = [Choices(values) for values in self.levels.values()]
-        return Sample(self.axes, partial(stored_blocks, fractions), readers)
+        return SampledPoints(self.axes, partial(stored_blocks, fractions), readers)

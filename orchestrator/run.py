@@ -22,7 +22,7 @@ from .frontend.stream_factory import StreamFactory
 from .monitoring.console import ProgressDisplay
 from .platforms.detect import find_platform
 from .resume import lease
-from .resume.answers import Answers
+from .resume.change_policy import ChangePolicy
 from .resume.open_folder import open_journal, set_aside
 from .status import Status
 from .stream import Stream
@@ -81,12 +81,12 @@ class Run:
                 f"The run folder {self.directory} cannot be used: {error}. Choose another."
             ) from error
         try:
-            answers = Answers(accept_changes, job is not None, requeued)
-            history, journal, answers = open_journal(folder, names, answers)
+            policy = ChangePolicy(accept_changes, requeued)
+            history, journal, policy = open_journal(folder, names, policy)
             if history:
                 display.notice(f"Resuming the run in {self.directory}")
             self._controller = Controller(
-                folder, platform, history, journal, answers, display, node_timeout_s, max_requeues
+                folder, platform, history, journal, policy, display, node_timeout_s, max_requeues
             )
         except BaseException:
             lease.release(folder)

@@ -15,7 +15,16 @@ from ranktide.streams.buffers import whole_number
 
 from .axes import Choices, axis_of
 from .hilbert import neighbour_order
-from .points import BLOCK, Blocks, Grid, Point, Sample, random_blocks, sobol_blocks, stored_blocks
+from .points import (
+    BLOCK,
+    Blocks,
+    Grid,
+    Point,
+    SampledPoints,
+    random_blocks,
+    sobol_blocks,
+    stored_blocks,
+)
 
 _SOBOL_POINTS = 2**30
 _MOST_ORDERED = 2**24
@@ -64,13 +73,13 @@ class Space:
         return Design(Grid(self._axes, levels), 0, size)
 
     def _sampled(self, blocks: Blocks, skip: int, n: int) -> "Design":
-        return Design(Sample(self._axes, blocks), skip, n)
+        return Design(SampledPoints(self._axes, blocks), skip, n)
 
 
 class Design(Sequence[Point]):
     """Points of a `Space`."""
 
-    def __init__(self, source: Sample | Grid, skip: int, size: int) -> None:
+    def __init__(self, source: SampledPoints | Grid, skip: int, size: int) -> None:
         if size > sys.maxsize:
             raise ValueError(f"A design of {size:,} points is too large; ask for fewer.")
         self._source, self._points_from = source, source.points_from

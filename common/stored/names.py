@@ -7,7 +7,7 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from .table import ROWS, Row
+from .table import ROWS, NameRow
 
 PREFIX = "ranktide."
 
@@ -23,7 +23,7 @@ class Name(NamedTuple):
 class TableEntry:
     """A row of the table, parsed. Its dicts go from stored names to today's."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: NameRow) -> None:
         self.stored = Name(*f"{PREFIX}{row.stored}".split(":"))
         self.current = Name(*f"{PREFIX}{row.at or row.stored}".split(":"))
         self.attributes = _pairs(row.attributes.split())

@@ -28,7 +28,7 @@ from ..monitoring.timeline import Timeline
 from ..platforms.base import Platform
 from ..platforms.time_limit import Stop, TimeLimitMonitor, ask_briefly
 from ..resume import lease
-from ..resume.answers import Answers
+from ..resume.change_policy import ChangePolicy
 from ..resume.journal import Journal
 from ..resume.journal_reader import JournalReader
 from ..scheduling import events as e
@@ -68,7 +68,7 @@ class Controller:
         platform: Platform,
         history: JournalReader,
         journal: Journal,
-        answers: Answers,
+        policy: ChangePolicy,
         display: ProgressDisplay,
         node_timeout_s: float,
         max_requeues: int,
@@ -105,7 +105,7 @@ class Controller:
         self._queue = queue = CallQueue(folder, registry)
         streams = StreamCoordinator(queue.scheduler.shortage, history.claims, secrets.token_bytes)
         self._calls = calls = CallTable(
-            folder, self.cwd, journal, history, answers, streams, queue, self.new_blob,
+            folder, self.cwd, journal, history, policy, streams, queue, self.new_blob,
             self.notice, self.post,
         )  # fmt: skip
         self.inputs = calls.lookup.inputs

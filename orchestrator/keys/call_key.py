@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.msgpack import encode
 from xxhash import xxh3_128_digest
 
-from ..resume.records import Ledger
+from ..resume.records import MemberLedger
 from .additions import KeyAdditions, digest_additions, merge_additions
 
 Option = tuple[str | None, ...]
@@ -64,7 +64,7 @@ def ledgers_key(reader_key: bytes) -> bytes:
     return xxh3_128_digest(b"ledgers" + reader_key)
 
 
-def lineage(reader_key: bytes, ledgers: dict[str, Ledger]) -> bytes:
+def lineage(reader_key: bytes, ledgers: dict[str, MemberLedger]) -> bytes:
     """The key of a reader's outcome, which includes the members that it read."""
     return xxh3_128_digest(reader_key + encode(ledgers))
 

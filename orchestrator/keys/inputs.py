@@ -6,10 +6,10 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from ..resume.answers import Answers, at_requeue, question
+from ..resume.change_policy import ChangePolicy, at_requeue, stale_error
 from ..resume.journal import Journal
 from ..resume.journal_reader import JournalReader
-from ..resume.records import NO_KEY, InputRecord, Kind
+from ..resume.records import NO_KEY, InputRecord, RecordKind
 from ..resume.uses.large_files import LargeFiles
 from .additions import KeyAddition, KeyAdditions
 
@@ -51,10 +51,14 @@ class InputLog:
     """Records the contents that inputs have had, so that a change can be questioned or accepted."""
 
     def __init__(
-        self, history: JournalReader, journal: Journal, answers: Answers, large_files: LargeFiles
+        self,
+        history: JournalReader,
+        journal: Journal,
+        policy: ChangePolicy,
+        large_files: LargeFiles,
     ) -> None:
         self.large_files = large_files
-        self._history, self._journal, self._answers = history, journal, answers
+        self._history, self._journal, self._policy = history, journal, policy
         self._met: set[bytes] = set()
 
     def has_seen(self, task: str, label: str) -> bool:
@@ -65,23 +69,23 @@ class InputLog:
 
     def for_key(self, task: str, label: str, digests: tuple[bytes, bytes]) -> tuple[bytes, bytes]:
         """The digests to put in the key. After an accepted change, they are the earlier ones."""
-        history, answers, key = self._history, self._answers, self._key(task, label)
+        history, policy, key = self._history, self._policy, self._key(task, label)
         earlier = history.inputs.setdefault(key, [])
         record = next((old for old in reversed(earlier) if old.found == digests), None)
         # Within a start, the workflow may write an input anew between its calls.
         if earlier and not record and key not in self._met:
-            if answers.accepts(key in history.confirmed):
+            if policy.accepts(key in history.confirmed):
                 record = InputRecord(digests, earlier[-1].in_key)
-            elif digests != _VANISHED and answers.doubts(key in history.confirmed):
-                raise question(task, at_requeue(f"{label} has changed"))
+            elif digests != _VANISHED and policy.must_ask(key in history.confirmed):
+                raise stale_error(task, at_requeue(f"{label} has changed"))
         if digests == _VANISHED and not record:
-            raise question(task, f"{label} has vanished")
+            raise stale_error(task, f"{label} has vanished")
         record = record or InputRecord(digests, digests)
         if earlier[-1:] != [record]:
             earlier.append(record)
-            self._journal.add_later(Kind.INPUT, key, record)
+            self._journal.add_later(RecordKind.INPUT, key, record)
         if key not in self._met:
-            self._journal.add_later(Kind.CONFIRMED, NO_KEY, [key])
+            self._journal.add_later(RecordKind.CONFIRMED, NO_KEY, [key])
         self._met.add(key)
         return record.in_key
 

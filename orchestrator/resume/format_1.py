@@ -8,10 +8,10 @@ from ranktide.common.stored import pickles
 from ranktide.common.text import joined
 
 from ..keys.call_key import Format1Keys, checkpoint_key, ledgers_key, lineage, next_key
-from .answers import Answers, question
+from .change_policy import ChangePolicy, stale_error
 from .journal import Journal
 from .journal_reader import JournalReader
-from .records import NO_KEY, Fate, Kind
+from .records import NO_KEY, Fate, RecordKind
 
 _HEAD_BYTES = 1024
 
@@ -20,10 +20,10 @@ class Format1Lookup:
     """Gives each old key to the first call that claims it, so a later setting is never ignored."""
 
     def __init__(
-        self, folder: RunFolder, history: JournalReader, journal: Journal, answers: Answers
+        self, folder: RunFolder, history: JournalReader, journal: Journal, policy: ChangePolicy
     ) -> None:
         self._folder, self._history = folder, history
-        self._journal, self._answers = journal, answers
+        self._journal, self._policy = journal, policy
         self._checkpoints_of = cache(self._list_checkpoints)
 
     def key_for(
@@ -37,13 +37,13 @@ class Format1Lookup:
                 return old
         for old in format_1.keys:
             if old not in claims and self._has_work(task, old):
-                doubts = [
+                missing = [
                     label for label, part in format_1.additions.items() if part.alters_results
                 ]
                 if reads_atomically and old != format_1.keys[0] and self._read_failed_members(old):
-                    doubts.append("atomic, which keeps out the samples of failed members")
-                if doubts and not self._answers.accepts_changes:
-                    raise question(task, f"an older Ranktide made it without {joined(doubts)}")
+                    missing.append("atomic, which keeps out the samples of failed members")
+                if missing and not self._policy.accepts_changes:
+                    raise stale_error(task, f"an older Ranktide made it without {joined(missing)}")
                 return self._claim(old, key)
         if key in claims:
             return next_key(key)
@@ -51,7 +51,7 @@ class Format1Lookup:
 
     def _claim(self, old: bytes, key: bytes) -> bytes:
         self._history.claims[old] = key
-        self._journal.add(Kind.CLAIM, old, key)
+        self._journal.add(RecordKind.CLAIM, old, key)
         return old
 
     def _has_work(self, task: str, key: bytes) -> bool:

@@ -14,7 +14,7 @@ from ..errors import RunError
 from . import records as r
 
 LARGEST_INLINE_RESULT = 1 << 20
-_RESULT = bytes([r.Kind.RESULT])
+_RESULT = bytes([r.RecordKind.RESULT])
 
 
 class Journal:
@@ -25,12 +25,12 @@ class Journal:
         self._path = folder.segment
         self._file = folder.segment.open("xb", buffering=0)
         self._pending = bytearray(r.SEGMENT_HEADER.pack(r.MAGIC, r.FORMAT_VERSION))
-        self._later: deque[tuple[r.Kind, bytes, object]] = deque()
+        self._later: deque[tuple[r.RecordKind, bytes, object]] = deque()
         self._written = self._synced = 0
 
     def add_result(self, key: bytes, value: bytes) -> None:
         if len(value) > LARGEST_INLINE_RESULT:
-            self.add(r.Kind.RESULT_FILE, key, self._write_file(key, value))
+            self.add(r.RecordKind.RESULT_FILE, key, self._write_file(key, value))
         else:
             self._append(_RESULT + key + value)
 
@@ -43,10 +43,10 @@ class Journal:
         offset = self._written + len(self._pending) - len(value)
         return r.Stored(self._path, offset, len(value), checksum)
 
-    def add(self, kind: r.Kind, key: bytes, record: object) -> None:
+    def add(self, kind: r.RecordKind, key: bytes, record: object) -> None:
         self._append(bytes([kind]) + key + encode(record))
 
-    def add_later(self, kind: r.Kind, key: bytes, record: object) -> None:
+    def add_later(self, kind: r.RecordKind, key: bytes, record: object) -> None:
         """Queue a record for the next `flush`. Unlike `add`, any thread may call this."""
         self._later.append((kind, key, record))
 
@@ -74,7 +74,7 @@ class Journal:
 
     def close(self) -> None:
         if not self._pending:  # otherwise a write has failed, and the record would be lost too
-            self.add(r.Kind.END, r.NO_KEY, time.time_ns())
+            self.add(r.RecordKind.END, r.NO_KEY, time.time_ns())
             with suppress(OSError):
                 self._file.write(self._pending)
         self._file.close()

@@ -71,9 +71,9 @@ class JournalReader:
 
     def _outcome_at(self, position: int) -> tuple[bytes, r.Stored] | r.FailureRecord | None:
         path, start, kind, body = self._record_at(position)
-        if kind == r.Kind.RESULT:
+        if kind == r.RecordKind.RESULT:
             return body, r.Stored(path, start, len(body), xxh3_64_intdigest(body))
-        if kind == r.Kind.FAILURE:
+        if kind == r.RecordKind.FAILURE:
             return decode(body, type=r.FailureRecord)
         file = decode(body, type=r.ResultFile)
         stored = r.Stored(self._root / "results" / file.name, 0, file.size, file.checksum)
@@ -83,8 +83,8 @@ class JournalReader:
             self.damage.append(f"{stored.path} is missing or damaged, so its task runs again.")
             return None
 
-    def ledgers(self, key: bytes) -> dict[str, r.Ledger] | None:
-        return self._decode(self._positions.get(key), dict[str, r.Ledger])
+    def ledgers(self, key: bytes) -> dict[str, r.MemberLedger] | None:
+        return self._decode(self._positions.get(key), dict[str, r.MemberLedger])
 
     def call(self, key: bytes) -> r.CallRecord:
         return decode(self._record_at(self.calls[key])[3], type=r.CallRecord)
@@ -132,7 +132,7 @@ class JournalReader:
         self._lifetimes.append((0, path.stat().st_mtime_ns + _OUTLIVES_JOURNAL_NS))
         positions = self._positions
         unpack, header = r.RECORD_HEADER.unpack_from, r.RECORD_HEADER.size
-        offset, size, last_keyed = r.SEGMENT_HEADER.size, len(data), int(r.Kind.FAILURE)
+        offset, size, last_keyed = r.SEGMENT_HEADER.size, len(data), int(r.RecordKind.FAILURE)
         skipped = 0
         while offset + header <= size:
             length, checksum = unpack(data, offset)
@@ -155,44 +155,44 @@ class JournalReader:
 
     def _note(self, kind: int, key: bytes, body: bytes, position: int) -> None:
         match kind:
-            case r.Kind.CALL:
+            case r.RecordKind.CALL:
                 self.calls[key] = position
-            case r.Kind.USE:
+            case r.RecordKind.USE:
                 self._uses[key] = position
                 self._confirm([key])
-            case r.Kind.USE_GROUP:
+            case r.RecordKind.USE_GROUP:
                 self._groups[key] = position
-            case r.Kind.CLAIM:
+            case r.RecordKind.CLAIM:
                 self.claims[key] = decode(body)
-            case r.Kind.LEDGERS:
+            case r.RecordKind.LEDGERS:
                 self._positions[key] = position
                 self.ledger_counts[key] += 1
-            case r.Kind.RECIPE:
+            case r.RecordKind.RECIPE:
                 recipe = decode(body, type=r.Recipe)
                 self.recipes.setdefault(recipe.task, []).append(recipe)
-            case r.Kind.RERUN:
+            case r.RecordKind.RERUN:
                 self.reruns[decode(body, type=r.Rerun).task] += 1
-            case r.Kind.START:
-                start = decode(body, type=r.Start)
+            case r.RecordKind.START:
+                start = decode(body, type=r.StartRecord)
                 self._lifetimes[-1] = start.time_ns, self._lifetimes[-1][1]
                 if not start.requeued:
                     self.confirmed, self.submission_accepted = set(), False
                 self.submission_accepted |= start.accepts_changes
-            case r.Kind.END:
+            case r.RecordKind.END:
                 self._lifetimes[-1] = self._lifetimes[-1][0], decode(body)
-            case r.Kind.ACCEPTED:
+            case r.RecordKind.ACCEPTED:
                 self.accepted.setdefault(key, set()).add(decode(body))
-            case r.Kind.CONFIRMED:
+            case r.RecordKind.CONFIRMED:
                 self._confirm(decode(body))
-            case r.Kind.FILE_DIGEST:
+            case r.RecordKind.FILE_DIGEST:
                 file = decode(body, type=r.FileDigest)
                 self.file_digests[file.stamp] = file.digest
-            case r.Kind.OUTPUT:
+            case r.RecordKind.OUTPUT:
                 self.outputs.add(key)
-            case r.Kind.OVERWRITTEN:
+            case r.RecordKind.OVERWRITTEN:
                 if output := decode(body):
                     self.overwritten[key] = output
                 else:
                     self.overwritten.pop(key, None)
-            case r.Kind.INPUT:
+            case r.RecordKind.INPUT:
                 self.inputs.setdefault(key, []).append(decode(body, type=r.InputRecord))

@@ -12,10 +12,10 @@ from ranktide.common.text import suggestion
 from ..errors import RunError
 from ..platforms.base import RunningJob
 from . import lease
-from .answers import Answers
+from .change_policy import ChangePolicy
 from .journal import Journal
 from .journal_reader import JournalReader
-from .records import NO_KEY, Kind, Rerun, Start
+from .records import NO_KEY, RecordKind, Rerun, StartRecord
 
 
 def set_aside(root: Path, job: RunningJob | None) -> Path | None:
@@ -36,9 +36,9 @@ def set_aside(root: Path, job: RunningJob | None) -> Path | None:
 
 
 def open_journal(
-    folder: RunFolder, rerun: Collection[str], answers: Answers
-) -> tuple[JournalReader, Journal, Answers]:
-    """Also gives the answers that hold for this start."""
+    folder: RunFolder, rerun: Collection[str], policy: ChangePolicy
+) -> tuple[JournalReader, Journal, ChangePolicy]:
+    """Also gives the policy that holds for this start."""
     history = JournalReader(folder.root)
     for name in rerun:
         if history.recipes and name not in history.recipes:
@@ -46,11 +46,11 @@ def open_journal(
             raise RunError(f"--rerun {name}: no task of that name has run in {folder.root}. {hint}")
     folder.scratch.mkdir(parents=True, exist_ok=True)
     journal = Journal(folder)
-    answers = replace(answers, accepted_before=answers.requeued and history.submission_accepted)
-    journal.add(Kind.START, NO_KEY, Start(answers.requeued, answers.accepts_changes))
+    policy = replace(policy, accepted_before=policy.requeued and history.submission_accepted)
+    journal.add(RecordKind.START, NO_KEY, StartRecord(policy.requeued, policy.accepts_changes))
     for name in rerun:
         # Recorded, so that a later plain resume does not go back to the old results.
         history.reruns[name] += 1
-        journal.add(Kind.RERUN, NO_KEY, Rerun(name))
+        journal.add(RecordKind.RERUN, NO_KEY, Rerun(name))
     journal.flush()
-    return history, journal, answers
+    return history, journal, policy

@@ -23,7 +23,7 @@ NO_KEY = bytes(16)
 LEDGER_ENTRY = 1 + len(NO_KEY)
 
 
-class Kind(IntEnum):
+class RecordKind(IntEnum):
     RESULT = 1  # the body is the pickled value
     RESULT_FILE = 2
     FAILURE = 3
@@ -58,7 +58,7 @@ class FailureRecord(Struct):
     permanent: bool
 
 
-class Ledger(Struct):
+class MemberLedger(Struct):
     """The members from which a reader's result came."""
 
     total: int | None  # None if the reader returned before the stream was closed
@@ -95,7 +95,7 @@ class Rerun(Struct):
     task: str
 
 
-class Start(Struct):
+class StartRecord(Struct):
     requeued: bool
     accepts_changes: bool
     time_ns: int = field(default_factory=time.time_ns)

@@ -41,7 +41,7 @@ def recorded_keys(study):
         while offset < len(data):
             length, _ = records.RECORD_HEADER.unpack_from(data, offset)
             offset += records.RECORD_HEADER.size
-            if data[offset] == records.Kind.RESULT:
+            if data[offset] == records.RecordKind.RESULT:
                 keys.append(data[offset + 1 : offset + records.BODY_OFFSET])
             offset += length
     return keys

@@ -12,7 +12,7 @@ import pytest
 from stored_pins import pin_of, read_pins, tabled, values
 
 from ranktide.common.stored import names, pickles
-from ranktide.common.stored.table import Row
+from ranktide.common.stored.table import NameRow
 from ranktide.orchestrator import statistics
 from ranktide.orchestrator.frontend.stream_handle import _buffer_words
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
@@ -112,7 +112,7 @@ def test_a_new_attribute_is_stored_only_where_it_is_not_the_default():
         units: str = ""
         size: int = 0
 
-    entry = names.TableEntry(Row("old:Name", attributes="capacity=size"))
+    entry = names.TableEntry(NameRow("old:Name", attributes="capacity=size"))
     entry.current = names.Name(__name__, "Grown")
     states = [
         names.stored_reduction(Grown, entry, value.__reduce_ex__(4))[2]

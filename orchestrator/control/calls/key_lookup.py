@@ -19,7 +19,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import listed
 from ranktide.orchestrator.keys.call_key import next_key
 from ranktide.orchestrator.keys.inputs import InputLog
-from ranktide.orchestrator.resume.answers import Answers, at_requeue, question
+from ranktide.orchestrator.resume.change_policy import ChangePolicy, at_requeue, stale_error
 from ranktide.orchestrator.resume.format_1 import Format1Lookup
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
@@ -48,22 +48,22 @@ class KeyLookup:
         cwd: Path,
         journal: Journal,
         history: JournalReader,
-        answers: Answers,
+        policy: ChangePolicy,
         notice: Callable[[str], None],
         post: Callable[[Callable[[object], object]], None],
         on_keyed: Callable[[Call], None],
     ) -> None:
         self.waiting: Counter[str] = Counter()
         """The calls of each task that are with the comparing thread."""
-        self._history, self._answers = history, answers
+        self._history, self._policy = history, policy
         self._notice, self._post, self._on_keyed = notice, post, on_keyed
         self._large_files = LargeFiles(history, journal)
-        self.inputs = InputLog(history, journal, answers, self._large_files)
+        self.inputs = InputLog(history, journal, policy, self._large_files)
         self._overwrites = overwrites = Overwrites(cwd, history, journal)
         self._log = UseLog(folder, cwd, history, journal, self._large_files, overwrites)
         current_digests = CurrentDigests(cwd, folder.root, self._large_files)
-        self._changes = ChangeDetector(history, journal, answers, current_digests, overwrites)
-        self._format_1 = Format1Lookup(folder, history, journal, answers)
+        self._changes = ChangeDetector(history, journal, policy, current_digests, overwrites)
+        self._format_1 = Format1Lookup(folder, history, journal, policy)
         self._announced: dict[str, set[str]] = {}
         self._versions_compared: set[bytes] = set()
         self._versions_stored: set[bytes] = set()
@@ -142,7 +142,7 @@ class KeyLookup:
             return
         if change and change.kind is not ChangeKind.CHANGED and (not record or record.holds_work):
             at_a_requeue = change.kind is ChangeKind.CHANGED_AT_REQUEUE
-            raise question(name, at_requeue(str(change)) if at_a_requeue else str(change))
+            raise stale_error(name, at_requeue(str(change)) if at_a_requeue else str(change))
         self._versions_compared.add(call.plan.definition.recipe.digest)
         if record:
             call.uses = CallUses(call.key, None if change else record)
@@ -166,7 +166,7 @@ class KeyLookup:
 
     def _serve(self) -> None:
         try:
-            if self._answers.accepts_changes:  # also those of calls that this start never reaches
+            if self._policy.accepts_changes:  # also those of calls that this start never reaches
                 environment = dict(os.environ)
                 for key in self._history.calls:
                     self._changes.most_serious(self._history.call(key).uses, environment)

@@ -22,10 +22,10 @@ from ranktide.orchestrator.keys.call_key import (
 )
 from ranktide.orchestrator.keys.explain import is_known, why_again
 from ranktide.orchestrator.randomness.shared_generators import refusal_of_results
-from ranktide.orchestrator.resume.answers import Answers
+from ranktide.orchestrator.resume.change_policy import ChangePolicy
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
-from ranktide.orchestrator.resume.records import NO_KEY, FailureRecord, Kind, Stored
+from ranktide.orchestrator.resume.records import NO_KEY, FailureRecord, RecordKind, Stored
 from ranktide.orchestrator.scheduling.events import Demand
 from ranktide.orchestrator.status import Tally
 from ranktide.workers.pickling.values import dump_for_workers, workflow_attribute
@@ -54,7 +54,7 @@ class CallTable:
         cwd: Path,
         journal: Journal,
         history: JournalReader,
-        answers: Answers,
+        policy: ChangePolicy,
         streams: StreamCoordinator,
         queue: CallQueue,
         new_blob: Callable[[bytes], Blob],
@@ -69,7 +69,7 @@ class CallTable:
         self.unresolved: dict[int, Call] = {}
         self.in_streams: dict[int, Call] = {}  # resolved ones too, which may run again
         self.feeding: dict[StreamPlan, MapResults] = {}  # the maps that may give more calls
-        self.lookup = KeyLookup(folder, cwd, journal, history, answers, notice, post, self._keyed)
+        self.lookup = KeyLookup(folder, cwd, journal, history, policy, notice, post, self._keyed)
         self._journal, self._history, self._streams, self._queue = journal, history, streams, queue
         self._new_blob, self._post = new_blob, post
         self._deaths: Counter[str] = Counter()
@@ -276,7 +276,7 @@ class CallTable:
         if identity in self._recipes_noted:
             return
         self._recipes_noted.add(identity)
-        self._journal.add(Kind.RECIPE, NO_KEY, recipe)
+        self._journal.add(RecordKind.RECIPE, NO_KEY, recipe)
         if (earlier := self._history.recipes.get(recipe.task)) and not call.resolved:
             if not (self.lookup.has_announced(recipe.task) and is_known(recipe, earlier)):
                 self.notice(why_again(recipe, earlier, bool(call.needs or call.plan.reads)))
@@ -326,7 +326,7 @@ class CallTable:
     def _record_ledgers(self, reader: Call) -> None:
         """Record the reader's members. Its outcome goes under a key that includes them."""
         reader.lineage, ledgers = self._streams.on_reader_ending(reader.number)
-        self._journal.add(Kind.LEDGERS, ledgers_key(reader.key), ledgers)
+        self._journal.add(RecordKind.LEDGERS, ledgers_key(reader.key), ledgers)
         self._history.ledger_counts[ledgers_key(reader.key)] += 1
         self._name_checkpoints(reader)
 
@@ -346,7 +346,7 @@ class CallTable:
                 self._record_ledgers(call)
             if permanent or (call.members and not call.plan.reads):
                 self.lookup.storing(call, holds_work=False)
-                self._journal.add(Kind.FAILURE, call.lineage or call.key, failure.record())
+                self._journal.add(RecordKind.FAILURE, call.lineage or call.key, failure.record())
         self._fail(call, failure)
 
     def _record(self, call: Call, value: bytes, inputs_unchanged: bool) -> Stored | None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
-from ranktide.orchestrator.resume.records import FailureRecord, Ledger, Stored
+from ranktide.orchestrator.resume.records import FailureRecord, MemberLedger, Stored
 from ranktide.orchestrator.scheduling.events import Demand
 from ranktide.streams.buffers import Buffer
 from ranktide.streams.checks.finite_option import Finite
@@ -67,7 +67,7 @@ class Recorded(NamedTuple):
 
     key: bytes
     outcome: tuple[bytes, Stored] | FailureRecord
-    ledgers: dict[str, Ledger]  # for a reader, the members that it had, by stream
+    ledgers: dict[str, MemberLedger]  # for a reader, the members that it had, by stream
 
 
 class QueueCall(Struct):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container
 
 from ranktide.orchestrator.keys.call_key import Format1Keys, lineage
-from ranktide.orchestrator.resume.records import Ledger
+from ranktide.orchestrator.resume.records import MemberLedger
 from ranktide.orchestrator.scheduling.resources import Shape
 from ranktide.streams.errors import StreamError
 from ranktide.workers.protocol import stream_messages as sm
@@ -183,7 +183,7 @@ class StreamCoordinator:
             if reader.stream.name == message.stream:
                 reader.on_report(message, ranks, self._claimed)
 
-    def on_reader_ending(self, number: int) -> tuple[bytes, dict[str, Ledger]]:
+    def on_reader_ending(self, number: int) -> tuple[bytes, dict[str, MemberLedger]]:
         """Give the key for the reader's outcome, and the ledgers that go into that key."""
         call = self._calls[number]
         ledgers = {r.stream.name: ledger_of(r.stream, r.pending) for r in self.reads_of(call)}

@@ -2,14 +2,14 @@
 
 from collections.abc import Container
 
-from ranktide.orchestrator.resume.records import LEDGER_ENTRY, NO_KEY, Fate, Ledger
+from ranktide.orchestrator.resume.records import LEDGER_ENTRY, NO_KEY, Fate, MemberLedger
 
 from .members import Member, MemberSet
 
 _DROPPED = bytes([Fate.DROPPED]) + NO_KEY
 
 
-def ledger_of(stream: MemberSet, pending: Container[Member]) -> Ledger:
+def ledger_of(stream: MemberSet, pending: Container[Member]) -> MemberLedger:
     """`pending` has the members that the reader has not had whole."""
     entries = bytearray()
     for source in stream.sources.values():
@@ -20,7 +20,7 @@ def ledger_of(stream: MemberSet, pending: Container[Member]) -> Ledger:
             entries += b"".join(_entry(m, m in pending) * m.call.count for m in source.members)
         if source.ended and source.size:
             entries += _DROPPED * min(1, source.size - source.submitted)
-    return Ledger(stream.total, bytes(entries))
+    return MemberLedger(stream.total, bytes(entries))
 
 
 def _entry(member: Member, is_pending: bool) -> bytes:
@@ -33,7 +33,7 @@ def _entry(member: Member, is_pending: bool) -> bytes:
 class Comparison:
     """Compares a recorded ledger with a stream's members, as they become known."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: MemberLedger) -> None:
         self.ledger = ledger
         self.compared: set[Member] = set()
         self.unmatched = len(ledger.fates) - ledger.fates.count(Fate.UNKNOWN)

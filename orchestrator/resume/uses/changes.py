@@ -7,10 +7,10 @@ from typing import NamedTuple
 from ranktide.common.text import encodable, plain
 from ranktide.workers.protocol.use_messages import ABSENT
 
-from ..answers import Answers
+from ..change_policy import ChangePolicy
 from ..journal import Journal
 from ..journal_reader import JournalReader
-from ..records import NO_KEY, Kind, UseRecord
+from ..records import NO_KEY, RecordKind, UseRecord
 from .current_digests import CurrentDigests, Environment
 from .overwrites import Overwrites
 
@@ -60,15 +60,15 @@ class ChangeDetector:
         self,
         history: JournalReader,
         journal: Journal,
-        answers: Answers,
+        policy: ChangePolicy,
         current_digests: CurrentDigests,
         overwrites: Overwrites,
     ) -> None:
         self.accepted: dict[str, None] = {}
         """The subjects of the changes that have been accepted, and not announced yet."""
         self._history, self._journal = history, journal
-        self._answers, self._current_digests, self._overwrites = (
-            answers,
+        self._policy, self._current_digests, self._overwrites = (
+            policy,
             current_digests,
             overwrites,
         )
@@ -87,7 +87,7 @@ class ChangeDetector:
         """Forget what was compared, since the workflow may write a file before it submits more."""
         self._of_uses = {}
         if self._unrecorded:
-            self._journal.add_later(Kind.CONFIRMED, NO_KEY, self._unrecorded)
+            self._journal.add_later(RecordKind.CONFIRMED, NO_KEY, self._unrecorded)
             self._unrecorded = []
 
     def _of_entry(self, entry: bytes) -> Change | None:
@@ -117,10 +117,10 @@ class ChangeDetector:
         now = self._current_digests.digest(use, self._environment)
         if now != use.digest and now not in history.accepted.get(use_id, ()):
             change = Change(self._kind_of(use_id, use, now), use, now)
-            if not self._answers.accepts(use_id in history.confirmed):
+            if not self._policy.accepts(use_id in history.confirmed):
                 return change
             history.accepted.setdefault(use_id, set()).add(now)
-            self._journal.add_later(Kind.ACCEPTED, use_id, now)
+            self._journal.add_later(RecordKind.ACCEPTED, use_id, now)
             self.accepted[change.subject] = None
         self._overwrites.note_use(use_id, use.name)
         if use_id not in self._confirmed:
@@ -137,7 +137,7 @@ class ChangeDetector:
         if use.kind == "file" and (modified := self._current_digests.modified_ns(use)):
             if self._history.was_running_at(use_id, modified):
                 return ChangeKind.REWRITTEN_DURING_RUN
-        doubted = self._answers.doubts(use_id in self._history.confirmed)
+        doubted = self._policy.must_ask(use_id in self._history.confirmed)
         return ChangeKind.CHANGED_AT_REQUEUE if doubted else ChangeKind.CHANGED
 
 

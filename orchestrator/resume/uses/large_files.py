@@ -11,7 +11,7 @@ from ranktide.workers.uses.files import Stamp, stamp_of
 
 from ..journal import Journal
 from ..journal_reader import JournalReader
-from ..records import NO_KEY, FileDigest, Kind
+from ..records import NO_KEY, FileDigest, RecordKind
 
 BACKGROUND_BYTES = 64 << 30
 """The most that a start reads. A file left unread counts as changed once its times differ."""
@@ -41,7 +41,7 @@ class LargeFiles:
         digest = file_digest(path)
         if stamp_of(path) == stamp:
             self.digests[stamp] = digest
-            self._journal.add_later(Kind.FILE_DIGEST, NO_KEY, FileDigest(stamp, digest))
+            self._journal.add_later(RecordKind.FILE_DIGEST, NO_KEY, FileDigest(stamp, digest))
         return digest
 
     def digest_later(self, path: str, stamp: Stamp) -> None:

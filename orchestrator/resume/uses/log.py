@@ -13,7 +13,7 @@ from ranktide.workers.protocol.use_messages import Use, Used
 
 from ..journal import Journal
 from ..journal_reader import JournalReader
-from ..records import NO_KEY, CallRecord, Kind, UseGroup, UseRecord
+from ..records import NO_KEY, CallRecord, RecordKind, UseGroup, UseRecord
 from .current_digests import Environment, library_version, variable_digest
 from .large_files import LargeFiles
 from .overwrites import Overwrites
@@ -70,7 +70,7 @@ class UseLog:
 
     def store_versions(self, key: bytes, libraries: Iterable[str]) -> None:
         uses = (UseRecord("library", name.encode(), library_version(name)) for name in libraries)
-        self._journal.add(Kind.CALL, key, CallRecord(key, list(map(self._enter, uses)), True))
+        self._journal.add(RecordKind.CALL, key, CallRecord(key, list(map(self._enter, uses)), True))
 
     def id_of(self, use: Use, environment: Environment) -> bytes:
         if use.kind == "variable":  # a worker's own value may come from its launcher
@@ -91,7 +91,7 @@ class UseLog:
         """One id for `uses` and the group `earlier`, which may be NO_KEY."""
         group = UseGroup(earlier, uses)
         group_id = xxh3_128_digest(encode(group))
-        self._journal.add(Kind.USE_GROUP, group_id, group)
+        self._journal.add(RecordKind.USE_GROUP, group_id, group)
         return group_id
 
     def _enter(self, use: UseRecord) -> bytes:
@@ -99,13 +99,13 @@ class UseLog:
         use_id = xxh3_128_digest(encode(use), self._folder.start)
         if use_id not in self._names:
             self._names[use_id] = use.name
-            self._journal.add(Kind.USE, use_id, use)
+            self._journal.add(RecordKind.USE, use_id, use)
         return use_id
 
     def _record(self, call: CallUses, record: CallRecord) -> None:
         if record != call.recorded:
             call.recorded = record
-            self._journal.add(Kind.CALL, call.plain_key, record)
+            self._journal.add(RecordKind.CALL, call.plain_key, record)
 
     def _apart_from(self, outputs: frozenset[bytes], ids: Iterable[bytes]) -> list[bytes]:
         return [use_id for use_id in ids if self._name_of(use_id) not in outputs]

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_digest
 
 from ..journal import Journal
 from ..journal_reader import JournalReader
-from ..records import Kind
+from ..records import RecordKind
 
 
 class Overwrites:
@@ -40,7 +40,7 @@ class Overwrites:
             for file in map(self._id_of, written):
                 if file not in self._outputs:
                     self._outputs.add(file)
-                    self._journal.add_later(Kind.OUTPUT, file, None)
+                    self._journal.add_later(RecordKind.OUTPUT, file, None)
             for file in map(self._id_of, changed):
                 # These uses come later in the workflow, and so would read the new content.
                 for use_id in self._unreached.pop(file, ()):
@@ -68,7 +68,7 @@ class Overwrites:
             self._overwritten[use_id] = file
         else:
             self._overwritten.pop(use_id, None)
-        self._journal.add_later(Kind.OVERWRITTEN, use_id, file)
+        self._journal.add_later(RecordKind.OVERWRITTEN, use_id, file)
 
     def _id_of(self, name: bytes) -> bytes:
         return xxh3_128_digest(os.path.normpath(name).removeprefix(self._cwd))

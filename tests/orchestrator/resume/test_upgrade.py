@@ -14,7 +14,7 @@ from ranktide.orchestrator import RunError
 from ranktide.orchestrator.keys.additions import KeyAddition
 from ranktide.orchestrator.keys.call_key import Format1Keys, ledgers_key
 from ranktide.orchestrator.resume import records
-from ranktide.orchestrator.resume.answers import Answers
+from ranktide.orchestrator.resume.change_policy import ChangePolicy
 from ranktide.orchestrator.resume.format_1 import Format1Lookup
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
@@ -88,7 +88,7 @@ OLD, NEW, OTHER = (xxh3_128_digest(name) for name in (b"old", b"new", b"other"))
 class Starts:
     """Gives the key that a call is filed under, in a new start each time."""
 
-    def __init__(self, root, kind=records.Kind.RESULT, key=OLD, record=None):
+    def __init__(self, root, kind=records.RecordKind.RESULT, key=OLD, record=None):
         self.root, self.count = root, 1
         (root / "journal").mkdir()
         journal = Journal(RunFolder(root, 1))
@@ -101,7 +101,7 @@ class Starts:
         history, journal = JournalReader(self.root), Journal(folder)
         keys = Format1Keys(format_1, {"a setting": KeyAddition(b"", alters)}, format_1)
         try:
-            return Format1Lookup(folder, history, journal, Answers(accept)).key_for(
+            return Format1Lookup(folder, history, journal, ChangePolicy(accept)).key_for(
                 "t", key, keys, atomic
             )
         finally:
@@ -124,8 +124,8 @@ def test_a_setting_that_never_arrived_is_asked_about_once(tmp_path):
 
 @pytest.mark.parametrize("fate", [records.Fate.SUPPLIED, records.Fate.FAILED])
 def test_a_reader_that_may_have_had_a_failed_members_samples_is_asked_about(tmp_path, fate):
-    ledgers = {"samples": records.Ledger(1, bytes([fate]) + bytes(16))}
-    key_for = Starts(tmp_path, records.Kind.LEDGERS, ledgers_key(OLD), ledgers)
+    ledgers = {"samples": records.MemberLedger(1, bytes([fate]) + bytes(16))}
+    key_for = Starts(tmp_path, records.RecordKind.LEDGERS, ledgers_key(OLD), ledgers)
     if fate is records.Fate.FAILED:
         with pytest.raises(RunError, match="without atomic"):
             key_for(NEW, format_1=(NEW, OLD), atomic=True)

@@ -10,7 +10,7 @@ import pytest
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.keys.inputs import InputLog, Inputs
-from ranktide.orchestrator.resume.answers import Answers
+from ranktide.orchestrator.resume.change_policy import ChangePolicy
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.uses import large_files
@@ -206,7 +206,7 @@ class Starts:
         self.count += 1
         history = JournalReader(self.root / "run")
         journal = Journal(RunFolder(self.root / "run", self.count))
-        log = InputLog(history, journal, Answers(), large_files.LargeFiles(history, journal))
+        log = InputLog(history, journal, ChangePolicy(), large_files.LargeFiles(history, journal))
         inputs = Inputs("solve", [name], self.root, log)
         journal.flush(), journal.close(), history.close()
         return inputs.parts, inputs.additions

@@ -12,7 +12,7 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator import Run, RunError
 from ranktide.orchestrator.resume.journal import Journal
 from ranktide.orchestrator.resume.journal_reader import JournalReader
-from ranktide.orchestrator.resume.records import NO_KEY, Kind, Start
+from ranktide.orchestrator.resume.records import NO_KEY, RecordKind, StartRecord
 from ranktide.orchestrator.resume.uses.overwrites import Overwrites
 
 FIRST, SECOND = b"1" * 16, b"2" * 16
@@ -106,8 +106,8 @@ def test_only_a_start_that_saw_the_old_content_casts_doubt_on_the_new(tmp_path, 
     times = []
     for number, confirmed in enumerate([[FIRST, SECOND], [SECOND]], 1):
         journal = Journal(RunFolder(tmp_path, number))
-        journal.add(Kind.START, NO_KEY, Start(False, False))
-        journal.add(Kind.CONFIRMED, NO_KEY, confirmed)
+        journal.add(RecordKind.START, NO_KEY, StartRecord(False, False))
+        journal.add(RecordKind.CONFIRMED, NO_KEY, confirmed)
         journal.flush()
         times.append(time.time_ns())
         if not (killed and number == 2):

@@ -1,4 +1,4 @@
-"""What a start does when it is in doubt whether earlier work still holds."""
+"""Decides whether a start accepts a change to what earlier work used, or stops to ask."""
 
 from dataclasses import dataclass
 
@@ -6,10 +6,9 @@ from ..errors import RunError
 
 
 @dataclass(frozen=True)
-class Answers:
+class ChangePolicy:
     accepts_changes: bool = False
-    """Those that were there when the job was submitted."""
-    may_be_requeued: bool = False
+    """Whether to keep results despite the changes that were there at submission."""
     requeued: bool = False
     """Whether an earlier start of the same submission has used the folder."""
     accepted_before: bool = False
@@ -19,13 +18,13 @@ class Answers:
         """`confirmed` says that the last submission has seen the thing as it was."""
         return self.accepts_changes and not (self.accepted_before and confirmed)
 
-    def doubts(self, confirmed: bool) -> bool:
-        """A change that was there when the job was submitted is one that the user has meant."""
+    def must_ask(self, confirmed: bool) -> bool:
+        """Whether the change came after the submission, so that the user may not have meant it."""
         return self.requeued and confirmed
 
 
-def question(task: str, doubt: str) -> RunError:
-    """An error and never a prompt, since nobody sits at a batch job."""
+def stale_error(task: str, doubt: str) -> RunError:
+    """The question to the user. It is an error and no prompt, since nobody sits at a batch job."""
     return RunError(
         f"The earlier work of {task} may be out of date: {doubt}. To compute it again, start the "
         f"run with --rerun {task}. To keep it, start once with --accept-changes, or with "
