@@ -24,7 +24,7 @@ import psutil
 import torch
 
 from ranktide.orchestrator import Run, Space, task
-from ranktide.workers.calls.malloc_tuning import keep_freed_memory
+from ranktide.workers.calls.batches import keep_freed_memory
 
 BATCH, INPUTS, OUTPUTS = 4096, 4, 16
 ROWS_TRIED = (256, 1024, BATCH)

@@ -18,8 +18,7 @@ from ranktide.streams.buffers import whole_number
 from ranktide.streams.protocol.labels import WIDEST
 from ranktide.workers.calls.batches import besides, is_listing, items_among, one_each
 from ranktide.workers.calls.eval_mode import EvalMode
-from ranktide.workers.programs.writers import current_writers, offering
-from ranktide.workers.task_context import standalone
+from ranktide.workers.task_context import direct_call
 
 from .scheduling.events import Demand
 from .scheduling.resources import WHOLE_GPU, Shape
@@ -101,15 +100,15 @@ class Task(Generic[P, R]):
         return Task(self.function, self._settings.options | changes, self._settings.shape.command)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        with standalone() as context, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
+            context, runtime = stack.enter_context(direct_call(self.function, args, kwargs))
             if self._settings.shape.command:
                 stack.enter_context(contextlib.chdir(context.directory))
-            stack.enter_context(offering(self.function, args, kwargs))
             if not self._settings.batch:
                 return self.function(*args, **kwargs)
             self._settings.check_batch(items := items_among(self.name, self.function, args, kwargs))
             count = len(items)
-            for writer in current_writers()[0].values():
+            for writer in runtime.offered_writers().values():
                 from ranktide.streams.writer import state_of  # the writer has loaded numpy
 
                 stack.callback((state := state_of(writer)).take_batch, state.width)

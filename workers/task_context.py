@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,17 +13,30 @@ if TYPE_CHECKING:
 
     from ranktide.checkpoints import Checkpointer
     from ranktide.collectives import Communicator
+    from ranktide.streams import Writer
 
     from .programs.execute import Completed, ProgramHost
 
 
+_DirectCall = tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]
+
+
 class Runtime:
-    """A process's place in its gang. This base class is a process alone, outside any run."""
+    """What a Context needs from the process that it runs in.
+
+    This base class serves a task that is called directly, outside any run. A worker has a
+    `RankRuntime`.
+    """
 
     rank = 0
     local_rank = 0
     size = 1
     device = "cpu"
+
+    def __init__(self) -> None:
+        self.writers: dict[str, Writer] = {}
+        """Those that the running call has been given, by the names of their streams."""
+        self.direct_calls: list[_DirectCall] = []
 
     def comm(self) -> "MPI.Intracomm":
         from mpi4py import MPI
@@ -50,7 +63,18 @@ class Runtime:
     def program_host(self) -> "ProgramHost":
         from .programs.execute import ProgramHost
 
-        return ProgramHost()
+        return ProgramHost(self.offered_writers())
+
+    def offered_writers(self) -> dict[str, "Writer"]:
+        """The writers that a program may open. In a direct call, parameters give their names."""
+        module = sys.modules.get("ranktide.streams.writer")
+        if self.writers or module is None or not self.direct_calls:
+            return self.writers
+        from inspect import signature
+
+        function, args, kwargs = self.direct_calls[-1]
+        given = dict(zip(signature(function).parameters, args, strict=False)) | dict(kwargs)
+        return {name: end for name, end in given.items() if isinstance(end, module.Writer)}
 
 
 class Context:
@@ -62,14 +86,14 @@ class Context:
         "_collectives",
         "_directory",
         "_programs",
-        "_seat",
+        "_runtime",
         "_state_checks",
         "attempt",
         "seed",
     )
 
-    def __init__(self, seat: Runtime, attempt: int, seed: int) -> None:
-        self._seat = seat
+    def __init__(self, runtime: Runtime, attempt: int, seed: int) -> None:
+        self._runtime = runtime
         self._directory: Path | None = None
         self._collectives: Communicator | None = None
         self._checkpoints: Checkpointer | None = None
@@ -77,7 +101,7 @@ class Context:
         self._at_return: list[Callable[[], object]] = []
         """Called on every rank when the function has returned, before its result is pickled."""
         self._state_checks: list[Callable[[Any], None]] = []
-        """Each may refuse a state that is given to `checkpoints.save` or `restore`."""
+        """Each function may refuse a state that is given to `checkpoints.save` or `restore`."""
         self.attempt = attempt
         """Counts from 1, in each start of the workflow."""
         self.seed = seed
@@ -85,26 +109,26 @@ class Context:
 
     @property
     def rank(self) -> int:
-        return self._seat.rank
+        return self._runtime.rank
 
     @property
     def local_rank(self) -> int:
         """This rank's number among the task's ranks on the same node."""
-        return self._seat.local_rank
+        return self._runtime.local_rank
 
     @property
     def size(self) -> int:
-        return self._seat.size
+        return self._runtime.size
 
     @property
     def device(self) -> str:
         """`"cpu"`, or this rank's first GPU, such as `"cuda:1"`."""
-        return self._seat.device
+        return self._runtime.device
 
     @property
     def comm(self) -> "MPI.Intracomm":
         """The task's ranks, as an mpi4py communicator."""
-        return self._seat.comm()
+        return self._runtime.comm()
 
     @property
     def collectives(self) -> "Communicator":
@@ -119,14 +143,14 @@ class Context:
     def checkpoints(self) -> "Checkpointer":
         """This call's checkpoints, the same on every attempt and resume. It closes by itself."""
         if self._checkpoints is None:
-            self._checkpoints = self._seat.checkpointer(self)
+            self._checkpoints = self._runtime.checkpointer(self)
         return self._checkpoints
 
     @property
     def directory(self) -> Path:
         """A folder for this attempt's files, shared by its ranks and made on first use."""
         if self._directory is None:
-            self._directory = self._seat.new_directory()
+            self._directory = self._runtime.new_directory()
         return self._directory
 
     @property
@@ -136,7 +160,7 @@ class Context:
         A task that has seen it true may have cut its work short. So whatever it then returns is
         discarded, and it runs again in the next allocation.
         """
-        return self._seat.stopping()
+        return self._runtime.stopping()
 
     def log(self, step: int, /, **metrics: Any) -> None:
         """Append numbers to the run's `metrics.jsonl`.
@@ -154,12 +178,12 @@ class Context:
                 ) from error
         if self._checkpoints is not None:
             self._checkpoints._metrics.note(numbers)
-        self._seat.log(int(step), numbers)
-        self._seat.progress()
+        self._runtime.log(int(step), numbers)
+        self._runtime.progress()
 
     def progress(self) -> None:
         """Start the clock of `stall_timeout` again. It is cheap enough for an inner loop."""
-        self._seat.progress()
+        self._runtime.progress()
 
     def execute(
         self,
@@ -177,8 +201,20 @@ class Context:
         from .programs.execute import execute
 
         self._programs += 1
-        host = self._seat.program_host()
+        host = self._runtime.program_host()
+        self._expect_samples()
         return execute(host, self.directory, self._programs, argv, env, setup, mpi, check)
+
+    def _expect_samples(self) -> None:
+        """Check, once the task has returned, that the program which it ran has used its streams."""
+
+        def check() -> None:
+            from .programs.stream_broker import fail_if_left_empty
+
+            fail_if_left_empty(self._runtime.writers)
+
+        if self._runtime.writers:
+            self._at_return.append(check)
 
     def _returned(self) -> None:
         while self._at_return:
@@ -223,13 +259,27 @@ def context() -> Context:
     return current
 
 
+def note_own_program() -> None:
+    """The task has started a program without `execute`, which gives it no stream to open."""
+    # Among several ranks, another may be the one that puts.
+    if current is not None and current.size == 1:
+        current._expect_samples()
+
+
 @contextmanager
-def standalone() -> Iterator[Context]:
-    """A one-rank context for a task that is called directly, unless one is active already."""
+def direct_call(*call: *_DirectCall) -> Iterator[tuple[Context, Runtime]]:
+    """Wrap a direct call of a task in a one-rank context, unless a context is active already."""
+    with nullcontext(current) if current else _standalone() as context:
+        context._runtime.direct_calls.append(call)
+        try:
+            yield context, context._runtime
+        finally:
+            context._runtime.direct_calls.pop()
+
+
+@contextmanager
+def _standalone() -> Iterator[Context]:
     global current
-    if current is not None:
-        yield current
-        return
     callers_group = _torch_group_exists()
     own = current = Context(Runtime(), attempt=1, seed=0)
     try:

@@ -12,9 +12,8 @@ import msgspec
 
 from ranktide.common.launch.launcher import GangLauncher
 from ranktide.workers.agent.controller_link import find_route
-from ranktide.workers.calls.stream_host import current_seat
 from ranktide.workers.protocol import messages as p
-from ranktide.workers.rank.runtime import RankRuntime
+from ranktide.workers.rank.runtime import RankRuntime, current_runtime
 from ranktide.workers.system.machine import memory_mb
 
 OVERRIDES: dict[str, Any] = {
@@ -26,7 +25,7 @@ OVERRIDES: dict[str, Any] = {
     "distributed.scheduler.no-workers-timeout": None,
     "distributed.worker.lifetime.duration": None,
 }
-NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
+NO_DASHBOARD = {"gang_page": False, "dashboard_address": "127.0.0.1:0"}
 _CONNECT_S = 60
 
 
@@ -47,22 +46,22 @@ def serve(terms: Terms) -> None:
 
     dask.config.update(dask.config.config, terms.config)
     dask.config.set({**OVERRIDES, "distributed.worker.use-file-locking": False})
-    asyncio.run(_work(terms, current_seat()))
+    asyncio.run(_work(terms, current_runtime()))
 
 
-async def _work(terms: Terms, seat: RankRuntime) -> None:
+async def _work(terms: Terms, runtime: RankRuntime) -> None:
     import distributed
 
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    orders = msgspec.json.decode(seat.folder.agent_orders.read_bytes(), type=p.AgentSettings)
+    orders = msgspec.json.decode(runtime.folder.agent_orders.read_bytes(), type=p.AgentSettings)
     host, _ = find_route(orders.hosts, orders.port, _CONNECT_S)
-    limit = _memory_of_a_slot_mb(seat) << 20
+    limit = _memory_of_a_slot_mb(runtime) << 20
     worker: Any = distributed.Worker(
         terms.addresses[host],
-        host=seat.address,  # or Dask would choose one by probing a public address
+        host=runtime.address,  # or Dask would choose one by probing a public address
         protocol="tls",
         security=terms.security,
-        name=f"{seat.plan.berths[0].node}-{os.getpid()}",
+        name=f"{runtime.plan.berths[0].node}-{os.getpid()}",
         nthreads=1,
         memory_limit=limit,
         local_directory=terms.spill_folder,
@@ -92,11 +91,11 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _memory_of_a_slot_mb(seat: RankRuntime) -> int:
-    name, nodes = seat.plan.berths[0].node, GangLauncher.unpickle(seat.site.launcher).nodes
+def _memory_of_a_slot_mb(runtime: RankRuntime) -> int:
+    name, nodes = runtime.plan.berths[0].node, GangLauncher.unpickle(runtime.site.launcher).nodes
     node = next(node for node in nodes if node.name == name)
     if node.memory_mb:
         return node.memory_mb // node.cpus
     # A job may have only some of the node's cores, and takes no more than their share of memory.
-    cores = (os.cpu_count() or 1) if seat.site.has_own_cores else 1
+    cores = (os.cpu_count() or 1) if runtime.site.has_own_cores else 1
     return memory_mb() // max(node.cpus, cores)

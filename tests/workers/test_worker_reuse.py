@@ -125,7 +125,7 @@ def test_the_next_call_finds_the_process_as_it_was(run):
         handlers = [str(signal.getsignal(n)) for n in (signal.SIGCHLD, signal.SIGALRM)]
         method = multiprocessing.get_start_method(allow_none=True)
         world = dict(os.environ), os.getcwd(), handlers, signal.alarm(0), warnings.filters, method
-        return str(context()._seat.log_path()), (os.getpid(), world)
+        return str(context()._runtime.log_path()), (os.getpid(), world)
 
     _, before = run.submit(look, "").result()
     for name in LEFTOVERS:

@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from ranktide.common.stored import pickles
 
@@ -19,34 +19,44 @@ if TYPE_CHECKING:
 HELD_BACK = "held-back"
 """The folder, among a call's checkpoints, for the samples of atomic streams that they refer to."""
 
-current: "Binder | None" = None
+_unpickling: "Binder | None" = None
+"""The running call's Binder. pickle has no other way to pass it to `bound`."""
 
 
 def bound(kind: str, name: int | str) -> Any:
     """What a future or a stream end turns into when a rank unpickles it."""
-    if current is None:
+    if _unpickling is None:
         raise RuntimeError("A future or a stream end works only as an argument of a task.")
-    return current.resolve(kind, name)
+    return _unpickling.resolve(kind, name)
 
 
 class Binder(ExitStack):
-    """Leaving it normally flushes the writers, and waits until their samples are acknowledged."""
+    """Opens a call's stream ends as its arguments are unpickled, and closes them afterwards.
 
-    def __init__(self, seat: "RankRuntime", call: p.CallRequest, blobs: dict[int, bytes]) -> None:
+    Leaving it normally flushes the writers, and waits until their samples are acknowledged.
+    """
+
+    def __init__(
+        self, runtime: "RankRuntime", call: p.CallRequest, blobs: dict[int, bytes]
+    ) -> None:
         super().__init__()
         assert call.bindings is not None
-        self._seat = seat
+        self._runtime = runtime
         self._call = call
         self._bindings = call.bindings
         self._blobs = blobs
         self._resolved: dict[tuple[str, int | str], Any] = {}
-        self.gauges: dict[tuple[str, str], Any] = {}
-        """What lies behind each stream end, from which another thread can read its progress."""
+        self.callback(self._forget_ends)
         self._outermost = self.enter_context(ExitStack())
         self._held: HeldSamples | None = None
         # Writers end after readers, which a rank may need in order to reach its own end.
         self._writers = self.enter_context(ExitStack())
         self._stops: list[Callable[[], None]] = []
+
+    def __enter__(self) -> Self:
+        global _unpickling
+        _unpickling = self
+        return self
 
     def __exit__(
         self,
@@ -72,8 +82,11 @@ class Binder(ExitStack):
             self._resolved[kind, name] = value
         return self._resolved[kind, name]
 
-    def stream_ends(self) -> dict[tuple[str, str], Any]:
-        return {(kind, n): end for (kind, n), end in self._resolved.items() if isinstance(n, str)}
+    def _forget_ends(self) -> None:
+        global _unpickling
+        _unpickling = None
+        for ends in self._runtime.readers, self._runtime.writers, self._runtime.gauges:
+            ends.clear()
 
     def _open_writer(self, name: str) -> Any:
         from ranktide.streams.atomic.held_samples import HeldSamples
@@ -83,16 +96,18 @@ class Binder(ExitStack):
         from ranktide.streams.sending.writer_ranks import WriterRanks
         from ranktide.streams.writer import state_of
 
-        seat, bindings = self._seat, self._bindings
+        runtime, bindings = self._runtime, self._bindings
         binding = bindings.writers[name]
         position = len(bindings.readers) + list(bindings.writers).index(name)
-        host = StreamHost(seat, self._call.ticket, name, position)
+        host = StreamHost(runtime, self._call.ticket, name, position)
         self._writers.callback(host.forget)
-        comm = seat.lockstep.comm if seat.lockstep else None
-        ranks = WriterRanks(comm, self._call.ticket, seat.was_cut_short, seat.address)
+        comm = runtime.lockstep.comm if runtime.lockstep else None
+        ranks = WriterRanks(comm, self._call.ticket, runtime.was_cut_short, runtime.address)
         if binding.atomic and self._held is None:
-            saved = seat.checkpoint_directory() / HELD_BACK
-            self._held = self._outermost.enter_context(HeldSamples(ranks, seat.folder.root, saved))
+            saved = runtime.checkpoint_directory() / HELD_BACK
+            self._held = self._outermost.enter_context(
+                HeldSamples(ranks, runtime.folder.root, saved)
+            )
         end = writing_to(
             label_of(name, binding.member, self._call.attempt),
             [Route(to.addresses, to.secret, to.member, to.attempt) for to in binding.destinations],
@@ -102,31 +117,33 @@ class Binder(ExitStack):
             held=self._held if binding.atomic else None,
         )
         writer, stop = self._writers.enter_context(end)
-        self.gauges["writer", name] = state = state_of(writer)
+        runtime.gauges["writer", name] = state = state_of(writer)
         if binding.batched:
             state.take_batch(width_of(binding.member))
         self._stops.append(stop)
+        runtime.writers[name] = writer
         return writer
 
     def _open_reader(self, name: str) -> Any:
         from ranktide.streams.endpoints import reading
         from ranktide.streams.reader import batcher_of
 
-        seat, readers = self._seat, self._bindings.readers
-        host = StreamHost(seat, self._call.ticket, name, list(readers).index(name))
+        runtime, readers = self._runtime, self._bindings.readers
+        host = StreamHost(runtime, self._call.ticket, name, list(readers).index(name))
         self.callback(host.forget)
         end = reading(
             name,
             pickle.loads(readers[name].buffer),
             secret=readers[name].secret,
-            bind=seat.address,
-            comm=seat.comm() if seat.size > 1 else None,
+            bind=runtime.address,
+            comm=runtime.comm() if runtime.size > 1 else None,
             progress=host.supply,
             host=host,
             member_period=readers[name].member_period,
             most_bytes=readers[name].most_bytes,
         )
         reader, address = self.enter_context(end)
-        self.gauges["reader", name] = batcher_of(reader)
+        runtime.gauges["reader", name] = batcher_of(reader)
         host.listen_at(address)
+        runtime.readers[name] = reader
         return reader

@@ -1,9 +1,12 @@
 """A batch task on its worker: its items, the shared arguments that stay loaded, and its results."""
 
+import ctypes
 import inspect
+import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set, Sized
+from functools import cache
 from itertools import repeat
 from operator import setitem
 from typing import Any, NamedTuple
@@ -13,10 +16,13 @@ from ranktide.common.loaded_types import is_a, is_tensor
 from ..protocol.messages import CallRequest
 from ..uses.recorder import Recorder
 from .eval_mode import EvalMode
-from .malloc_tuning import keep_freed_memory
 
 MOST_MAPS_LOADED = 4
 """Stages of a chain take turns on a worker, and the oldest gives up its device's memory."""
+MOST_KEPT_BYTES = 128 << 20
+_LARGEST_HEAP_BLOCK_BYTES = 32 << 20  # glibc takes no more
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MALLOC_VARIABLES = {"GLIBC_TUNABLES", "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"}
 
 
 class _Shared(NamedTuple):
@@ -78,6 +84,19 @@ class BatchFunction:
         return invoke
 
 
+@cache
+def keep_freed_memory() -> None:
+    """Let each batch use the memory that the last one freed, unless the user has tuned malloc.
+
+    By default glibc gives a model's activations back to the kernel, which then clears new pages for
+    the next batch. Depending on the heap's layout, that takes up to a quarter of the time.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and _MALLOC_VARIABLES.isdisjoint(os.environ):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, MOST_KEPT_BYTES)
+
+
 def unpack(names: Sequence[str] | None, packed: Any) -> list[Any]:
     """Dicts with the same `names` come as columns, and a column of floats comes packed."""
     if names is None:
@@ -121,7 +140,7 @@ def besides(items: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
 
 
 def is_listing(value: Any) -> bool:
-    """Whether it has things in an order, as a dict or a text would only seem to."""
+    """Whether `value` is a sequence of items. A dict or a text has a length, but is none."""
     if isinstance(value, str | bytes | Mapping | Set) or getattr(value, "ndim", 1) == 0:
         return False
     return isinstance(value, Sized)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,7 +12,6 @@ from ranktide.streams.protocol.labels import first_of
 
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
-from ..task_context import context
 
 if TYPE_CHECKING:
     from ..rank.runtime import RankRuntime
@@ -20,15 +19,10 @@ if TYPE_CHECKING:
 SUPPLY_AGE_S = 0.02
 
 
-def current_seat() -> "RankRuntime":
-    """For Ranktide's own calls, which only ever run on a rank."""
-    return cast("RankRuntime", context()._seat)
-
-
 class StreamHost:
-    def __init__(self, seat: "RankRuntime", ticket: int, name: str, position: int) -> None:
+    def __init__(self, runtime: "RankRuntime", ticket: int, name: str, position: int) -> None:
         """`position` counts the call's readers, and then its writers."""
-        self._seat, self._ticket, self._name, self._position = seat, ticket, name, position
+        self._runtime, self._ticket, self._name, self._position = runtime, ticket, name, position
         self._held_address: bytes | None = None
         self._inquiries = 0
         self._reading = False
@@ -37,22 +31,22 @@ class StreamHost:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        with self._seat.waiting_on_stream(self._position), self._waits.running():
+        with self._runtime.waiting_on_stream(self._position), self._waits.running():
             yield
         self._tell_waits(1.0)
 
     def stopping(self) -> bool:
-        return self._seat.stopping()
+        return self._runtime.stopping()
 
     def notify(self, text: str) -> None:
-        self._seat.channel.send(p.Notice(text))
+        self._runtime.channel.send(p.Notice(text))
 
     def saves_at_stop(self) -> None:
-        if self._seat.rank == 0:
-            self._seat.channel.send(sm.SavesAtStop(self._ticket, self._name))
+        if self._runtime.rank == 0:
+            self._runtime.channel.send(sm.SavesAtStop(self._ticket, self._name))
 
     def differs(self, text: str) -> None:
-        self._seat.channel.send(sm.Differs(self._ticket, self._name, text))
+        self._runtime.channel.send(sm.Differs(self._ticket, self._name, text))
 
     def supply(self) -> StreamProgress:
         # A trainer asks at every step, and looking costs a short step several percent.
@@ -66,15 +60,15 @@ class StreamHost:
     def listen_at(self, address: bytes) -> None:
         """Writers start at once, unless a checkpoint may show that some are not needed."""
         self._held_address, self._reading = address, True
-        if not self._seat.checkpoint_directory().exists():
+        if not self._runtime.checkpoint_directory().exists():
             self.announce([])
 
     def announce(self, complete: Sequence[tuple[int, int]]) -> None:
         if address := self._held_address:
             self._held_address = None
             ranges = [(int(start), int(stop)) for start, stop in complete]
-            message = sm.Listening(self._ticket, self._name, self._seat.rank, address, ranges)
-            self._seat.channel.send(message)
+            message = sm.Listening(self._ticket, self._name, self._runtime.rank, address, ranges)
+            self._runtime.channel.send(message)
 
     def roster(self, members: Iterable[int]) -> bytes:
         unlisted = list(map(first_of, members))
@@ -91,23 +85,23 @@ class StreamHost:
 
     def check_rosters(self, tokens: Sequence[bytes]) -> str | None:
         self._inquiries += 1
-        if self._seat.rank == 0:
-            self._seat.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
+        if self._runtime.rank == 0:
+            self._runtime.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
         with self.waiting():
             word = self._await(lambda word: len(word.answers) >= self._inquiries)
         return word.answers[self._inquiries - 1] or None
 
     def forget(self) -> None:
         self._tell_waits(0.001)
-        self._seat.channel.supplies.pop((self._ticket, self._name), None)
+        self._runtime.channel.supplies.pop((self._ticket, self._name), None)
 
     def _tell_waits(self, least_s: float) -> None:
-        if not self._seat.rank and (more_s := self._waits.seconds - self._told_s) >= least_s:
+        if not self._runtime.rank and (more_s := self._waits.seconds - self._told_s) >= least_s:
             self._told_s += more_s
-            self._seat.channel.send(sm.Waited(self._ticket, self._name, self._reading, more_s))
+            self._runtime.channel.send(sm.Waited(self._ticket, self._name, self._reading, more_s))
 
     def _latest(self) -> sm.StreamSupply:
-        channel = self._seat.channel
+        channel = self._runtime.channel
         channel.poll()
         return channel.supplies.get((self._ticket, self._name)) or _NO_WORD
 

@@ -3,7 +3,6 @@
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -19,12 +18,9 @@ from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.receiving.server import Receiver
 from ranktide.streams.samples import Batch
 
-from ..calls.stream_host import current_seat
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
-
-if TYPE_CHECKING:
-    from ..rank.runtime import RankRuntime
+from ..rank.runtime import RankRuntime, current_runtime
 
 BUFFER = Fifo(1 << 16)
 BUFFER_BYTES = 96 << 20
@@ -38,31 +34,31 @@ STOPPING_SEAL_S = 0.5
 def keep(
     stream: str, folder: Path, settings: Keep, finite: Finite, secret: bytes, first_seal_s: float
 ) -> None:
-    seat = current_seat()
+    runtime = current_runtime()
     write_finite(folder, finite)
     store = SampleBuffer(BUFFER, 0, most_bytes=BUFFER_BYTES)
     with (
-        closing(Receiver(store, secret, seat.address)) as receiver,
+        closing(Receiver(store, secret, runtime.address)) as receiver,
         closing(ShardWriter(folder, settings)) as shards,
     ):
         with store.lock:
             store.settle()
             store.start()
-        Keeper(seat, stream, folder, store, shards, first_seal_s).serve(receiver)
+        Keeper(runtime, stream, folder, store, shards, first_seal_s).serve(receiver)
 
 
 class Keeper:
     def __init__(
         self,
-        seat: "RankRuntime",
+        runtime: RankRuntime,
         stream: str,
         folder: Path,
         store: SampleBuffer,
         shards: ShardWriter,
         first_seal_s: float,
     ) -> None:
-        assert seat.call is not None
-        self._seat, self._subject = seat, (seat.call.ticket, stream)
+        assert runtime.call is not None
+        self._runtime, self._subject = runtime, (runtime.call.ticket, stream)
         self._folder, self._store, self._shards = folder, store, shards
         self._first_seal_s = first_seal_s
         self._began = self._waiting_since = time.monotonic()
@@ -95,11 +91,13 @@ class Keeper:
         self._known_shards.update(found.shards, found.damaged)
         for name in found.damaged:
             text = f"{self._folder / SHARDS / name} cannot be read, so its members run again."
-            self._seat.channel.send(p.Notice(text))
-        self._seat.channel.send(sm.DatasetScanned(*self._subject, address, self._note(found.kept)))
+            self._runtime.channel.send(p.Notice(text))
+        self._runtime.channel.send(
+            sm.DatasetScanned(*self._subject, address, self._note(found.kept))
+        )
 
     def _new_commands(self) -> sm.KeeperCommands | None:
-        channel = self._seat.channel
+        channel = self._runtime.channel
         channel.poll()
         return channel.keeper_commands.popleft() if channel.keeper_commands else None
 
@@ -153,13 +151,13 @@ class Keeper:
             self._seal()
         if commands.end is sm.Ending.COMPLETE:
             folders.finish(self._folder, self._keys, self._widths, self._known_shards)
-        self._seat.channel.send(sm.CommandsAck(*self._subject))
+        self._runtime.channel.send(sm.CommandsAck(*self._subject))
 
     def _has_waited_enough(self) -> bool:
         """The wait grows with the run, so that a slow solver does not get a file per member."""
         now = time.monotonic()
         patience_s = min(max(self._first_seal_s, (now - self._began) / 4), LONGEST_SEAL_S)
-        if self._seat.dashboard.stopping:
+        if self._runtime.gang_page.stopping:
             patience_s = STOPPING_SEAL_S
         return now - self._waiting_since >= patience_s
 
@@ -170,7 +168,7 @@ class Keeper:
         if sealed := self._shards.seal():
             self._known_shards.add(sealed[0].shard)
             members = self._note({kept.member: kept for kept in sealed})
-            self._seat.channel.send(sm.Sealed(*self._subject, members))
+            self._runtime.channel.send(sm.Sealed(*self._subject, members))
 
     def _note(self, members: dict[int, Kept]) -> list[sm.KeptRow]:
         self._keys |= {number: kept.key for number, kept in members.items()}

@@ -14,8 +14,9 @@ from ranktide.streams.endpoints import writing
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol.labels import first_of, identify, label_for, width_of
 
-from ..calls.stream_host import StreamHost, current_seat
+from ..calls.stream_host import StreamHost
 from ..protocol import stream_messages as sm
+from ..rank.runtime import current_runtime
 
 
 @lru_cache(1)  # so that a dataset reads its catalogue once for all the calls of a replay
@@ -32,9 +33,9 @@ def load(
     stream: str, source: bytes, period: int, finite: Finite, destinations: list[sm.Destination]
 ) -> None:
     """`source` is a pickled Dataset, or a folder with the rows of some members."""
-    seat = current_seat()
-    assert seat.call is not None
-    host = StreamHost(seat, seat.call.ticket, stream, 0)
+    runtime = current_runtime()
+    assert runtime.call is not None
+    host = StreamHost(runtime, runtime.call.ticket, stream, 0)
     folder, find = _unpickle(source)
     for to in destinations:
         with writing(

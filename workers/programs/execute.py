@@ -15,21 +15,21 @@ from ranktide.common.launch.environment import step_environment
 from ranktide.common.launch.errors import PlatformError
 from ranktide.common.run_folder import RunFolder
 
-from .. import task_context
 from ..errors import CommandFailed
 from ..protocol.messages import GangPlan, LaunchSettings
 from ..rank.torchrun_env import Rendezvous
 from ..system.processes import MARKER_VARIABLE, describe_exit, tail
 from ..uses import recorder
 from .launch import ProgramRanks
-from .request import argument_list, find_program, shell_lines, variables
+from .request import TICKET_VARIABLE, argument_list, find_program, shell_lines, variables
 from .setup_shell import SetupShell
-from .writers import TICKET_VARIABLE, current_writers, fail_if_left_empty
 
 if TYPE_CHECKING:
+    from ranktide.streams import Writer
+
     from .stream_broker import ProgramStreams
 
-LOOK_EVERY_S = 0.03  # shorter than any MPI takes to start
+POLL_EVERY_S = 0.03  # shorter than any MPI takes to start
 TERMINATION_GRACE_S = 5
 # The status of srun is often that of the ranks which it ended afterwards, and that of MPICH's
 # launcher is a signal's bare number. Both say more in words.
@@ -38,13 +38,17 @@ _FIRST_ENDING = re.compile(r"(?:srun: error: (?=\S+: tasks? )|EXIT STRING: )(.+)
 
 @dataclass(frozen=True)
 class ProgramHost:
-    """Where programs may run. With no plan, that is one process on this machine."""
+    """What a task gives its programs. With no plan, each is one process on this machine."""
 
+    writers: Mapping[str, "Writer"]
+    named: bool = False
+    """Whether the keys of `writers` are the names of their streams."""
+    progress: Callable[[], None] = lambda: None
     site: LaunchSettings | None = None
     plan: GangPlan | None = None
     count_steps: Callable[[int], None] = lambda steps: None
     address: str = "127.0.0.1"
-    """At which the task's other nodes reach this one."""
+    """The address at which the task's other nodes reach this one."""
 
 
 class Completed:
@@ -180,16 +184,15 @@ class _Execution:
         return CommandFailed(message, code)
 
     def _offer_streams(self) -> dict[str, str]:
-        writers, named = current_writers()
-        if not writers:
+        host, site = self.host, self.host.site
+        if not host.writers:
             return {}
         from .stream_broker import ProgramStreams
 
-        for name, writer in writers.items():
-            fail_if_left_empty(name, writer)
-        site, progress = self.host.site, task_context.context().progress
         scratch = RunFolder.at(site.directory, site.start).scratch if site else None
-        streams = ProgramStreams(writers, named, self.host.address, scratch, progress, self.stderr)
+        streams = ProgramStreams(
+            host.writers, host.named, host.address, scratch, host.progress, self.stderr
+        )
         self.streams = self.cleanup.enter_context(streams)
         return {TICKET_VARIABLE: streams.ticket}
 
@@ -230,22 +233,22 @@ class _Execution:
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
         if self.streams:
-            return self.streams.attend(process, self._look_at_ranks)
+            return self.streams.serve(process, self._poll_ranks)
         while self.ranks and self.ranks.in_doubt:
             with suppress(subprocess.TimeoutExpired):
-                return process.wait(LOOK_EVERY_S)
+                return process.wait(POLL_EVERY_S)
             self.ranks.check_running()
         return process.wait()
 
-    def _look_at_ranks(self) -> float | None:
+    def _poll_ranks(self) -> float | None:
         if not (self.ranks and self.ranks.in_doubt):
             return None
         self.ranks.check_running()
-        return LOOK_EVERY_S
+        return POLL_EVERY_S
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    """After an error. Only a launcher that is asked politely takes its ranks with it."""
+    """End a program after an error. A launcher ends its ranks at SIGTERM, but not at SIGKILL."""
     process.terminate()
     try:
         process.wait(TERMINATION_GRACE_S)

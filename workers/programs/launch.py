@@ -24,9 +24,8 @@ from ..errors import CommandFailed
 from ..protocol.messages import GangPlan, LaunchSettings
 from ..rank.torchrun_env import Rendezvous
 from ..system.processes import MARKER_VARIABLE
-from .request import candidates
+from .request import TICKET_VARIABLE, candidates
 from .setup_shell import PLAIN_BASH, exports
-from .writers import TICKET_VARIABLE
 
 _LAUNCHER_NAME = re.compile(r"(mpirun|mpiexec|orterun|prterun)(\.\w+)?|srun")
 # SLURM_PROCID comes last: under an mpiexec, it numbers the launcher's helpers.

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from ..errors import CommandFailed
 
+TICKET_VARIABLE = "RANKTIDE_STREAMS"
+"""Names the file that tells a program how to reach its task, and so its streams."""
+
 
 def argument_list(argv: object) -> list[str]:
     if isinstance(argv, str | bytes | os.PathLike | Mapping | Set) or not isinstance(

@@ -1,6 +1,6 @@
-"""Lends a task's writers to a program that uses the C client, and sees that it finishes them.
+"""Hands a task's writers over to a program that uses the C client, and sees that it finishes them.
 
-Samples go from the program's ranks straight to the reader. Only terms and outcomes pass here.
+Samples go from the program's ranks straight to the reader. Only routes and outcomes pass here.
 """
 
 import os
@@ -18,7 +18,8 @@ from ranktide.streams.sending import coalescer
 from ranktide.streams.writer import Writer, state_of
 
 from .listener import Kind, ProgramConnection, ProgramListener
-from .writer_handoff import WriterHandoff, counted
+from .request import TICKET_VARIABLE
+from .writer_handoff import WriterHandoff, with_length
 
 #: How long a program may go on once its stream has failed, to report that in its own way.
 FAILED_GRACE_S = 10.0
@@ -29,8 +30,21 @@ SEARCH_EVERY_S = 2.0
 _UNREPORTED = b"\nRanktide stream error: "
 
 
+def fail_if_left_empty(writers: Mapping[str, Writer]) -> None:
+    """A solver that has lost its ticket takes itself to be outside Ranktide, and says nothing."""
+    for name, writer in writers.items():
+        if not state_of(writer).index and not state_of(writer).turn:
+            raise StreamError(
+                f"This member of stream {name!r} ran a program, but nothing opened the stream or "
+                "put a sample. If the program calls ranktide_open, start it with "
+                f"context().execute, and see that {TICKET_VARIABLE} reaches it: a container or a "
+                "wrapper may clear the environment. If it writes files, read them in the task and "
+                "put their contents."
+            )
+
+
 class ProgramStreams(ExitStack):
-    """A writer is lent only once a rank asks for it, so other programs leave it untouched."""
+    """A writer is handed over only when a rank asks for it, so other programs leave it be."""
 
     def __init__(
         self,
@@ -44,30 +58,30 @@ class ProgramStreams(ExitStack):
         """Unless the writers are `named` as their streams are, a lone one answers to any name."""
         super().__init__()
         self._writers, self._named, self._progress = writers, named, progress
-        self._loans: dict[str, WriterHandoff] = {}
+        self._handoffs: dict[str, WriterHandoff] = {}
         self._claims: dict[ProgramConnection, tuple[WriterHandoff, int]] = {}
         self._failure: str | None = None
         self._vanished = False
         self._stderr, self._searched = stderr, 0
         self._give_up_at: float | None = None
-        self._listener = ProgramListener(address, self._obey, self._note_hang_up)
+        self._listener = ProgramListener(address, self._on_frame, self._on_hang_up)
         self.callback(self._listener.close)
         fd, self.ticket = tempfile.mkstemp(prefix="streams.", suffix=".ticket", dir=folder)
         self.callback(Path(self.ticket).unlink, missing_ok=True)
         with open(fd, "wb") as file:
-            file.write(self._listener.secret + counted(self._listener.address.encode()))
+            file.write(self._listener.secret + with_length(self._listener.address.encode()))
 
-    def attend(self, process: subprocess.Popen[bytes], look: Callable[[], float | None]) -> int:
-        """Serve the program until it ends. `look` gives the seconds until its next call."""
-        self._listener.wake_on(self._signal_of_end(process))
+    def serve(self, process: subprocess.Popen[bytes], poll: Callable[[], float | None]) -> int:
+        """Serve the program until it ends. `poll` returns the seconds until its next call."""
+        self._listener.wake_on(self._readable_at_exit(process))
         search_at = time.monotonic() + SEARCH_EVERY_S
         while (code := process.poll()) is None:
             if (now := time.monotonic()) >= search_at:
                 search_at = now + SEARCH_EVERY_S
                 if not self._failure and (error := self._unreported_error()):
                     self._fail(error)
-            pauses = [search_at - now, look()]
-            pauses += [loan.tend_clock() for loan in self._loans.values()]
+            pauses = [search_at - now, poll()]
+            pauses += [handoff.update_clock() for handoff in self._handoffs.values()]
             if self._give_up_at is not None:
                 if (left := self._give_up_at - time.monotonic()) <= 0:
                     raise StreamError(f"{self._failure} The program went on, so it was ended.")
@@ -76,17 +90,17 @@ class ProgramStreams(ExitStack):
         return code
 
     def check(self, crashed: bool) -> None:
-        """Raise if a stream has failed. A program's crash is a better cause than its traces."""
+        """Raise if a stream has failed. After a crash, the crash is the better cause to report."""
         if crashed and self._vanished:
             return
         self._failure = self._failure or self._unreported_error()
         if not self._failure and not crashed:
-            reasons = (loan.unfinished() for loan in self._loans.values())
+            reasons = (handoff.unfinished() for handoff in self._handoffs.values())
             self._failure = next(filter(None, reasons), None)
         if self._failure:
             raise StreamError(self._failure)
 
-    def _signal_of_end(self, process: subprocess.Popen[bytes]) -> int:
+    def _readable_at_exit(self, process: subprocess.Popen[bytes]) -> int:
         readable, writable = os.pipe()
         self.callback(os.close, readable)
 
@@ -98,7 +112,7 @@ class ProgramStreams(ExitStack):
         threading.Thread(target=watch, name="program-watcher", daemon=True).start()
         return readable
 
-    def _obey(
+    def _on_frame(
         self, connection: ProgramConnection, kind: int, a: int, b: int, payload: bytes
     ) -> None:
         text = payload.decode(errors="replace")
@@ -106,52 +120,52 @@ class ProgramStreams(ExitStack):
             if kind == Kind.CLAIM:
                 self._claim(connection, text, a, b)
             return
-        loan, rank = self._claims[connection]
+        handoff, rank = self._claims[connection]
         if kind == Kind.WAITING:
-            loan.note_waiting(bool(a), b / 1e6)
+            handoff.note_waiting(bool(a), b / 1e6)
             self._progress()
         elif kind == Kind.CLOSED:
-            loan.note_closed(rank, a, b, int.from_bytes(payload, "little"))
+            handoff.note_closed(rank, a, b, int.from_bytes(payload, "little"))
             del self._claims[connection]
             connection.send(wire.Kind.ACK)
         elif kind == Kind.FAILED:
             if a and not self._failure:
                 # As a Python writer does, leave it to the controller to end this attempt uncharged.
-                loan.note_waiting(True)
+                handoff.note_waiting(True)
                 time.sleep(coalescer.ORPHAN_PATIENCE_S)
                 text = f"It lost its reader. {text} See the reader task's log for why."
             connection.send(wire.Kind.ACK)
-            self._fail(f"Stream {loan.name!r} failed in rank {rank} of the program. {text}")
+            self._fail(f"Stream {handoff.name!r} failed in rank {rank} of the program. {text}")
 
     def _claim(self, connection: ProgramConnection, name: str, rank: int, ranks: int) -> None:
         if len(self._writers) == 1 and not (name and self._named):
             [name] = self._writers
-        if refusal := self._failure or self._objection(name, rank, ranks):
+        if refusal := self._failure or self._refusal(name, rank, ranks):
             connection.send(wire.Kind.REFUSE, refusal.encode())
             self._fail(refusal)
             return
-        if name not in self._loans:
+        if name not in self._handoffs:
             turn = self.enter_context(state_of(self._writers[name]).lend())
-            self._loans[name] = WriterHandoff(name, turn, ranks)
-            self.callback(lambda: self._loans[name].settle(self._failure))
-        loan = self._loans[name]
-        loan.opened.add(rank)
-        self._claims[connection] = loan, rank
-        connection.send(Kind.TERMS, loan.terms())
+            self._handoffs[name] = WriterHandoff(name, turn, ranks)
+            self.callback(lambda: self._handoffs[name].finish(self._failure))
+        handoff = self._handoffs[name]
+        handoff.opened.add(rank)
+        self._claims[connection] = handoff, rank
+        connection.send(Kind.TERMS, handoff.terms())
 
-    def _objection(self, name: str, rank: int, ranks: int) -> str | None:
+    def _refusal(self, name: str, rank: int, ranks: int) -> str | None:
         if name not in self._writers:
             return (
                 f"The program opened {f'stream {name!r}' if name else 'a stream with no name'}, "
                 f"but the task writes to {' and '.join(map(repr, self._writers))}. "
                 "Give ranktide_open the stream's name."
             )
-        if (loan := self._loans.get(name)) and loan.ranks != ranks:
+        if (handoff := self._handoffs.get(name)) and handoff.ranks != ranks:
             return (
-                f"Stream {name!r} was opened for {loan.ranks} ranks and for {ranks}. "
+                f"Stream {name!r} was opened for {handoff.ranks} ranks and for {ranks}. "
                 "Give ranktide_open the same number on every rank."
             )
-        if loan and rank in loan.opened:
+        if handoff and rank in handoff.opened:
             return (
                 f"Stream {name!r} was opened twice as rank {rank} of {ranks}. A program opens it "
                 "once on each rank, with that rank's own number. If this one does, its ranks each "
@@ -159,24 +173,24 @@ class ProgramStreams(ExitStack):
             )
         return None
 
-    def _note_hang_up(self, connection: ProgramConnection) -> None:
+    def _on_hang_up(self, connection: ProgramConnection) -> None:
         if connection in self._claims and not self._failure:
-            loan, rank = self._claims[connection]
+            handoff, rank = self._claims[connection]
             self._vanished = True
-            self._fail(loan.left_open(rank), VANISHED_GRACE_S)
+            self._fail(handoff.left_open(rank), VANISHED_GRACE_S)
 
     def _fail(self, reason: str, grace_s: float | None = None) -> None:
         if not self._failure:
             self._failure = reason
             self._give_up_at = time.monotonic() + (grace_s or FAILED_GRACE_S)
         # This ends the other ranks' waits.
-        for connection, (loan, _) in self._claims.items():
+        for connection, (handoff, _) in self._claims.items():
             self._listener.hang_up(connection)
-            loan.note_waiting(False)
+            handoff.note_waiting(False)
         self._claims.clear()
 
     def _unreported_error(self) -> str | None:
-        """Only what is new is searched, since a solver may print gigabytes."""
+        """Find an error that the C client printed. A solver may print gigabytes, so read once."""
         while len(text := os.pread(self._stderr, 1 << 20, self._searched)) >= len(_UNREPORTED):
             if (start := text.find(_UNREPORTED)) >= 0:
                 rest = os.pread(self._stderr, 4096, self._searched + start + len(_UNREPORTED))

@@ -9,7 +9,7 @@ from ranktide.streams.protocol.routes import Turn
 _FINITE_LISTED = 2
 
 
-def counted(data: bytes) -> bytes:
+def with_length(data: bytes) -> bytes:
     return struct.pack("<Q", len(data)) + data
 
 
@@ -27,27 +27,28 @@ class WriterHandoff:
         self._excused_until = 0.0
 
     def terms(self) -> bytes:
+        """The payload of TERMS: all that a rank needs in order to reach the readers."""
         turn = self._turn
         terms = struct.pack("<3Q", turn.number, turn.first_index, turn.seed)
         if isinstance(turn.finite, bool):
             terms += struct.pack("<Q", turn.finite)
         else:
-            names = b"".join(counted(name.encode()) for name in turn.finite)
-            terms += struct.pack("<Q", _FINITE_LISTED) + counted(names)
+            names = b"".join(with_length(name.encode()) for name in turn.finite)
+            terms += struct.pack("<Q", _FINITE_LISTED) + with_length(names)
         for route in turn.routes:
             terms += struct.pack(
                 "<QQ32sQ", route.member, route.attempt, route.secret, len(route.addresses)
             )
-            terms += b"".join(map(counted, route.addresses))
+            terms += b"".join(map(with_length, route.addresses))
         return terms
 
     def note_waiting(self, blocked: bool, earlier_s: float = 0) -> None:
-        """Rank 0 tells of short waits afterwards, so the clock stops for as long from now."""
+        """Rank 0 reports short waits afterwards, so the timeout's clock stops for as long now."""
         self._blocked = blocked
         self._excused_until = max(self._excused_until, time.monotonic()) + earlier_s
-        self.tend_clock()
+        self.update_clock()
 
-    def tend_clock(self) -> float | None:
+    def update_clock(self) -> float | None:
         """Stop or start the timeout's clock, and give the seconds until that is due again."""
         left = self._excused_until - time.monotonic()
         if not self._blocked and left <= 0:
@@ -66,6 +67,7 @@ class WriterHandoff:
             self._difference = f"differs from an earlier attempt within samples 0 to {last}"
 
     def unfinished(self) -> str | None:
+        """Why the stream is incomplete, unless every rank has closed it."""
         rank = next((rank for rank in range(self.ranks) if rank not in self._closed), None)
         if rank is None:
             return None
@@ -82,7 +84,7 @@ class WriterHandoff:
             "may be missing. Call ranktide_close on every path by which the solver succeeds."
         )
 
-    def settle(self, failure: str | None) -> None:
+    def finish(self, failure: str | None) -> None:
         self._start_clock()
         if reason := failure or self.unfinished():
             self._turn.spoil(reason)

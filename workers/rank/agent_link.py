@@ -26,7 +26,7 @@ class AgentLink:
             raise SystemExit("The agent has already ended this gang.")
         for fd in fds:
             os.set_inheritable(fd, False)
-        lifeline, self.pulse_fd, self.dashboard_fd, self.tickets_fd = fds
+        lifeline, self.progress_page_fd, self.gang_page_fd, self.tickets_fd = fds
         die_with(lifeline)
         # A forked child that kept the socket open would hide this rank's death.
         os.register_at_fork(after_in_child=self._socket.close)
@@ -38,7 +38,7 @@ class AgentLink:
         self.keeper_commands: deque[sm.KeeperCommands] = deque()
 
     def announce(self, rank: int) -> None:
-        """Before any message, so that the agent can say which rank died."""
+        """Send the rank's number before any message, so that the agent can say which rank died."""
         self._socket.sendall(frame(rank))
 
     def send(self, message: p.FromRank) -> None:

@@ -10,14 +10,15 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from ranktide.checkpoints.errors import Preempted
 from ranktide.common.run_folder import RunFolder
 
 from .. import task_context
 from ..agent.rank_monitor import IMPORT_ALLOWANCE_S
-from ..calls import arguments, batches
+from ..calls import batches
+from ..calls.arguments import Binder
 from ..calls.code_cache import CodeCache, Loaded
 from ..calls.randomness import Seeder
 from ..children.inheritance import ChildSupport, code_of
@@ -38,65 +39,72 @@ from .output_capture import OutputCapture
 from .progress_monitor import ProgressMonitor
 from .runtime import RankRuntime, WrongWorld
 
+if TYPE_CHECKING:
+    from ranktide.checkpoints import Checkpointer
+
+# What a rank tells the others when its call has returned. The largest of these wins.
+_HAS_USES, _RETIRING, _CUT_SHORT = 1, 2, 3
+
 
 class Rank:
-    def __init__(self, seat: RankRuntime) -> None:
-        self._seat = seat
-        self._leads = seat.rank == 0
-        self._tickets = TicketReader(seat.channel.tickets_fd)
-        self._library = CodeCache(lambda text: seat.channel.send(p.Notice(text)))
+    def __init__(self, runtime: RankRuntime) -> None:
+        self._runtime = runtime
+        self._leads = runtime.rank == 0
+        self._tickets = TicketReader(runtime.channel.tickets_fd)
+        self._code = CodeCache(lambda text: runtime.channel.send(p.Notice(text)))
         self._capture = OutputCapture(
-            seat.folder.unnamed_output(seat.plan.gang, seat.rank), seat.log_path
+            runtime.folder.unnamed_output(runtime.plan.gang, runtime.rank), runtime.log_path
         )
-        self._fitness, self._leftovers = WorkerHealth(seat.device), ProcessReset()
-        ChildSupport(lambda: code_of(seat.call, self._library))
-        self._seeder = Seeder(seat.rank, seat.device)
-        tensors.rank_device = seat.device
-        self._cwd = seat.site.cwd
-        self._recorder = Recorder(self._cwd, seat.folder.root, seat.directory, seat.channel.send)
+        self._health, self._reset = WorkerHealth(runtime.device), ProcessReset()
+        ChildSupport(lambda: code_of(runtime.call, self._code))
+        self._seeder = Seeder(runtime.rank, runtime.device)
+        tensors.rank_device = runtime.device
+        self._cwd = runtime.site.cwd
+        self._recorder = Recorder(
+            self._cwd, runtime.folder.root, runtime.directory, runtime.channel.send
+        )
         hooks.install()
         self._pid = os.getpid()
         self._began = 0.0
 
     def serve(self) -> None:
-        channel, pulse, library = self._seat.channel, self._seat.pulse, self._library
+        runtime, code = self._runtime, self._code
+        channel, progress_page = runtime.channel, runtime.progress_page
         if self._leads:
-            self._seat.dashboard.mark_ready()
-            channel.send(p.Ready(mpi=self._seat.mpi_library()))
+            runtime.gang_page.mark_ready()
+            channel.send(p.Ready(mpi=runtime.mpi_library()))
         while True:
             match channel.receive():
                 case p.Calls(calls):
                     for call in calls:
-                        if watched := bool(call.stall_timeout_s or self._seat.lockstep):
-                            pulse.begin(call.ticket, call.stall_timeout_s)
+                        if watched := bool(call.stall_timeout_s or runtime.lockstep):
+                            progress_page.begin(call.ticket, call.stall_timeout_s)
                         if self._claim(call):
                             self._attempt(call)
                         if watched:
-                            pulse.end()
+                            progress_page.end()
                 case p.BlobData(blob, data):
-                    library.blobs[blob] = data
+                    code.blobs[blob] = data
                 case p.Forget(blobs):
-                    library.forget(blobs)
+                    code.forget(blobs)
                     batches.forget(blobs)
                 case p.Quit():
                     return
 
     def _claim(self, call: p.CallRequest) -> bool:
-        claimed = self._leads and not self._fitness.spent and self._tickets.claim(call.ticket)
-        return self._seat.agree_to_begin(claimed) if self._seat.lockstep else claimed
+        claimed = self._leads and not self._health.spent and self._tickets.claim(call.ticket)
+        return self._runtime.agree_to_begin(claimed) if self._runtime.lockstep else claimed
 
     def _attempt(self, call: p.CallRequest) -> None:
-        seat, lockstep, fitness = self._seat, self._seat.lockstep, self._fitness
-        loaded = self._library.look_up(call.definition)
-        seat.task_name, seat.call, seat.saw_stopping = loaded.definition.name, call, False
-        if seat.signals:
-            seat.signals.begin_call()
+        runtime, lockstep, health = self._runtime, self._runtime.lockstep, self._health
+        loaded = self._code.look_up(call.definition)
+        runtime.begin_call(call, loaded.definition.name)
         if lockstep and (activity := sys.modules.get("ranktide.collectives.activity")):
             activity.reset()
         if self._leads:
-            seat.dashboard.allow(call.timeout_s + IMPORT_ALLOWANCE_S if call.timeout_s else None)
-            seat.dashboard.show_ticket(call.ticket)
-        context = task_context.current = Context(seat, call.attempt, call.seed)
+            runtime.gang_page.allow(call.timeout_s + IMPORT_ALLOWANCE_S if call.timeout_s else None)
+            runtime.gang_page.show_ticket(call.ticket)
+        context = task_context.current = Context(runtime, call.attempt, call.seed)
         self._recorder.begin(call.ticket)
         self._began = time.perf_counter()
         report: p.Done | p.Failed | None = None
@@ -105,7 +113,7 @@ class Rank:
                 value = self._run(call, loaded, context)
             except Preempted as error:
                 # All ranks raise it together, though not all may have heard of the stop yet.
-                if not (lockstep.agree(seat.stopping()) if lockstep else seat.stopping()):
+                if not (lockstep.agree(runtime.stopping()) if lockstep else runtime.stopping()):
                     raise
                 value = None
                 if error.__cause__:  # the disk failed, and closing would try it again
@@ -113,116 +121,120 @@ class Rank:
             finally:
                 if os.getpid() != self._pid:
                     os._exit(0)  # a child that the task forked has come out of it
-                self._leftovers.undo()
+                self._reset.undo()
             data = dump_result(value) if self._leads else b""
             del value
-            self._tidy(context)
+            self._clean_up(context)
             self._capture.finish()
-            fitness.note_success()
-            cut_short = seat.was_cut_short() or fitness.damaged
+            health.note_success()
+            cut_short = runtime.was_cut_short() or health.damaged
             if lockstep:
-                cut_short = self._meet(lockstep, cut_short)
+                cut_short = self._wait_for_ranks(lockstep, cut_short)
             elif used := self._recorder.finish():
-                seat.channel.send(used)
+                runtime.channel.send(used)
             if self._leads:
                 seconds = time.perf_counter() - self._began
-                report = p.Done(call.ticket, None if cut_short else data, seconds, fitness.spent)
+                report = p.Done(call.ticket, None if cut_short else data, seconds, health.spent)
         except BaseException as error:
             report = self._fail(call, error, context)
-            fitness.note_failure(call, error, report)
+            health.note_failure(call, error, report)
             if used := self._recorder.finish():
-                seat.channel.send(used)
+                runtime.channel.send(used)
             report.failure.printed = self._capture.finish()
-        task_context.current = seat.call = None
+        task_context.current = None
+        runtime.end_call()
         if report:
-            seat.channel.send(report)
+            runtime.channel.send(report)
         if lockstep and isinstance(report, p.Failed):
             # The others may sit in a collective. If this rank left, their errors would hide ours.
             _await_death()
         if self._leads:
-            seat.dashboard.show_ticket(0)
+            runtime.gang_page.show_ticket(0)
         if lockstep:
             lockstep.discard_strays()
 
-    def _meet(self, lockstep: Lockstep, cut_short: bool) -> bool:
+    def _wait_for_ranks(self, lockstep: Lockstep, cut_short: bool) -> bool:
         """Wait until every rank has returned, and tell whether any was cut short."""
-        recorder, fitness = self._recorder, self._fitness
-        news = lockstep.largest(3 if cut_short else 2 if fitness.spent else recorder.has_news)
-        fitness.spent = fitness.spent or news == 2
+        recorder, health = self._recorder, self._health
+        own = _HAS_USES if recorder.has_news else 0
+        news = lockstep.largest(_CUT_SHORT if cut_short else _RETIRING if health.spent else own)
+        health.spent = health.spent or news == _RETIRING
         used = recorder.finish()
         # Uses must reach the controller before the result, and so go through rank 0.
         if news and (used := merged(lockstep.gather(used))):
-            self._seat.channel.send(used)
-        return news == 3
+            self._runtime.channel.send(used)
+        return news == _CUT_SHORT
 
     def _run(self, call: p.CallRequest, loaded: Loaded, context: Context) -> Any:
         os.chdir(self._cwd)
-        function = self._library.function(loaded, call)
+        function = self._code.function(loaded, call)
         if call.bindings is None:
             return self._invoke(function, call, context)
-        arguments.current = arguments.Binder(self._seat, call, self._library.blobs)
-        try:
-            with arguments.current:
-                value = self._invoke(function, call, context)
-                arguments.current.stop_putting()
-                # A reader waits here for its other ranks, which may be waiting in a collective.
-                context._leave_collectives()
-                return value
-        finally:
-            arguments.current = None
+        with Binder(self._runtime, call, self._code.blobs) as binder:
+            value = self._invoke(function, call, context)
+            binder.stop_putting()
+            # A reader waits here for its other ranks, which may be waiting in a collective.
+            context._leave_collectives()
+            return value
 
     def _invoke(self, function: Callable[..., Any], call: p.CallRequest, context: Context) -> Any:
         args: tuple[Any, ...]
         recorder = self._recorder
         if isinstance(function, batches.BatchFunction):
-            blobs = self._library.blobs
+            blobs = self._code.blobs
             function = function.prepare(call, blobs, context.device, self._leads, recorder)
             args, kwargs = (), {}
         elif call.shared:
             # Unpickled for each call, so that one member's changes cannot reach the next.
             args, kwargs = (
                 (pickle.loads(call.payload),),
-                pickle.loads(self._library.blobs[call.shared]),
+                pickle.loads(self._code.blobs[call.shared]),
             )
             recorder.note_call(call, function, args, kwargs)
         else:
             args, kwargs = pickle.loads(call.payload)
             recorder.note_call(call, function, (*args, *kwargs.values()))
-        if self._seat.plan.command:
+        if self._runtime.plan.command:
             os.chdir(context.directory)
         if call.timeout_s and self._leads:
-            self._seat.dashboard.allow(call.timeout_s)
+            self._runtime.gang_page.allow(call.timeout_s)
         if call.stall_timeout_s:
-            self._seat.pulse.mark_loaded()
+            self._runtime.progress_page.mark_loaded()
         if call.seeding:
             self._seeder.seed(call.seed, call.seeding)
         self._began = time.perf_counter()
-        self._leftovers.watching = True
+        self._reset.watching = True
         result = function(*args, **kwargs)
         context._returned()
         if call.stall_timeout_s:
-            self._seat.pulse.mark_returned()
+            self._runtime.progress_page.mark_returned()
         return result
 
     def _fail(self, call: p.CallRequest, error: BaseException, context: Context) -> p.Failed:
         traceback_of_task = error.__traceback__
         while traceback_of_task and traceback_of_task.tb_frame.f_code.co_filename == __file__:
             traceback_of_task = traceback_of_task.tb_next
-        failure = describe_failure(error.with_traceback(traceback_of_task), self._seat.rank)
+        failure = describe_failure(error.with_traceback(traceback_of_task), self._runtime.rank)
         try:
             context._abandon_checkpoints()
-            if self._seat.lockstep is None:
-                self._tidy(context)
+            if self._runtime.lockstep is None:
+                self._clean_up(context)
         except Exception:
             traceback.print_exc()
         return p.Failed(call.ticket, failure, time.perf_counter() - self._began)
 
-    def _tidy(self, context: Context) -> None:
+    def _clean_up(self, context: Context) -> None:
         """Leave nothing for the next task to trip over."""
         context._close()
-        if self._seat.plan.command or context._programs:
+        if self._runtime.plan.command or context._programs:
             with suppress(OSError):  # it holds something
                 context.directory.rmdir()
+
+
+def _open_checkpoints(runtime: RankRuntime) -> "Checkpointer":
+    from ..calls.checkpointer import TaskCheckpointer  # it needs numpy
+
+    return TaskCheckpointer(runtime)
 
 
 def _await_death() -> NoReturn:
@@ -230,17 +242,17 @@ def _await_death() -> NoReturn:
         signal.pause()
 
 
-def _survive_slurm_signals(seat: RankRuntime) -> None:
+def _survive_slurm_signals(runtime: RankRuntime) -> None:
     """Slurm warns every process of a job. The controller decides when ranks end."""
-    warnings = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, seat.site.warning_signal}
+    warnings = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, runtime.site.warning_signal}
 
     def restore_defaults() -> None:
         for number in warnings:
             signal.signal(number, signal.SIG_DFL)
 
-    if seat.signals:
+    if runtime.signals:
         for number in warnings:
-            signal.signal(number, seat.signals.note)
+            signal.signal(number, runtime.signals.note)
         os.register_at_fork(after_in_child=restore_defaults)
 
 
@@ -252,16 +264,16 @@ def main(imports_made: Sequence[tuple[str, Changes]] = ()) -> None:
     setup = channel.receive()
     assert isinstance(setup, p.Setup)
     try:
-        seat = RankRuntime(channel, setup)
+        runtime = RankRuntime(channel, setup, _open_checkpoints)
     except WrongWorld as error:
         channel.announce(0)
         channel.send(p.Unfit(str(error)))
         _await_death()
-    channel.announce(seat.rank)
-    _survive_slurm_signals(seat)
-    imports = ImportLog(lambda: seat.pulse.show_importing(True), imports_made)
-    ProgressMonitor(seat, imports)
-    Rank(seat).serve()
+    channel.announce(runtime.rank)
+    _survive_slurm_signals(runtime)
+    imports = ImportLog(lambda: runtime.progress_page.show_importing(True), imports_made)
+    ProgressMonitor(runtime, imports)
+    Rank(runtime).serve()
     gc.freeze()  # with torch loaded, the last collections would keep the slots for a second
 
 

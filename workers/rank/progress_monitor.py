@@ -6,31 +6,30 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from .. import task_context
-from ..calls import arguments
+from ..protocol import stream_messages as sm
 from ..protocol import watchdog_messages as wm
-from .buffer_reports import BufferReports
-
-if TYPE_CHECKING:
-    from ..standby.import_log import ImportLog
-    from .runtime import RankRuntime
+from ..standby.import_log import ImportLog
+from .runtime import RankRuntime
 
 LOOK_EVERY_S = 0.2
+REPORT_BUFFERS_EVERY_S = 0.5
 SETTLED_AFTER_S = 1.0
 """A call must run this long with no new import before its imports are worth making in advance."""
 
 
 class ProgressMonitor:
-    def __init__(self, seat: "RankRuntime", imports: "ImportLog") -> None:
-        self._seat, self._imports = seat, imports
+    def __init__(self, runtime: RankRuntime, imports: ImportLog) -> None:
+        self._runtime, self._imports = runtime, imports
         self._signs: object = None
         self._files, self._files_due = 0, 0.0
         self._import_mark, self._imports_since = (0, 0), 0.0
         self._reported = (0, 0)  # for which definition, and how many imports
-        self._gauges = BufferReports(seat.channel)
-        threading.Thread(target=self._serve, name="ranktide-pulse", daemon=True).start()
+        self._fills: list[sm.Filled] = []
+        self._fills_due = 0.0
+        threading.Thread(target=self._serve, name="ranktide-progress", daemon=True).start()
 
     def _serve(self) -> None:
         while True:
@@ -38,27 +37,43 @@ class ProgressMonitor:
             time.sleep(LOOK_EVERY_S)
 
     def _look(self, now: float) -> None:
-        seat, call = self._seat, self._seat.call
-        # It may be half imported.
+        runtime, call = self._runtime, self._runtime.call
+        # The module may be half imported.
         tally = getattr(sys.modules.get("ranktide.collectives.activity"), "tally", None)
         begun, last, waited_s = tally() if tally else (0, "", 0.0)
         # On a node of its own, a rank that has to wait for its core is worth hearing of.
-        crowded_s = _waited_for_a_core_s() if seat.shares_cores and begun else 0
-        seat.pulse.note(begun, last, waited_s, crowded_s)
+        crowded_s = _waited_for_a_core_s() if runtime.shares_cores and begun else 0
+        runtime.progress_page.note(begun, last, waited_s, crowded_s)
         if call is None:
             return
-        self._gauges.look(now, call.ticket, seat.rank)
+        gauges = runtime.gauges.copy()  # the task may be opening another end
+        if gauges and now >= self._fills_due:
+            self._report_buffers(now, call.ticket, gauges)
         if call.stall_timeout_s:
             files = self._look_at_files(now, call.stall_timeout_s)
-            signs = begun, len(sys.modules), _stream_activity(), _checkpoint_activity(), files
+            streams = [gauge.activity() for gauge in gauges.values()]
+            signs = begun, len(sys.modules), streams, _checkpoint_activity(), files
             if signs != self._signs:
                 self._signs = signs
-                seat.pulse.beat()
-            seat.pulse.show_importing(_main_thread_imports())
-        if seat.rank == 0 and not seat.plan.command:
+                runtime.progress_page.beat()
+            runtime.progress_page.show_importing(_main_thread_imports())
+        if runtime.rank == 0 and not runtime.plan.command:
             self._report_imports(now, call.ticket, call.definition)
 
+    def _report_buffers(self, now: float, ticket: int, gauges: dict[tuple[str, str], Any]) -> None:
+        """Tell the controller how full the readers' buffers are. A slow task could not do so."""
+        fills = [
+            sm.Filled(ticket, name, self._runtime.rank, *gauge.gauge())
+            for (kind, name), gauge in gauges.items()
+            if kind == "reader"
+        ]
+        for fill in fills:
+            if fill not in self._fills:
+                self._runtime.channel.send(fill)
+        self._fills, self._fills_due = fills, now + REPORT_BUFFERS_EVERY_S
+
     def _look_at_files(self, now: float, limit_s: float) -> int:
+        """A number that changes when a program of the task writes a file."""
         context = task_context.current
         if context and context._programs and context._directory and now >= self._files_due:
             self._files = _fingerprint(context._directory)
@@ -72,14 +87,7 @@ class ProgressMonitor:
         elif now - self._imports_since >= SETTLED_AFTER_S and (definition, count) != self._reported:
             self._reported = definition, count
             if imports := self._imports.worth_repeating():
-                self._seat.channel.send(wm.Imported(ticket, imports))
-
-
-def _stream_activity() -> list[int]:
-    with suppress(RuntimeError):  # the task is opening another end
-        if binder := arguments.current:
-            return [end.activity() for end in binder.gauges.values()]
-    return []
+                self._runtime.channel.send(wm.Imported(ticket, imports))
 
 
 def _checkpoint_activity() -> object:
@@ -102,7 +110,7 @@ def _waited_for_a_core_s() -> float:
 
 
 def _fingerprint(directory: Path) -> int:
-    """Changes when a file under it does."""
+    """A number that changes when a file under `directory` does."""
     total = 0
     for folder, _, names in os.walk(directory):
         for name in names:

@@ -1,11 +1,11 @@
-"""A rank takes its place: threads, GPUs, MPI, cores and torchrun's variables."""
+"""A rank's place in its gang, and all that the running call may use of it."""
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from ranktide.common.run_folder import RunFolder
 
@@ -15,7 +15,7 @@ from ..protocol import messages as p
 from ..system.machine import share_environment
 from ..system.mpich_pmi2_workaround import gaps_filled
 from ..system.processes import unlink_mpi_segments
-from ..task_context import Context, Runtime
+from ..task_context import Context, Runtime, context
 from .agent_link import AgentLink
 from .lockstep import Lockstep
 from .slurm_signals import SlurmSignals
@@ -25,25 +25,42 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
     from ranktide.checkpoints import Checkpointer
+    from ranktide.streams import Reader
 
     from ..programs.execute import ProgramHost
 
 
 class WrongWorld(Exception):
-    pass
+    """The launcher has not joined the ranks in the MPI world that the plan asks for."""
 
 
 class RankRuntime(Runtime):
-    def __init__(self, channel: AgentLink, setup: p.Setup) -> None:
+    """Making one sets the process's threads, GPUs, cores, MPI world and torchrun's variables.
+
+    Only the rank's loop changes it, through `begin_call` and `end_call`, and the call's `Binder`,
+    which lists the stream ends that it opens.
+    """
+
+    def __init__(
+        self,
+        channel: AgentLink,
+        setup: p.Setup,
+        open_checkpoints: Callable[["RankRuntime"], "Checkpointer"],
+    ) -> None:
+        super().__init__()
+        self._open_checkpoints = open_checkpoints
         self.channel = channel
-        self.dashboard = GangPage(channel.dashboard_fd)
-        self.pulse = ProgressPage(channel.pulse_fd)
+        self.gang_page = GangPage(channel.gang_page_fd)
+        self.progress_page = ProgressPage(channel.progress_page_fd)
         self.site, self.plan, self.address = setup.site, setup.plan, setup.address
         self.folder = RunFolder.at(setup.site.directory, setup.site.start)
         self.lockstep: Lockstep | None = None
         self.call: p.CallRequest | None = None
         self.task_name = ""
-        self.saw_stopping = False
+        self.readers: dict[str, Reader] = {}
+        self.gauges: dict[tuple[str, str], Any] = {}
+        """What lies behind each stream end, from which another thread can read its progress."""
+        self._saw_stopping = False
         self.signals = SlurmSignals() if self.site.sends_warnings else None
 
         position = [berth.node for berth in self.plan.berths].index(setup.node)
@@ -62,13 +79,21 @@ class RankRuntime(Runtime):
         if not self.plan.command:
             self._export_torchrun_variables(position)
 
+    def begin_call(self, call: p.CallRequest, task_name: str) -> None:
+        self.task_name, self.call, self._saw_stopping = task_name, call, False
+        if self.signals:
+            self.signals.begin_call()
+
+    def end_call(self) -> None:
+        self.call = None
+
     def comm(self) -> "MPI.Intracomm":
         from mpi4py import MPI
 
         return MPI.COMM_WORLD
 
     def mpi_library(self) -> str:
-        """Its name and version, if this rank has joined a world."""
+        """The library's name and version, if this rank has joined a world."""
         if self.lockstep is None:
             return ""
         from mpi4py import MPI
@@ -76,34 +101,35 @@ class RankRuntime(Runtime):
         return " ".join(MPI.Get_library_version().replace("\0", "").splitlines()[0].split())
 
     def agree_to_begin(self, claimed: bool) -> bool:
-        """Whether rank 0 has claimed the next call. If torch may meet in it, it gets a new port.
+        """Return whether rank 0 has claimed the next call, and give torch a new port for it.
 
         torch's store outlives its group for as long as anything refers to it, and the next group
         on that port would read the old one's addresses, and fail or hang.
         """
         assert self.lockstep
         renews = claimed and "torch.distributed" in sys.modules
-        word = self.lockstep.largest(choose_master(self.address)[1] if renews else claimed)
-        if word > 1:
-            os.environ["MASTER_PORT"] = str(word)
-        return bool(word)
+        port = self.lockstep.largest(choose_master(self.address)[1] if renews else claimed)
+        if port > 1:
+            os.environ["MASTER_PORT"] = str(port)
+        return bool(port)
 
     def stopping(self) -> bool:
-        self.saw_stopping = self.saw_stopping or self.dashboard.stopping
-        return self.saw_stopping
+        self._saw_stopping = self._saw_stopping or self.gang_page.stopping
+        return self._saw_stopping
 
     def progress(self) -> None:
-        self.pulse.beat()
+        self.progress_page.beat()
 
     @contextmanager
     def waiting_on_stream(self, position: int) -> Iterator[None]:
-        """That time counts toward neither `timeout` nor `stall_timeout`."""
-        shown = self.dashboard.waiting(position) if self.rank == 0 else nullcontext()
-        with shown, self.pulse.waiting_on_stream():
+        """Time in this block counts toward neither `timeout` nor `stall_timeout`."""
+        shown = self.gang_page.waiting(position) if self.rank == 0 else nullcontext()
+        with shown, self.progress_page.waiting_on_stream():
             yield
 
     def was_cut_short(self) -> bool:
-        return self.saw_stopping or bool(self.signals and self.signals.reached_children())
+        """Whether the end of the allocation may have made the call return early."""
+        return self._saw_stopping or bool(self.signals and self.signals.reached_children())
 
     def directory(self) -> Path:
         assert self.call is not None
@@ -119,10 +145,7 @@ class RankRuntime(Runtime):
         return self.folder.task_checkpoints(self.task_name, self.call.key)
 
     def checkpointer(self, context: Context) -> "Checkpointer":
-        from ..calls.checkpointer import TaskCheckpointer
-
-        assert self.call is not None
-        return TaskCheckpointer(self, self.call)
+        return self._open_checkpoints(self)
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         if call := self.call:
@@ -142,6 +165,9 @@ class RankRuntime(Runtime):
                 "function is called once and starts programs on all of its ranks."
             )
         return ProgramHost(
+            self.offered_writers(),
+            bool(self.writers),
+            self.progress,
             self.site,
             self.plan,
             lambda steps: self.channel.send(p.StepsUsed(steps)),
@@ -180,6 +206,11 @@ class RankRuntime(Runtime):
                 self.plan, master, rank=self.rank, position=position, local_rank=self.local_rank
             )
         )
+
+
+def current_runtime() -> RankRuntime:
+    """For Ranktide's own calls, which only ever run on a rank."""
+    return cast(RankRuntime, context()._runtime)
 
 
 def _pin(cores: list[int]) -> None:

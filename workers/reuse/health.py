@@ -11,7 +11,7 @@ from ..errors import CommandFailed
 from ..protocol import messages as p
 
 LONGEST_FAILING_S = 30
-"""Beside so much time spent on failures in a row, a new process costs little."""
+"""Once failures in a row have taken this long, a new process is cheap by comparison."""
 
 _DEVICE_PACKAGES = ("mpi4py", "torch.distributed", "cupy_backends", "pycuda", "numba.cuda", "cuda.")
 _DEVICE_CLASSES = {"AcceleratorError", "OutOfMemoryError", "XlaRuntimeError", "JaxRuntimeError"}
@@ -27,36 +27,38 @@ _NO_LEEWAY = p.Leeway(0, False)
 class WorkerHealth:
     def __init__(self, device: str) -> None:
         self.spent = False
-        """Whether the worker has ended its last call."""
+        """Whether the worker takes no more calls."""
         self.damaged = False
         """Whether its device or its MPI library has failed. No later result of it counts."""
         self._device = None if device == "cpu" else device
         self._last_failed = 0  # that call's number, unless a call has succeeded since
-        self._doubtful = 0
+        self._further_failures = 0  # of other calls since then, which cast doubt on the worker
         self._failing_s = 0.0
 
     def note_success(self) -> None:
         if self._last_failed:
-            self._last_failed, self._doubtful, self._failing_s = 0, 0, 0.0
-        if self.damaged or ((self._device or "mpi4py.MPI" in sys.modules) and self._finds_damage()):
+            self._last_failed, self._further_failures, self._failing_s = 0, 0, 0.0
+        if self.damaged or ((self._device or "mpi4py.MPI" in sys.modules) and self._is_damaged()):
             self.spent = True
 
     def note_failure(self, call: p.CallRequest, error: BaseException, report: p.Failed) -> None:
-        """Also completes the report."""
+        """Judge the worker after a failed call, and write the verdict into `report`."""
         leeway = call.leeway or _NO_LEEWAY
         report.origin = _origin(error)
-        report.damaging = is_device_error(error) or self._finds_damage()
+        report.damaging = is_device_error(error) or self._is_damaged()
         self.damaged |= report.damaging
-        self._doubtful += self._last_failed not in (0, call.number) and not report.failure.permanent
+        self._further_failures += (
+            self._last_failed not in (0, call.number) and not report.failure.permanent
+        )
         self._last_failed = call.number
         self._failing_s += report.seconds
         self.spent = report.last = (
             (self.damaged and not leeway.device_errors)
-            or self._doubtful > leeway.failures
+            or self._further_failures > leeway.failures
             or self._failing_s > LONGEST_FAILING_S
         )
 
-    def _finds_damage(self) -> bool:
+    def _is_damaged(self) -> bool:
         """A kernel's error shows only at the next use of the device, and a task may catch it."""
         torch, mpi = sys.modules.get("torch"), sys.modules.get("mpi4py.MPI")
         if self._device and torch and torch.cuda.is_initialized():
@@ -68,7 +70,7 @@ class WorkerHealth:
 
 
 def is_device_error(error: BaseException) -> bool:
-    """Whether it, or an error that led to it, came from an accelerator or from MPI."""
+    """Whether this error, or one that led to it, came from an accelerator or from MPI."""
     pending: list[BaseException | None] = [error]
     seen = set()
     while pending:
@@ -88,7 +90,7 @@ def is_device_error(error: BaseException) -> bool:
 
 
 def _origin(error: BaseException) -> str:
-    """The same for errors with one cause, whose messages may differ with each item."""
+    """The error's class and line, which errors with one cause share though messages differ."""
     frames = [
         (frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)
     ]

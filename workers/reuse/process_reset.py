@@ -20,11 +20,11 @@ Change = tuple[Hashable, Undo | None]
 
 
 class ProcessReset:
-    """Make only one in a process."""
+    """It wraps library functions for good, so a process must make only one."""
 
     def __init__(self) -> None:
         self.watching = False
-        """Set it as the task's function begins."""
+        """Set while the task's function runs. Only changes made then are undone."""
         self._undo: dict[Hashable, Undo] = {}
         self._start_method: str | None = None
         self._filters = warnings.filters

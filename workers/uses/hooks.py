@@ -11,7 +11,7 @@ from types import FrameType, ModuleType
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from ..programs.writers import note_own_program
+from ..task_context import note_own_program
 from ..workflow_state.import_hook import ImportHook
 from . import recorder
 from .callers import Author, author_of
