@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from .errors import MpiNotFound, PlatformError
-from .layout import Launch, Layout, Node, check_layout, describe, short_hostname
+from .layout import LaunchCommand, Layout, Node, check_layout, describe, short_hostname
 from .library import PMI_TYPE, MpiLibrary, find_library
 from .mpiexec import identify, on_this_host, portless
 
@@ -37,9 +37,9 @@ class GangLauncher:
         """How many steps the job had started before the one that this process is in."""
         return 0
 
-    def agent_launch(self, nodes: Sequence[Node]) -> Launch:
+    def agent_launch(self, nodes: Sequence[Node]) -> LaunchCommand:
         """Start one process on each of `nodes`, which outlives the loss of the others."""
-        return Launch([])
+        return LaunchCommand([])
 
     def gang_launch(
         self,
@@ -50,7 +50,7 @@ class GangLauncher:
         needs_status: bool = False,
         library: MpiLibrary | None = None,
         env: Mapping[str, str] = os.environ,
-    ) -> Launch:
+    ) -> LaunchCommand:
         """Start one MPI world. Call this, and run the result, on the layout's first node.
 
         `mpi` is a PMI type, or the name or path of an mpiexec; None stands for whatever suits
@@ -76,7 +76,7 @@ class GangLauncher:
 
 def local_launch(
     ranks: int, mpiexec: str | None = None, env: Mapping[str, str] = os.environ
-) -> Launch:
+) -> LaunchCommand:
     """Start unbound ranks on this host, however few its cores, at the cost of no step.
 
     With no `mpiexec` named, this prefers a launcher that opens no port to one whose exit status

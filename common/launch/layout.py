@@ -21,7 +21,7 @@ Layout = Sequence[tuple[Node, int]]
 
 
 @dataclass(frozen=True)
-class Launch:
+class LaunchCommand:
     """A command prefix. Append the program, and run it in `step_environment(...) | env`.
 
     Every launcher takes an argument that is a lone `:` for its own, so the program must get none.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from .environment import step_environment
 from .errors import MpiNotFound, PlatformError
-from .layout import Launch
+from .layout import LaunchCommand
 
 TIMEOUT_S = 60
 # gforker watches three descriptors for each rank with select(), which takes 1024.
@@ -85,18 +85,18 @@ def portless(mpiexec: Mpiexec, ranks: int) -> Mpiexec:
     return Mpiexec(gforker, Flavour.GFORKER, None) if suits and os.path.exists(gforker) else mpiexec
 
 
-def on_this_host(ranks: int, mpiexec: Mpiexec) -> Launch:
+def on_this_host(ranks: int, mpiexec: Mpiexec) -> LaunchCommand:
     count = ["-n", str(ranks)]
     match mpiexec.flavour:
         case Flavour.GFORKER:
             # With these transports, nothing listens on the network.
             transports = {"UCX_TLS": os.environ.get("UCX_TLS", "self,sm")}
-            return Launch([mpiexec.path, *count], transports)
+            return LaunchCommand([mpiexec.path, *count], transports)
         case Flavour.HYDRA | Flavour.INTEL:
             here = ["-launcher", "fork", "-hosts", "localhost"]
-            return Launch([mpiexec.path, *here, *count], dict(UNBOUND_HYDRA))
+            return LaunchCommand([mpiexec.path, *here, *count], dict(UNBOUND_HYDRA))
         case Flavour.OPEN_MPI:
             here = [mpiexec.runtime_option, "ras", "^slurm", "--host", f"localhost:{ranks}"]
-            return Launch([mpiexec.path, *UNBOUND_OPEN_MPI, *here, *count])
+            return LaunchCommand([mpiexec.path, *UNBOUND_OPEN_MPI, *here, *count])
         case Flavour.OTHER:
-            return Launch([mpiexec.path, *count])
+            return LaunchCommand([mpiexec.path, *count])

@@ -10,7 +10,7 @@ import pwd
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ranktide.common.launch.layout import Launch, Layout, Node, check_layout, describe
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, check_layout, describe
 from ranktide.common.launch.mpiexec import (
     UNBOUND_HYDRA,
     UNBOUND_OPEN_MPI,
@@ -30,7 +30,7 @@ _HELPER_OPTIONS = ["--job-name=ranktide-gang", "--mpi=none", "--kill-on-bad-exit
 
 def hosts_launch(
     layout: Layout, mpiexec: str, heterogeneous: bool, given: Mapping[str, str] = os.environ
-) -> Launch:
+) -> LaunchCommand:
     """Start ranks on nodes of the allocation with an mpiexec. Run it on the layout's first node."""
     check_layout(layout)
     launcher = identify(mpiexec, given)
@@ -46,7 +46,7 @@ def hosts_launch(
 
 def _hydra(
     layout: Layout, mpiexec: Mpiexec, heterogeneous: bool, given: Mapping[str, str]
-) -> Launch:
+) -> LaunchCommand:
     nodes = [node for node, _ in layout]
     intel = mpiexec.flavour is Flavour.INTEL
     extra = "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS" if intel else "HYDRA_LAUNCHER_EXTRA_ARGS"
@@ -58,10 +58,10 @@ def _hydra(
     if _alike(nodes) and in_slurm_order(nodes):
         options = [*_HELPER_OPTIONS, *one_task_each(nodes, heterogeneous)]
         env = {extra: _extended(given.get(extra), options)}
-        return Launch([mpiexec.path, "-launcher", "slurm", *placement], settings | env, 1)
+        return LaunchCommand([mpiexec.path, "-launcher", "slurm", *placement], settings | env, 1)
     env = {extra: _REMOTE_SHELL_ARGS} | _remote_shell(nodes, heterogeneous, "/bin/sh")
     argv = [mpiexec.path, "-launcher", "rsh", "-launcher-exec", "/bin/sh", *placement]
-    return Launch(argv, settings | env, len(nodes) - 1)
+    return LaunchCommand(argv, settings | env, len(nodes) - 1)
 
 
 def _intel_hosts(layout: Layout) -> list[str]:
@@ -73,7 +73,7 @@ def _intel_hosts(layout: Layout) -> list[str]:
 
 def _open_mpi(
     layout: Layout, mpiexec: Mpiexec, heterogeneous: bool, given: Mapping[str, str]
-) -> Launch:
+) -> LaunchCommand:
     others = [node for node, _ in layout[1:]]  # mpiexec itself serves the first node
     argv = [mpiexec.path, *UNBOUND_OPEN_MPI, "--map-by", "slot", "--host", describe(layout)]
     argv += ["-n", _size(layout)]
@@ -89,7 +89,7 @@ def _open_mpi(
             given.get(f"{prefix}_MCA_plm_slurm_args"), shared_resources(others, heterogeneous)
         )
         # Version 5 discards that variable, and heeds only its command line.
-        return Launch([*argv, mpiexec.runtime_option, "plm_slurm_args", options], env, 1)
+        return LaunchCommand([*argv, mpiexec.runtime_option, "plm_slurm_args", options], env, 1)
     settings = {
         "ras": "^slurm",
         "plm": remote,
@@ -103,7 +103,7 @@ def _open_mpi(
     shell = login_shell if login_shell.endswith("csh") else "/bin/sh"
     # A helper that detached itself would end its step, and Slurm would then kill it.
     argv.append("--leave-session-attached")
-    return Launch(argv, env | _remote_shell(others, heterogeneous, shell), len(others))
+    return LaunchCommand(argv, env | _remote_shell(others, heterogeneous, shell), len(others))
 
 
 def _remote_shell(nodes: Sequence[Node], heterogeneous: bool, shell: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ranktide.common.launch.launcher import GangLauncher, local_launch
-from ranktide.common.launch.layout import Launch, Layout, Node, check_layout
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, check_layout
 from ranktide.common.launch.library import PMI_TYPE, MpiLibrary, find_library
 
 from ..batch import queue
@@ -31,7 +31,7 @@ class SlurmLauncher(GangLauncher):
     def this_step(self) -> int:
         return int(os.environ.get("SLURM_STEP_ID", 0))
 
-    def agent_launch(self, nodes: Sequence[Node]) -> Launch:
+    def agent_launch(self, nodes: Sequence[Node]) -> LaunchCommand:
         return agent_step(nodes, self.heterogeneous)
 
     def gang_launch(
@@ -43,7 +43,7 @@ class SlurmLauncher(GangLauncher):
         needs_status: bool = False,
         library: MpiLibrary | None = None,
         env: Mapping[str, str] = os.environ,
-    ) -> Launch:
+    ) -> LaunchCommand:
         check_layout(layout)
         mpiexec = None
         if mpi is None:
@@ -59,7 +59,7 @@ class SlurmLauncher(GangLauncher):
             named = mpiexec if needs_status else mpi
             return local_launch(layout[0][1], named, env)  # which costs no step
 
-        def by_srun(arbitrary: bool) -> Launch:
+        def by_srun(arbitrary: bool) -> LaunchCommand:
             kind = mpi or slurm_type(library or find_library())
             launch = gang_step(layout, cpus_per_rank, kind, self.heterogeneous, arbitrary)
             if kind.startswith("pmix") and "PMIX_MCA_psec" not in env:

@@ -4,14 +4,14 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from ranktide.common.launch.layout import Launch, Layout, Node, check_layout, describe
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, check_layout, describe
 
 from ..allocation import job_hosts
 from ..errors import UnsupportedLayout
 from ..text import compress_hostlist
 
 
-def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> Launch:
+def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> LaunchCommand:
     """Start one task on each node, which sees all that the job has there and outlives its peers."""
     if not nodes:
         raise UnsupportedLayout("An agent step needs at least one node.")
@@ -28,12 +28,14 @@ def agent_step(nodes: Sequence[Node], heterogeneous: bool) -> Launch:
     ]
     # Workers run in this step, and from 24.11 a site may end a whole step when one process runs
     # out of memory. Earlier releases would refuse the flag, and ignore the variable.
-    return Launch(["srun", *_join_components(components)], {"SLURM_OOM_KILL_STEP": "0"}, steps=1)
+    return LaunchCommand(
+        ["srun", *_join_components(components)], {"SLURM_OOM_KILL_STEP": "0"}, steps=1
+    )
 
 
 def gang_step(
     layout: Layout, cpus_per_rank: int, mpi: str, heterogeneous: bool, arbitrary: bool = False
-) -> Launch:
+) -> LaunchCommand:
     """Start one MPI world with consecutive ranks on each node of `layout`, in its order.
 
     srun can do that if the nodes are in the allocation's order and, in each pool, have as many GPUs
@@ -61,7 +63,7 @@ def gang_step(
         ]
         for part in _split_by_pool(layout)
     ]
-    return Launch(["srun", *_join_components(components)], steps=1)
+    return LaunchCommand(["srun", *_join_components(components)], steps=1)
 
 
 def _regular_placement(layout: Layout) -> list[str]:

@@ -5,7 +5,7 @@ import sys
 
 from ranktide.common.launch.environment import rank_environment, step_environment
 from ranktide.common.launch.launcher import GangLauncher
-from ranktide.common.launch.layout import Launch, Layout
+from ranktide.common.launch.layout import LaunchCommand, Layout
 
 from ..protocol.messages import GangPlan, LaunchSettings
 from ..system.processes import MARKER_VARIABLE, gang_marker
@@ -16,9 +16,9 @@ def gang_layout(launcher: GangLauncher, plan: GangPlan) -> Layout:
     return [(nodes[berth.node], len(berth.cores)) for berth in plan.berths]
 
 
-def rank_launch(site: LaunchSettings, plan: GangPlan, run_marker: str) -> Launch:
+def rank_launch(site: LaunchSettings, plan: GangPlan, run_marker: str) -> LaunchCommand:
     """The whole command, with its whole environment."""
-    launch = Launch([])
+    launch = LaunchCommand([])
     if plan.processes > 1:
         launcher = GangLauncher.unpickle(site.launcher)
         launch = launcher.gang_launch(
@@ -32,4 +32,4 @@ def rank_launch(site: LaunchSettings, plan: GangPlan, run_marker: str) -> Launch
     if plan.standby:
         program[-1:] = ["ranktide.workers.standby.stub", str(plan.standby)]
     arguments = [os.fsdecode(site.directory), str(site.start), run_marker, str(plan.gang)]
-    return Launch([*launch.argv, *program, *arguments], env, launch.steps)
+    return LaunchCommand([*launch.argv, *program, *arguments], env, launch.steps)

@@ -13,11 +13,11 @@ from pathlib import Path
 from ranktide.common.launch.environment import rank_environment
 from ranktide.common.launch.errors import MpiNotFound
 from ranktide.common.launch.launcher import GangLauncher
-from ranktide.common.launch.layout import Launch
+from ranktide.common.launch.layout import LaunchCommand
 from ranktide.common.launch.library import PMI_TYPE, MpiLibrary, find_library
+from ranktide.common.launch.linkage import linked_library, loaded_libraries
 from ranktide.common.launch.mpiexec import Flavour, identify
 from ranktide.common.run_folder import RunFolder
-from ranktide.slurm.launch.linkage import linked_library, loaded_libraries
 
 from ..agent.launch_command import gang_layout
 from ..errors import CommandFailed
@@ -65,7 +65,7 @@ class ProgramRanks:
         self.in_doubt = False
         """Whether the program's MPI is yet to be seen, and `check_running` should be called."""
 
-    def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> Launch:
+    def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> LaunchCommand:
         """Give the command, and variables to add. Each rank first runs the lines of `prelude`."""
         site, plan, env = self._site, self._plan, self._env
         if _LAUNCHER_NAME.fullmatch(self._name):
@@ -104,7 +104,7 @@ class ProgramRanks:
             srun_folder = os.path.dirname(shutil.which("srun") or "")
             added["PATH"] = os.pathsep.join([*os.get_exec_path(env), srun_folder])
         argv = [*launch.argv, *PLAIN_BASH, self._write_script(prelude, rendezvous)]
-        return Launch(argv, added | launch.env, launch.steps)
+        return LaunchCommand(argv, added | launch.env, launch.steps)
 
     def check_running(self) -> None:
         """Look at what rank 0 has loaded, and refuse an MPI that the launcher does not suit."""

@@ -13,8 +13,8 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch.linkage import LOADER_VARIABLES, shared_libraries
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.linkage import LOADER_VARIABLES, shared_libraries
 
 from ..protocol.use_messages import UseKind
 from . import scripts
@@ -121,7 +121,7 @@ class CommandScanner:
 
     def _libraries(self, program: str) -> Iterator[NamedInput]:
         searchable = self._is_workflows(*LOADER_VARIABLES)
-        with suppress(SlurmError):  # ldd did not answer
+        with suppress(PlatformError):  # ldd did not answer
             for name, path in shared_libraries(program, self._values).items():
                 if not is_system(os.path.normpath(path)):
                     yield NamedInput("shared library", path, (program, name) if searchable else ())

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from ranktide.common.launch.environment import rank_environment, step_environment
 from ranktide.common.launch.errors import PlatformError
-from ranktide.common.launch.layout import Launch, Layout, Node, describe
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, describe
 from ranktide.common.launch.library import find_library
 from ranktide.slurm.launch.launcher import slurm_types
 from ranktide.workers.ipc.memfd import memory_file
@@ -110,12 +110,12 @@ def _try_layouts(request: ProbeRequest, launcher: str | None) -> str:
     return "; ".join(started)
 
 
-def _name(launch: Launch) -> str:
+def _name(launch: LaunchCommand) -> str:
     kinds = [word for word in launch.argv if word.startswith("--mpi=")]
     return f"srun {kinds[0]}" if launch.argv[0] == "srun" else launch.argv[0]
 
 
-def _what_went_wrong(request: ProbeRequest, launch: Launch, layout: Layout) -> str | None:
+def _what_went_wrong(request: ProbeRequest, launch: LaunchCommand, layout: Layout) -> str | None:
     """Launchers exit with 0 after failures, so only what the ranks print counts."""
     output, errors = memory_file("ranks"), memory_file("launcher")
     try:
@@ -139,7 +139,7 @@ def _what_went_wrong(request: ProbeRequest, launch: Launch, layout: Layout) -> s
     return None if all(right for *_, right in seen) else "their sum is wrong"
 
 
-def _run(request: ProbeRequest, launch: Launch, output: int, errors: int) -> str:
+def _run(request: ProbeRequest, launch: LaunchCommand, output: int, errors: int) -> str:
     env = step_environment(os.environ) | launch.env | rank_environment(oversubscribed=True)
     env[MARKER_VARIABLE] = rank_marker(request)
     program = [sys.executable, "-P", "-m", "ranktide.orchestrator.doctor.checks.rank"]

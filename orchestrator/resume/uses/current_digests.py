@@ -10,8 +10,8 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
-from ranktide.slurm.errors import SlurmError
-from ranktide.slurm.launch.linkage import shared_libraries
+from ranktide.common.launch.errors import PlatformError
+from ranktide.common.launch.linkage import shared_libraries
 from ranktide.workers.protocol.use_messages import ABSENT, OF_THE_SYSTEM
 from ranktide.workers.uses.exclusions import is_system
 from ranktide.workers.uses.files import Stamp, quick_digest, stamp_of
@@ -88,6 +88,6 @@ def _search(found_as: tuple[bytes, ...], environment: Environment) -> str | None
         case [program]:
             return shutil.which(program, path=environment.get("PATH", os.defpath))
         case [program, library]:
-            with suppress(OSError, SlurmError):
+            with suppress(OSError, PlatformError):
                 return shared_libraries(program, environment).get(library)
     return None

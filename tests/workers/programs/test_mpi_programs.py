@@ -18,8 +18,8 @@ from command_tasks import (
 )
 
 from ranktide.common.launch.library import find_library
+from ranktide.common.launch.linkage import linked_library
 from ranktide.orchestrator import CommandFailed, Run, TaskTimeout
-from ranktide.slurm.launch.linkage import linked_library
 
 from support import BIN, wait_until
 

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from ranktide.common.launch.library import MpiLibrary
-
-from ..commands import run
+from .library import MpiLibrary
+from .mpiexec import run_query
 
 _LIBRARY_PATH = re.compile(r"/[^\n]*/libmpi[\w-]*\.so[.\d]*")
 # Text from each library's MPI_Get_library_version. The derivatives of MPICH come before it.
@@ -41,7 +40,7 @@ def shared_libraries(program: str, env: Mapping[str, str]) -> dict[str, str]:
 def loaded_libraries(pid: int, env: Mapping[str, str]) -> list[MpiLibrary]:
     """The MPIs that a process and its descendants have loaded at this moment."""
     paths: list[str] = []
-    for process in _family(pid):
+    for process in _with_descendants(pid):
         with suppress(OSError):  # it has ended
             paths += _LIBRARY_PATH.findall(os.fsdecode(Path(f"/proc/{process}/maps").read_bytes()))
     return [found for path in dict.fromkeys(paths) if (found := _within(env, _recognise(path)))]
@@ -59,7 +58,7 @@ def _as_loaded(program: str, env: Mapping[str, str]) -> tuple[str, int, _Loader]
 @functools.lru_cache(maxsize=1024)
 def _shared(program: str, _mtime: int, loader: _Loader) -> dict[str, str]:
     ldd = shutil.which("ldd")
-    listing = run([ldd, program], dict(loader)).stdout if ldd else ""
+    listing = run_query([ldd, program], dict(loader)).stdout if ldd else ""
     return {name or path: path for name, path in _LDD_LINE.findall(listing)}
 
 
@@ -97,9 +96,9 @@ def _recognise(path: str) -> MpiLibrary | None:
     return None
 
 
-def _family(pid: int) -> Iterator[int]:
+def _with_descendants(pid: int) -> Iterator[int]:
     yield pid
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             for child in Path(f"/proc/{pid}/task/{thread}/children").read_text().split():
-                yield from _family(int(child))
+                yield from _with_descendants(int(child))
