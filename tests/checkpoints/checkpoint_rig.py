@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from ranktide.checkpoints import Checkpointer, CheckpointLost, Replicated, Shard
 from ranktide.checkpoints.memory import housekeeping
@@ -146,6 +145,8 @@ def restored(nodes, layout, directory, step, axis=0, **options):
         host, state = Listener(), spread_state(0, comm.rank, comm.size, axis)
         checkpoints = Checkpointer(comm, directory, disk=False, host=host, **options)
         if step is None:
+            import pytest  # only here, as sixty ranks that are to be killed import this file
+
             with pytest.raises(CheckpointLost, match="none can be read"):
                 checkpoints.restore(state)
         else:

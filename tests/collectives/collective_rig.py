@@ -46,10 +46,10 @@ def output_of_success(done):
     return done.stdout.removesuffix("passed\n")
 
 
-def passes(script, scenario, layout, **options):
+def passes(script, scenario, layout, *more_pairs, **options):
     """`layout` gives each rank a pretended host, as `rank_support.py` explains."""
     ranks = sum(map(str.isalpha, layout))
-    return output_of_success(launch(ranks, script, scenario, layout, **options))
+    return output_of_success(launch(ranks, script, scenario, layout, *more_pairs, **options))
 
 
 def passes_on_nodes(cluster, folder, hosts, script, scenario):

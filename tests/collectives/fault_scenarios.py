@@ -9,6 +9,7 @@ import warnings
 
 import numpy as np
 import pytest
+import value_scenarios
 from mpi4py import MPI
 from rank_support import RANK, SIZE, WORLD, main, segments
 from value_scenarios import CASES, check_against_numpy
@@ -217,4 +218,4 @@ def killed():
 
 
 if __name__ == "__main__":
-    main(globals())
+    main(vars(value_scenarios) | globals())

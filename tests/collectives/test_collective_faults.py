@@ -7,18 +7,18 @@ from collective_rig import launch, passes_on_nodes
 
 SCRIPT = "fault_scenarios.py"
 passes = partial(collective_rig.passes, SCRIPT)
+INTERRUPTIONS = "interrupted,error_with_work_in_flight,pending_message"
 
 
 @pytest.mark.every_mpi
-@pytest.mark.parametrize("layout", ["aaa", pytest.param("abcab", marks=pytest.mark.slow)])
-def test_disagreement_is_reported_on_every_rank_and_changes_nothing(layout):
-    passes("mismatches", layout)
+def test_disagreement_is_reported_on_every_rank_and_changes_nothing():
+    passes("mismatches", "aaa")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["aa", "abcdd"])
-def test_a_late_rank_is_named_by_all(layout):
-    passes("late_rank", layout)
+@pytest.mark.every_mpi
+def test_across_nodes_disagreement_and_a_late_rank_are_named_by_all():
+    passes("mismatches", "abcab", "late_rank", "abcdd")
 
 
 @pytest.mark.slow
@@ -42,25 +42,19 @@ def test_a_rank_whose_program_ended_ends_the_wait(finalize):
 
 
 @pytest.mark.slow
-def test_a_waiting_rank_hears_every_interrupt():
-    passes("no_interrupt_is_swallowed", "aa")
+def test_interruptions_a_late_rank_and_a_shared_array_without_room():
+    last = "no_interrupt_is_swallowed,late_rank,no_room_for_an_array"
+    passes(INTERRUPTIONS, "aa", INTERRUPTIONS, "ab", last, "aa")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "native"), [("aa", "1"), ("aa", "0"), ("ab", "1")])
-def test_interruptions_and_the_callers_own_messages(layout, native):
-    scenarios = "interrupted,error_with_work_in_flight,pending_message"
-    passes(scenarios, layout, env={"RANKTIDE_NATIVE": native})
+def test_interruptions_without_the_c_extension():
+    passes(INTERRUPTIONS, "aa", env={"RANKTIDE_NATIVE": "0"})
 
 
 @pytest.mark.slow
 def test_a_node_without_room_for_its_segment_takes_the_slower_path():
     passes("no_room", "abab")
-
-
-@pytest.mark.slow
-def test_a_shared_array_without_room_is_an_ordinary_one():
-    passes("no_room_for_an_array", "aa")
 
 
 @pytest.mark.slow

@@ -16,7 +16,6 @@ NUMPY = {"RANKTIDE_NATIVE": "0"}
     [
         "a",
         pytest.param("aa", marks=pytest.mark.every_mpi),
-        pytest.param("aaa", marks=pytest.mark.slow),
         pytest.param("abacb", marks=[pytest.mark.slow, pytest.mark.every_mpi]),
     ],
 )
@@ -27,27 +26,25 @@ def test_results_match_numpy_and_mpi_and_are_identical_on_all_ranks(layout):
 
 @pytest.mark.slow
 @pytest.mark.every_mpi
-@pytest.mark.parametrize("layout", ["aa", "ab"])
-def test_awkward_sequences_and_large_calls_that_go_to_the_library(layout):
-    passes("awkward_sequences,built_in_library_routes", layout)
+def test_awkward_sequences_and_large_calls_that_go_to_the_library():
+    scenarios = "awkward_sequences,built_in_library_routes"
+    passes(scenarios, "aa", scenarios, "ab")
 
 
 @pytest.mark.slow
-def test_results_are_identical_between_runs_and_without_the_c_extension():
-    native, numpy = (passes("values", "aba", env=env).split() for env in ({}, NUMPY))
-    assert (native[1], numpy[1]) == ("native", "numpy")
-    assert native[0] == numpy[0]
+def test_three_ranks_match_numpy_and_give_the_same_bits_without_the_c_extension():
+    runs = "values", "aba", "values,shared_arrays,in_flight", "aaa"
+    native, numpy = (
+        [line.split() for line in passes(*runs, env=env).splitlines()] for env in ({}, NUMPY)
+    )
+    for lines, code in (native, "native"), (numpy, "numpy"):
+        assert [words[1:] for words in lines] == [[code, *"aba"], [code, *"aaa"]]
+    assert native[0][0] == numpy[0][0]
 
 
 @pytest.mark.slow
-def test_one_node_works_without_the_c_extension():
-    passes("values,shared_arrays,in_flight", "aaa", env=NUMPY)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["numa_level", "values"])
-def test_numa_domains_are_a_level(scenario):
-    passes(scenario, "a0a1a0a1")
+def test_numa_domains_are_a_level_and_compression_is_close_and_feeds_errors_back():
+    passes("values,numa_level", "a0a1a0a1", "compression", "abac")
 
 
 @pytest.mark.slow
@@ -57,9 +54,8 @@ def test_subcommunicators_and_the_librarys_own_collectives():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "env"), [("abac", {}), ("ab", NUMPY)])
-def test_compression_is_close_keeps_nan_and_infinity_and_feeds_errors_back(layout, env):
-    passes("compression", layout, env=env)
+def test_compression_without_the_c_extension():
+    passes("compression", "ab", env=NUMPY)
 
 
 @pytest.mark.slow(seconds=50)

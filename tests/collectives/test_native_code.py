@@ -111,10 +111,9 @@ def test_the_extension_is_clean_under_address_sanitizer(tmp_path):
     loaded = subprocess.check_output([sys.executable, "-c", where], env=os.environ | env, text=True)
     with open(loaded.strip(), "rb") as file:
         assert loaded.startswith(str(site)) and b"__asan_report" in file.read()
-    for layout in ("aa", "aaa"):
-        passes("value_scenarios.py", "values,shared_arrays,many_small_operations", layout, env=env)
-    passes("value_scenarios.py", "compression", "aba", env=env)
-    passes("fault_scenarios.py", "mismatches,interrupted", "aa", env=env)
+    values = "values,shared_arrays,many_small_operations"
+    passes("fault_scenarios.py", f"{values},mismatches,interrupted", "aa", env=env)
+    passes("value_scenarios.py", values, "aaa", "compression", "aba", env=env)
 
 
 @pytest.mark.slow

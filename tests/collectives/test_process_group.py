@@ -8,19 +8,13 @@ SCRIPT = "torch_scenarios.py"
 passes = partial(collective_rig.passes, SCRIPT)
 
 
-@pytest.mark.slow
-def test_on_one_node_tensors_and_operations_work_and_ddp_and_fsdp2_match_gloo(tmp_path):
-    passes(
-        "tensors,operations,device_path,like_gloo,wrong_launcher",
-        "aa",
-        env={"FOLDER": str(tmp_path)},
-    )
-
-
-@pytest.mark.slow
-def test_across_nodes_hooks_work_int8_trains_as_well_and_refusals_end_at_once():
-    scenarios = "hooks_and_refusals,operations,unequal_steps,int8_training"
-    assert len(passes(scenarios, "ab").splitlines()) == 3
+@pytest.mark.slow(seconds=30)
+def test_two_ranks_across_nodes_and_on_one_node(tmp_path):
+    """They share a world, since each rank takes seconds to import torch."""
+    across = "hooks_and_refusals,operations,unequal_steps,int8_training"
+    within = "tensors,operations,device_path,like_gloo,wrong_launcher"
+    output = passes(across, "ab", within, "aa", env={"FOLDER": str(tmp_path)})
+    assert len(output.splitlines()) == 3
 
 
 @pytest.mark.slow
