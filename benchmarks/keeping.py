@@ -16,7 +16,7 @@ import numpy as np
 
 from ranktide.orchestrator import Run
 from ranktide.streams import Keep, open_dataset
-from ranktide.streams.datasets.writing.folder import finish, survey
+from ranktide.streams.datasets.writing.folder import finish, scan
 from ranktide.streams.datasets.writing.shard_writer import ShardWriter
 from ranktide.streams.samples import Batch
 
@@ -92,7 +92,7 @@ def small_members(folder, count):
 
     steps = {
         "write": keep,
-        "survey": lambda: survey(folder),
+        "survey": lambda: scan(folder),
         "finish": lambda: finish(folder, dict.fromkeys(range(count), "key")),
         "open and read": lambda: open_dataset(folder)["y"][:],
     }

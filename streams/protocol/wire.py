@@ -27,7 +27,7 @@ WRITER_LEASE_S = 0.05
 READER_LEASE_S = 0.25
 
 
-class Kind(IntEnum):
+class FrameKind(IntEnum):
     OPEN = 1
     ASK = 2
     RELEASE = 3

@@ -12,7 +12,7 @@ from ranktide.common.sockets import hang_up
 from ..errors import StreamError
 from ..protocol import wire
 from ..protocol.block_layout import MAX_TABLE_BYTES, BlockLayout
-from ..protocol.wire import Kind
+from ..protocol.wire import FrameKind
 from ..schema import MAX_ENCODED_BYTES
 from .credit import Credit, CreditAccount
 from .ledger import RestoredMember
@@ -112,10 +112,10 @@ class ReaderConnection:
         assert self.session
         restored = self.session.entry.restored or RestoredMember()
         hashed, digest = (0, 0) if self.rank else (restored.hashed, restored.digest)
-        return wire.frame(Kind.LEDGER, hashed, digest, restored.finished.encode())
+        return wire.frame(FrameKind.LEDGER, hashed, digest, restored.finished.encode())
 
     def refuse(self, reason: str) -> None:
-        self.send(wire.frame(Kind.REFUSE, payload=reason.encode()))
+        self.send(wire.frame(FrameKind.REFUSE, payload=reason.encode()))
 
     def close(self) -> None:
         self._dialogue.close()
@@ -124,7 +124,7 @@ class ReaderConnection:
 
     def _begin_dialogue(self) -> Dialogue[None]:
         kind, length, a, b = wire.HEADER.unpack((yield from _read(wire.HEADER.size)))
-        if kind != Kind.OPEN:
+        if kind != FrameKind.OPEN:
             raise StreamError("The first frame is not a valid OPEN.")
         writer_id, layout = yield from _read_opening(length, a, b)
         session = self._session_of(writer_id)
@@ -143,11 +143,11 @@ class ReaderConnection:
             kind, length, a, b = wire.HEADER.unpack(header)
             if a > _MAX_NUMBER:
                 raise StreamError(f"A frame of kind {kind} is malformed.")
-            if kind == Kind.DATA:
+            if kind == FrameKind.DATA:
                 yield from self._take_in(session, length, first=a, digest=b)
-            elif kind == Kind.BLOCK:
+            elif kind == FrameKind.BLOCK:
                 yield from session.take_block(rank, a, length, digest=b)
-            elif kind == Kind.OPEN:
+            elif kind == FrameKind.OPEN:
                 again, layout = yield from _read_opening(length, a, b)
                 if again != writer_id:
                     raise StreamError("A second OPEN has other numbers than the first.")
@@ -156,17 +156,17 @@ class ReaderConnection:
                 self.send(session.welcome(rank))
             elif length:
                 raise StreamError(f"A frame of kind {kind} is malformed.")
-            elif kind == Kind.ASK:
+            elif kind == FrameKind.ASK:
                 session.ask(rank, a)
-            elif kind == Kind.RELEASE:
+            elif kind == FrameKind.RELEASE:
                 self._credit.release(self.account)
-            elif kind == Kind.OFFER:
+            elif kind == FrameKind.OFFER:
                 session.offer(rank, a)
-            elif kind == Kind.END:
+            elif kind == FrameKind.END:
                 if not b and rank == 0:
                     self._buffer.ledger.complete(session.entry, a)
                 session.end(rank, a)
-            elif kind == Kind.DONE and rank == 0:
+            elif kind == FrameKind.DONE and rank == 0:
                 self._buffer.ledger.done(session.member, a)
                 self.done = True
                 return

@@ -38,7 +38,7 @@ class Credit:
         self.grant(urgent=True)
         if account.credit == before:
             # An answer, even of nothing, lets the writer turn to another rank at once.
-            account.send(wire.frame(wire.Kind.GRANT, 0, account.releases))
+            account.send(wire.frame(wire.FrameKind.GRANT, 0, account.releases))
 
     def spend(self, account: CreditAccount, count: int) -> None:
         account.credit -= count
@@ -88,7 +88,7 @@ class Credit:
             account.reserved += count
             del self._queue[account]
             self._enqueue(account)
-            account.send(wire.frame(wire.Kind.GRANT, count, account.releases))
+            account.send(wire.frame(wire.FrameKind.GRANT, count, account.releases))
 
     def stop(self) -> None:
         self._stopped = True

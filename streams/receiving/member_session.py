@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import StreamError
 from ..protocol import wire
 from ..protocol.block_layout import BlockLayout, check_together, uneven_text
-from ..protocol.wire import Kind
+from ..protocol.wire import FrameKind
 from ..samples import Array
 from .credit import Credit, CreditAccount
 from .ledger import MemberEntry
@@ -117,7 +117,7 @@ class MemberSession:
         if rank:
             alike = len(entry.rank_digests) == self.size
             hashed, digest = (hashed, entry.rank_digests[rank]) if alike else (0, 0)
-        return wire.frame(Kind.WELCOME, hashed, digest, entry.entered.encode())
+        return wire.frame(FrameKind.WELCOME, hashed, digest, entry.entered.encode())
 
     def describe(self, rank: int, layout: BlockLayout) -> None:
         buffer = self._buffer
@@ -162,7 +162,7 @@ class MemberSession:
         if rank == 0 and self._assemblies:
             self._ack_due = True
         else:
-            self.connections[rank].send(wire.frame(Kind.ACK))
+            self.connections[rank].send(wire.frame(FrameKind.ACK))
 
     def check_new(self, account: CreditAccount, first: int, count: int) -> None:
         if count > account.credit:
@@ -197,7 +197,7 @@ class MemberSession:
             self._credit.spend(self._room, 1)
             if self._ack_due and not self._assemblies and 0 in self.connections:
                 self._ack_due = False
-                self.connections[0].send(wire.frame(Kind.ACK))
+                self.connections[0].send(wire.frame(FrameKind.ACK))
 
     def tick(self, now: float) -> None:
         """Let idle room lapse, and set `failure` if a rank has been missed for too long."""
@@ -255,7 +255,7 @@ class MemberSession:
         self._credit.transfer(account, self._room)
         for rank, connection in self.connections.items():
             if rank:
-                connection.send(wire.frame(Kind.PULL, index))
+                connection.send(wire.frame(FrameKind.PULL, index))
 
     def _targets(self, layout: BlockLayout, record: Array) -> Iterator[Array]:
         schema = self._buffer.schema

@@ -10,7 +10,7 @@ from ranktide.common.handshake import CHALLENGE_BYTES, ClientHandshake, Handshak
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire
 from ..protocol.host import Waiting
-from ..protocol.wire import Kind
+from ..protocol.wire import FrameKind
 
 DIAL_PATIENCE_S = 30.0
 # A send that the reader keeps up with is work. One that stalls for this long is a wait.
@@ -90,14 +90,14 @@ class WriterConnection:
         """A frame that asks for credit, which the caller must send."""
         self.asked += count
         self.answer_due = True
-        return wire.frame(Kind.ASK, count)
+        return wire.frame(FrameKind.ASK, count)
 
     def release(self, waiting: Waiting) -> None:
         if self.credit or self.asked:
             self.credit = self.asked = 0
             self.answer_due = False
             self._releases += 1
-            self.send([wire.frame(Kind.RELEASE)], waiting)
+            self.send([wire.frame(FrameKind.RELEASE)], waiting)
 
     def send(self, parts: list[bytes | memoryview], waiting: Waiting) -> None:
         if parts := self._send_some(parts):
@@ -111,13 +111,13 @@ class WriterConnection:
         self._fill()
         while len(self._inbox) >= wire.HEADER.size:
             kind, length, a, b = wire.HEADER.unpack_from(self._inbox)
-            if length > wire.MAX_ANSWER_BYTES or (length % 16 and kind != Kind.REFUSE):
+            if length > wire.MAX_ANSWER_BYTES or (length % 16 and kind != FrameKind.REFUSE):
                 raise StreamError(f"The {self._name} sent a malformed frame of kind {kind}.")
             if len(self._inbox) < (end := wire.HEADER.size + length):
                 return
             payload = bytes(self._inbox[wire.HEADER.size : end])
             del self._inbox[:end]
-            if kind == Kind.GRANT:
+            if kind == FrameKind.GRANT:
                 if b == self._releases:
                     if a > self.asked:
                         raise StreamError(f"The {self._name} granted more than it was asked for.")
@@ -125,22 +125,22 @@ class WriterConnection:
                     self.asked -= a
                     self.answer_due = False
                     self.active_at = time.monotonic()
-            elif kind == Kind.WELCOME:
+            elif kind == FrameKind.WELCOME:
                 self._welcome = a, b, payload
-            elif kind == Kind.LEDGER:
+            elif kind == FrameKind.LEDGER:
                 self.ledger = a, b, payload
-            elif kind == Kind.ACK:
+            elif kind == FrameKind.ACK:
                 self.acknowledged = True
-            elif kind == Kind.PULL:
+            elif kind == FrameKind.PULL:
                 self.pulled = a
-            elif kind == Kind.REFUSE:
+            elif kind == FrameKind.REFUSE:
                 raise StreamError(payload.decode(errors="replace"))
             else:
                 raise StreamError(f"The {self._name} sent a frame of unknown kind {kind}.")
 
     def say_done(self, count: int) -> None:
         # This only saves the reader memory, so it may well be lost.
-        self._try_send(wire.frame(Kind.DONE, count))
+        self._try_send(wire.frame(FrameKind.DONE, count))
 
     def interrupt(self) -> None:
         """Wake any thread that is blocked on the connection."""

@@ -11,7 +11,7 @@ from ..protocol.digest import Digest
 from ..protocol.host import Waiting
 from ..protocol.index_set import IndexSet
 from ..protocol.routes import Route
-from ..protocol.wire import Kind
+from ..protocol.wire import FrameKind
 from .connection import WriterConnection
 
 #: The bytes of the records from one place up to another.
@@ -62,7 +62,7 @@ class Sender:
         """
         schema, table = (layout.schema.encode(), layout.encode_table()) if layout else (b"", b"")
         payload = wire.OPENING.pack(*self._identity, len(schema)) + schema + table
-        opening = wire.frame(Kind.OPEN, self._route.member, self._route.attempt, payload)
+        opening = wire.frame(FrameKind.OPEN, self._route.member, self._route.attempt, payload)
         with waiting():
             if not self.opened:
                 for link in self._links:
@@ -155,7 +155,9 @@ class Sender:
             self._next_link = (self._route.member + self._index) % len(self._links)
             link = self._reserve(waiting) if self._leads else self._await_pull(waiting)
             length = sum(map(len, parts))
-            head = wire.HEADER.pack(Kind.BLOCK, length, self._index, self.digest.value ^ self._mask)
+            head = wire.HEADER.pack(
+                FrameKind.BLOCK, length, self._index, self.digest.value ^ self._mask
+            )
             link.send([head, *parts], waiting)
             self.release(waiting)
         self._index += 1
@@ -174,7 +176,7 @@ class Sender:
             )
         for link in self._links:
             link.acknowledged = False
-            link.send([wire.frame(Kind.END, self._index, not last)], waiting)
+            link.send([wire.frame(FrameKind.END, self._index, not last)], waiting)
         with waiting():
             for link in self._links:
                 while not link.acknowledged:
@@ -212,7 +214,7 @@ class Sender:
 
     def _reserve(self, waiting: Waiting) -> WriterConnection:
         offered_to = self._links[self._next_link]
-        offered_to.send([wire.frame(Kind.OFFER, self._index), offered_to.request(1)], waiting)
+        offered_to.send([wire.frame(FrameKind.OFFER, self._index), offered_to.request(1)], waiting)
         # This is a wait for the other ranks: were one to hang, the task must still time out.
         while offered_to.answer_due:
             self._listen(None)
@@ -221,7 +223,7 @@ class Sender:
         return link
 
     def _await_pull(self, waiting: Waiting) -> WriterConnection:
-        self._links[self._next_link].send([wire.frame(Kind.OFFER, self._index)], waiting)
+        self._links[self._next_link].send([wire.frame(FrameKind.OFFER, self._index)], waiting)
         # Rank 0 shows the wait if it is for room. Otherwise it is for rank 0, which may hang.
         while not (pulling := [link for link in self._links if link.pulled is not None]):
             self._listen(None)
@@ -261,7 +263,7 @@ class Sender:
     ) -> None:
         link.credit -= count
         head = wire.HEADER.pack(
-            Kind.DATA, count * self._record_bytes, self._index, self.digest.value ^ self._mask
+            FrameKind.DATA, count * self._record_bytes, self._index, self.digest.value ^ self._mask
         )
         if flowing and (ahead := link.credit + link.asked) <= self._window // 2:
             head = link.request(self._window - ahead) + head

@@ -328,11 +328,13 @@ def test_a_half_sent_sample_is_dropped_and_its_room_returned():
             only_u = Schema([schema.fields["u"]])
             other.open(BlockLayout(only_u, {"u": Box((0,), (LARGE,))}), nullcontext)
             [link] = other._links
-            link.send([wire.frame(wire.Kind.OFFER, 0)], nullcontext)
+            link.send([wire.frame(wire.FrameKind.OFFER, 0)], nullcontext)
             leader.send_blocks([memoryview(bytes(8))], nullcontext)
             while link.pulled is None:
                 link.receive()
-            link.send([wire.frame(wire.Kind.BLOCK, payload=bytes(4 * LARGE))[:-9]], nullcontext)
+            link.send(
+                [wire.frame(wire.FrameKind.BLOCK, payload=bytes(4 * LARGE))[:-9]], nullcontext
+            )
 
     def attempts():
         first_attempt()

@@ -30,7 +30,7 @@ from ranktide.common.handshake import ClientHandshake
 from ranktide.streams import Fifo, Firo, StreamError
 from ranktide.streams.errors import ReaderLost
 from ranktide.streams.protocol import wire
-from ranktide.streams.protocol.wire import Address, Kind
+from ranktide.streams.protocol.wire import Address, FrameKind
 from ranktide.streams.schema import Schema
 from ranktide.streams.sending import coalescer
 from ranktide.streams.sending.connection import WriterConnection
@@ -189,7 +189,7 @@ def until_closed(client):
 def opening(member=0, attempt=1, width=SMALL):
     schema = Schema.of({"u": field(0, 0, width), "t": np.array(0)})
     payload = wire.OPENING.pack(0, 0, 1, len(schema.encode())) + schema.encode()
-    return wire.frame(Kind.OPEN, member, attempt, payload)
+    return wire.frame(FrameKind.OPEN, member, attempt, payload)
 
 
 @pytest.mark.parametrize("tcp", [False, True])
@@ -290,7 +290,7 @@ def opened(address, member=0, width=SMALL, credit=0):
 
 def data(member, indices, width=SMALL):
     records = [np.int64(i).tobytes() + field(member, i, width).tobytes() for i in indices]
-    return wire.frame(Kind.DATA, indices[0], 0, b"".join(records))
+    return wire.frame(FrameKind.DATA, indices[0], 0, b"".join(records))
 
 
 @pytest.mark.parametrize("width", [SMALL, LARGE])
@@ -313,9 +313,9 @@ def test_a_writer_that_stalls_within_a_frame_loses_its_room_but_not_its_sample(w
     [
         (data(1, [0, 1, 2]), "3 samples came on credit for 2"),
         (data(1, [0]) + data(1, [0]), "came twice"),
-        (wire.frame(Kind.DATA, payload=bytes(25)), "whole samples"),
-        (wire.HEADER.pack(Kind.DATA, 24 << 20, 0, 0), "whole samples"),
-        (wire.HEADER.pack(Kind.ASK, 9, 0, 0), "malformed"),
+        (wire.frame(FrameKind.DATA, payload=bytes(25)), "whole samples"),
+        (wire.HEADER.pack(FrameKind.DATA, 24 << 20, 0, 0), "whole samples"),
+        (wire.HEADER.pack(FrameKind.ASK, 9, 0, 0), "malformed"),
         (wire.HEADER.pack(77, 0, 0, 0), "not expected"),
     ],
     ids=["credit", "twice", "ragged", "huge", "payload", "kind"],

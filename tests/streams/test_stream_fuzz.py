@@ -17,7 +17,7 @@ from ranktide.streams.protocol.block_layout import BlockLayout
 from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.protocol.index_set import IndexSet
 from ranktide.streams.protocol.routes import Route
-from ranktide.streams.protocol.wire import Address, Kind, frame
+from ranktide.streams.protocol.wire import Address, FrameKind, frame
 from ranktide.streams.schema import MAX_FIELDS, Field, Schema
 from ranktide.streams.sending.connection import WriterConnection
 from ranktide.streams.sending.sender import Sender
@@ -43,7 +43,7 @@ def damaged(rng, frames):
             frames[place] = bytes(data)
         else:
             at = 0 if harm == 4 else rng.randrange(len(data))
-            data[at] = rng.choice([*Kind, 0, 255, rng.randrange(256)])
+            data[at] = rng.choice([*FrameKind, 0, 255, rng.randrange(256)])
             frames[place] = bytes(data)
     return b"".join(frames)
 
@@ -51,20 +51,20 @@ def damaged(rng, frames):
 def opening(member, layout, rank=0, size=1):
     schema = layout.schema.encode()
     payload = wire.OPENING.pack(0, rank, size, len(schema)) + schema + layout.encode_table()
-    return frame(Kind.OPEN, member, 1, payload)
+    return frame(FrameKind.OPEN, member, 1, payload)
 
 
 def conversations(member):
     """The frames of each rank of a writer, for three kinds of writer."""
-    ending = [frame(Kind.RELEASE), frame(Kind.END, 2), frame(Kind.DONE, 2)]
-    data = [frame(Kind.ASK, 2), frame(Kind.DATA, payload=bytes(2 * SCHEMA.record_bytes))]
+    ending = [frame(FrameKind.RELEASE), frame(FrameKind.END, 2), frame(FrameKind.DONE, 2)]
+    data = [frame(FrameKind.ASK, 2), frame(FrameKind.DATA, payload=bytes(2 * SCHEMA.record_bytes))]
     yield [[opening(member, BlockLayout(SCHEMA)), *data, *ending]]
 
     def blocks(schema, box, rank, size):
         layout = BlockLayout(schema, {"u": box})
-        asks = [] if rank else [frame(Kind.ASK, 1)]
-        block = frame(Kind.BLOCK, payload=bytes(layout.payload_bytes))
-        return [opening(member, layout, rank, size), frame(Kind.OFFER), *asks, block, *ending]
+        asks = [] if rank else [frame(FrameKind.ASK, 1)]
+        block = frame(FrameKind.BLOCK, payload=bytes(layout.payload_bytes))
+        return [opening(member, layout, rank, size), frame(FrameKind.OFFER), *asks, block, *ending]
 
     yield [blocks(SCHEMA, Box((0,), (4,)), 0, 1)]
     only_u = Schema([SCHEMA.fields["u"]])
@@ -90,7 +90,7 @@ def hear_out(link):
     at, kinds = 0, []
     while at < len(heard):
         kind, length, _, _ = wire.HEADER.unpack_from(heard, at)
-        kinds.append(Kind(kind))
+        kinds.append(FrameKind(kind))
         at += wire.HEADER.size + length
     return kinds
 
@@ -129,8 +129,8 @@ def test_a_reader_outlives_damaged_frames_and_leaks_no_room(seed):
         fed = rig.feed(damage)
         assert sum(1 for _ in rig.reader) > 1
         fed.result()
-    assert answers[Kind.REFUSE] > 50
-    assert answers[Kind.ACK] > 10
+    assert answers[FrameKind.REFUSE] > 50
+    assert answers[FrameKind.ACK] > 10
 
 
 def test_a_writer_refuses_or_outlives_damaged_answers():
@@ -140,10 +140,10 @@ def test_a_writer_refuses_or_outlives_damaged_answers():
         rank, size = rng.choice([(0, 1), (0, 2), (1, 2)])
         layout = BlockLayout(SCHEMA, {"u": Box((0,), (2,))} if size > 1 else {})
         answers = [
-            frame(Kind.WELCOME, 1, 7, runs.encode()),
-            frame(Kind.LEDGER, 1, 7, runs.encode()),
-            frame(Kind.PULL, 1) if rank else frame(Kind.GRANT, 1),
-            rng.choice([frame(Kind.ACK), frame(Kind.REFUSE, payload="né".encode())]),
+            frame(FrameKind.WELCOME, 1, 7, runs.encode()),
+            frame(FrameKind.LEDGER, 1, 7, runs.encode()),
+            frame(FrameKind.PULL, 1) if rank else frame(FrameKind.GRANT, 1),
+            rng.choice([frame(FrameKind.ACK), frame(FrameKind.REFUSE, payload="né".encode())]),
         ]
         sender = Sender(Route([b"127.0.0.1 1 "], SECRET, 0, 1), 0, rank, size, 0, Digest())
         [link] = sender._links
@@ -199,10 +199,10 @@ def test_the_largest_opening_is_taken_and_a_larger_one_is_refused_unread():
     with stream(Fifo(1)) as rig:
         link = proved(rig.addresses[0])
         link.connection.sendall(largest)
-        assert hear_out(link) == [Kind.WELCOME]
+        assert hear_out(link) == [FrameKind.WELCOME]
         link = proved(rig.addresses[0])
         length = len(largest) - wire.HEADER.size
-        link.connection.sendall(wire.HEADER.pack(Kind.OPEN, length + 1, 1, 1))
-        assert hear_out(link) == [Kind.REFUSE]
+        link.connection.sendall(wire.HEADER.pack(FrameKind.OPEN, length + 1, 1, 1))
+        assert hear_out(link) == [FrameKind.REFUSE]
         rig.end()
         assert not read_all(rig)

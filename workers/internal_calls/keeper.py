@@ -87,7 +87,7 @@ class Keeper:
     def _survey(self, address: bytes) -> None:
         with writing_to(self._folder):
             (self._folder / SHARDS).mkdir(parents=True, exist_ok=True)
-        found = folders.survey(self._folder)
+        found = folders.scan(self._folder)
         self._known_shards.update(found.shards, found.damaged)
         for name in found.damaged:
             text = f"{self._folder / SHARDS / name} cannot be read, so its members run again."

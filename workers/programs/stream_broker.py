@@ -127,21 +127,21 @@ class ProgramStreams(ExitStack):
         elif kind == Kind.CLOSED:
             handoff.note_closed(rank, a, b, int.from_bytes(payload, "little"))
             del self._claims[connection]
-            connection.send(wire.Kind.ACK)
+            connection.send(wire.FrameKind.ACK)
         elif kind == Kind.FAILED:
             if a and not self._failure:
                 # As a Python writer does, leave it to the controller to end this attempt uncharged.
                 handoff.note_waiting(True)
                 time.sleep(coalescer.ORPHAN_PATIENCE_S)
                 text = f"It lost its reader. {text} See the reader task's log for why."
-            connection.send(wire.Kind.ACK)
+            connection.send(wire.FrameKind.ACK)
             self._fail(f"Stream {handoff.name!r} failed in rank {rank} of the program. {text}")
 
     def _claim(self, connection: ProgramConnection, name: str, rank: int, ranks: int) -> None:
         if len(self._writers) == 1 and not (name and self._named):
             [name] = self._writers
         if refusal := self._failure or self._refusal(name, rank, ranks):
-            connection.send(wire.Kind.REFUSE, refusal.encode())
+            connection.send(wire.FrameKind.REFUSE, refusal.encode())
             self._fail(refusal)
             return
         if name not in self._handoffs:

@@ -33,7 +33,7 @@ from .virtual_file import write_virtual_file
 
 
 @dataclass(frozen=True)
-class Survey:
+class FolderScan:
     #: The newest copy of each member, or of each batch under its first member.
     kept: dict[int, Kept]
     #: Shards that cannot be read, and whose members therefore are not kept.
@@ -42,8 +42,8 @@ class Survey:
     shards: list[str]
 
 
-def survey(folder: Path) -> Survey:
-    """Reads the shards' tables of members, and none of their samples."""
+def scan(folder: Path) -> FolderScan:
+    """Find what a folder holds. It reads the shards' tables of members, but no samples."""
     copies = find_copies(folder)
     table = rows_of(copies.table, copies.newest())
     rows = batch_starts(table)
@@ -53,7 +53,7 @@ def survey(folder: Path) -> Survey:
         member: Kept(member, key.decode(), length, copies.shards[shard], start, width)
         for member, key, length, shard, start, width in zip(*columns, strict=True)
     }
-    return Survey(kept, list(copies.damaged), (folder / VIRTUAL_FILE).exists(), copies.shards)
+    return FolderScan(kept, list(copies.damaged), (folder / VIRTUAL_FILE).exists(), copies.shards)
 
 
 def reopen(folder: Path) -> None:

@@ -17,7 +17,7 @@ from dataset_rig import ramp, ramps, write
 from ranktide.orchestrator import Run, task
 from ranktide.streams import DatasetDamaged, Keep, StreamError, open_dataset
 from ranktide.streams.datasets.files import VERSION
-from ranktide.streams.datasets.writing.folder import finish, survey
+from ranktide.streams.datasets.writing.folder import finish, scan
 from ranktide.streams.schema import DTYPES
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -113,7 +113,7 @@ def test_batches_with_lossless_fields_and_chunks_that_skip_the_lossy_filter(stor
     dataset, members = open_dataset(stored / "batched"), [0, 1, 2, 3, 8, 9]
     assert dataset.members.tolist() == dataset.parameters["item"].tolist() == members
     assert dataset.error == BOUNDS
-    assert {n: kept.width for n, kept in survey(dataset.path).kept.items()} == {0: 4, 8: 2}
+    assert {n: kept.width for n, kept in scan(dataset.path).kept.items()} == {0: 4, 8: 2}
     for name, expected in with_gaps(np.repeat(members, 2), np.tile([0, 1], 6)).items():
         assert_holds(dataset.path, name, expected, bound=0.1 * (name == "smooth"))
     with h5py.File(next(dataset.path.glob("shards/*"))) as shard:
@@ -133,7 +133,7 @@ def test_a_lossy_field_with_a_member_set_aside(stored):
     """SZ3 does not promise to read what its earlier versions wrote."""
     dataset = open_dataset(stored / "lossy")
     assert dataset.parameters["n"].tolist() == [0, 2, 3]
-    assert list(survey(dataset.path).kept) == [0, 2, 3]
+    assert list(scan(dataset.path).kept) == [0, 2, 3]
     for name, bound in {"t": 0, "u": 0.01}.items():
         whole = np.concatenate([ramp(n, 12)[name] for n in (0, 2, 3)])
         assert_holds(dataset.path, name, whole, bound=bound)
@@ -149,7 +149,7 @@ def test_the_identity_is_the_same_from_the_virtual_file_and_from_the_shards(stor
 @pytest.mark.parametrize("later", ["dataset.h5", "shards/*"])
 def test_a_later_version_is_refused_and_not_taken_for_damage(stored, later):
     folder = stored / "lossy"
-    keys = {member: kept.key for member, kept in survey(folder).kept.items()}
+    keys = {member: kept.key for member, kept in scan(folder).kept.items()}
     with h5py.File(min(folder.glob(later)), "r+") as file:
         file.attrs.modify("version", 2)
     before = sorted(folder.rglob("*"))

@@ -12,7 +12,7 @@ import pytest
 from dataset_rig import make, ramp, ramps, write
 
 from ranktide.streams import DatasetDamaged, Keep, StreamError, open_dataset
-from ranktide.streams.datasets.writing.folder import finish, set_aside, survey
+from ranktide.streams.datasets.writing.folder import finish, scan, set_aside
 from ranktide.streams.schema import DTYPES
 
 LENGTHS = {0: 3, 1: 0, 2: 5, 5: 1, 6: 4}
@@ -170,13 +170,13 @@ def test_an_incomplete_folder_needs_partial(uneven, tmp_path):
 
 @pytest.mark.parametrize("harm", ["remove", "truncate"])
 def test_a_lost_shard_is_an_error_and_never_fill_values(uneven, harm):
-    shard = uneven.path / "shards" / survey(uneven.path).kept[6].shard
+    shard = uneven.path / "shards" / scan(uneven.path).kept[6].shard
     shard.unlink() if harm == "remove" else shard.write_bytes(shard.read_bytes()[:-100])
     sent = pickle.loads(pickle.dumps(uneven))
     for read in (lambda: open_dataset(uneven.path), uneven.to_dask("u").compute, sent.__len__):
         with pytest.raises(DatasetDamaged, match=shard.name):
             read()
-    found = survey(uneven.path)
+    found = scan(uneven.path)
     assert 6 not in found.kept and found.damaged == [shard.name] * (harm == "truncate")
     write(uneven.path, [(6, ramp(6))])
     finish(uneven.path, dict.fromkeys(LENGTHS, "key"))

@@ -14,7 +14,7 @@ from dataset_rig import add, make, ramp, ramps, write
 from ranktide.streams import DatasetUnwritable, Keep, StreamError, open_dataset
 from ranktide.streams.datasets.reading import read_member
 from ranktide.streams.datasets.writing import virtual_file
-from ranktide.streams.datasets.writing.folder import finish, reopen, set_aside, survey
+from ranktide.streams.datasets.writing.folder import finish, reopen, scan, set_aside
 from ranktide.streams.datasets.writing.shard_writer import ShardWriter
 from ranktide.streams.samples import Batch, concatenate
 
@@ -116,9 +116,9 @@ def test_tiny_runs_from_several_keepers_are_copied_and_not_mapped(tmp_path, monk
 def test_outdated_members_are_set_aside_and_nothing_is_deleted(tmp_path):
     make(tmp_path, ramps(range(4)), shard_bytes=200)
     shards = {path.name for path in tmp_path.glob("shards/*")}
-    assert len(shards) == 2 and survey(tmp_path).complete
+    assert len(shards) == 2 and scan(tmp_path).complete
     set_aside(tmp_path, [0, 1, 2])
-    found = survey(tmp_path)
+    found = scan(tmp_path)
     assert list(found.kept) == [3] and not found.complete
     assert {path.name for path in tmp_path.glob("*/*.h5")} == shards
 
@@ -128,7 +128,7 @@ def test_outdated_members_are_set_aside_and_nothing_is_deleted(tmp_path):
         finish(tmp_path, {0: "key", 2: "new", 3: "key"})
     finish(tmp_path, {2: "new", 3: "key"})
     assert open_dataset(tmp_path)["t"][:].tolist() == [7000, 7001, 3000, 3001, 3002, 3003]
-    assert {n: kept.key for n, kept in survey(tmp_path).kept.items()} == {2: "new", 3: "key"}
+    assert {n: kept.key for n, kept in scan(tmp_path).kept.items()} == {2: "new", 3: "key"}
 
 
 def test_identity_follows_content_and_not_layout(tmp_path):
@@ -169,13 +169,13 @@ def test_a_disk_that_fills_at_any_write_gives_a_clear_error(tmp_path, monkeypatc
     for allowed in range(0, 1000, 4):
         left = allowed
         try:
-            if 1 not in survey(tmp_path).kept:
+            if 1 not in scan(tmp_path).kept:
                 write(tmp_path, ramps([1], 40), keep, memory_bytes=0)
             finish(tmp_path, keys | {1: "key"})
             break
         except DatasetUnwritable as error:
             assert str(tmp_path) in str(error) and "Free some space" in str(error)
-        assert not survey(tmp_path).damaged and not list(tmp_path.rglob("*.unfinished"))
+        assert not scan(tmp_path).damaged and not list(tmp_path.rglob("*.unfinished"))
     assert allowed > 10 and len(open_dataset(tmp_path)["u"][:]) == 80
 
 
@@ -193,7 +193,7 @@ def test_a_killed_keeper_leaves_no_shard(tmp_path):
     reopen(tmp_path)
     done = subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=Path(__file__).parent)
     assert done.returncode == -signal.SIGKILL and list(tmp_path.rglob("*.unfinished"))
-    assert list(survey(tmp_path).kept) == [0] and not survey(tmp_path).damaged
+    assert list(scan(tmp_path).kept) == [0] and not scan(tmp_path).damaged
     finish(tmp_path, {0: "key"})
     assert not list(tmp_path.rglob("*.unfinished"))
 
@@ -262,14 +262,14 @@ def test_bounds_that_cannot_apply_are_refused(tmp_path):
 
 def test_a_keeper_that_was_given_up_cannot_displace_its_successors_members(tmp_path):
     write(tmp_path, [(0, ramp(7))], key="old")
-    found_by_both = survey(tmp_path).shards
+    found_by_both = scan(tmp_path).shards
     set_aside(tmp_path, [0], found_by_both)
     keys = write(tmp_path, ramps([0]))
-    successors = survey(tmp_path).shards
+    successors = scan(tmp_path).shards
 
     set_aside(tmp_path, [0], found_by_both)
     write(tmp_path, [(0, ramp(9))])
 
     finish(tmp_path, keys, known=successors)
     assert open_dataset(tmp_path)["t"][:].tolist() == [0, 1, 2, 3]
-    assert survey(tmp_path).shards == successors
+    assert scan(tmp_path).shards == successors
