@@ -227,3 +227,22 @@ def test_a_task_whose_program_can_never_connect_says_why(start):
     report = start(program_listener, starved_after_s=0)
     with socket.create_connection((HOST, report()[0]), 20):
         assert "ran out of file descriptors" in report()
+
+
+def test_an_agent_that_cannot_take_in_a_rank_ends_only_that_gang(monkeypatch):
+    from ranktide.workers.agent.gang import AgentContext, LocalGang
+    from ranktide.workers.protocol import messages as p
+
+    told, shares = [], [p.NodePlacement(node, [[]], [[]], 1, False) for node in "ab"]
+    with selectors.EpollSelector() as selector:
+        context = AgentContext(None, "b", HOST, secrets.token_hex(8), selector, told.append)
+        gang = LocalGang(context, p.GangPlan(1, shares, 1, False), [])
+        ours, ranks = socket.socketpair()
+        with ranks, monkeypatch.context() as patch:
+            patch.setattr(os, "pipe", Mock(side_effect=OSError(24, "Too many open files")))
+            gang.join(ours)
+            assert ranks.recv(1) == b""
+        gang.check(time.monotonic())
+        assert gang.gone and "Too many open files. Raise `ulimit -n`" in told[-1].ending
+    with os.scandir("/proc/self/fd") as entries:
+        assert not [entry for entry in entries if "progress-page" in os.readlink(entry)]

@@ -156,9 +156,12 @@ def test_a_worker_is_replaced_after_an_error_of_mpi_or_its_end(run):
             MPI.COMM_WORLD.send(0, dest=99)
         if item == 2:
             MPI.Finalize()
-        return os.getpid(), context().attempt
+        return time.monotonic(), item, os.getpid(), context().attempt
 
     members = run.map(use_mpi, range(4))
     assert [item for item, _ in members.failures()] == [1]
-    pids, attempts = zip(*(result for _, result in members.successes()), strict=True)
-    assert len(set(pids)) == 3 and attempts == (1, 1, 1)
+    # A call that the spoilt worker held comes back late, so the items may run in another order.
+    results = [*(result for _, result in members.successes()), run.submit(use_mpi, 4).result()]
+    _, items, pids, attempts = zip(*sorted(results), strict=True)
+    assert pids[0] not in pids[1:] and attempts == (1, 1, 1, 1)
+    assert pids[items.index(2)] not in pids[items.index(2) + 1 :]
