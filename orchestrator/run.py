@@ -255,7 +255,7 @@ class Run:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        finished = self._controller.idle
+        finished = self._controller.is_idle()
         if not finished:
             self._display.notice("Python is exiting with the run open, so its tasks are cancelled.")
         self._end("finished" if finished else "cancelled")

@@ -79,7 +79,6 @@ class Controller:
         self.has_format_1 = history.has_format_1
         self.notice = display.notice
         # These are published for other threads, as is `latest_status`.
-        self.idle = True  # no call and no keeper is left
         self.standstill_s = 0.0  # see DeadlockBreaker
         self.failures: tuple[CallFailure, ...] = ()  # as of the last `wait_until_idle`
         self.halted_by: CallFailure | None = None
@@ -88,6 +87,7 @@ class Controller:
         self._folder, self._platform, self._display = folder, platform, display
         self._node_timeout_s, self._max_requeues = node_timeout_s, max_requeues
         self._reason = ""
+        self._idle = True
         self._blob_ids = itertools.count(1)
         self._forgotten: deque[int] = deque()
         self._stop: Stop | None = None
@@ -146,14 +146,16 @@ class Controller:
             self._on_status.append(taken)
 
         # Behind what this thread has submitted, unless that has to wait for the nodes.
-        if (
-            self._mail.post(lambda _: take())
-            if self._registry.ready
-            else self._mail.post_urgent(take)
-        ):
+        mail = self._mail
+        if mail.post(lambda _: take()) if self._registry.ready else mail.post_urgent(take):
             while not taken.wait(0.1) and not self.ended.is_set():
                 pass
         return self.latest_status
+
+    def is_idle(self) -> bool:
+        """Whether no call and no keeper is left, once the controller has caught up."""
+        self.status()
+        return self._idle
 
     def flush_metrics(self) -> None:
         self._metrics.flush()
@@ -207,7 +209,7 @@ class Controller:
             assert self.halted_by is not None
             self._calls.halt(self.halted_by)
             self._stream_driver.halt(self.halted_by)
-            self.idle, self.failures = True, tuple(self._calls.failures)
+            self._idle, self.failures = True, tuple(self._calls.failures)
             for work in self._mail.close():
                 self._refuse(work)
             for results in list(self._maps):
@@ -254,10 +256,10 @@ class Controller:
             if ticks * GANGS_SURVEYED_PER_TICK > len(self._queue.gangs):
                 self._publish()
                 ticks = 0
+            self._idle = calls.idle and not stream_driver.keeping
             if self._on_status:
                 self._answer()
-            self.idle = calls.idle and not stream_driver.keeping
-            while self._on_idle and self.idle:
+            while self._on_idle and self._idle:
                 self.failures = tuple(calls.failures)
                 self._on_idle.pop().set()
             if self._stop and self._has_drained(warned=not self._stop.for_steps):

@@ -1,9 +1,9 @@
-"""The newest metrics and checkpoint of each task."""
+"""The newest metrics and checkpoint of each task. It says when a metric stops being finite."""
 
 import math
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
@@ -17,7 +17,9 @@ MOST_METRICS = 32
 
 
 class LatestValues:
-    def __init__(self) -> None:
+    def __init__(self, notice: Callable[[str], None]) -> None:
+        self._notice = notice
+        self._diverged: defaultdict[str, set[str]] = defaultdict(set)
         self._logs: defaultdict[str, dict[str, tuple[p.Metrics, float]]] = defaultdict(dict)
         self._saves: dict[Call, CheckpointStatus] = {}
         self._last_to_save: dict[str, CheckpointStatus] = {}
@@ -28,6 +30,8 @@ class LatestValues:
         for name in logged.values:
             if name in names or len(names) < MOST_METRICS:
                 names[name] = entry
+        if not all(map(math.isfinite, logged.values.values())):
+            self._note_divergence(logged)
 
     def save(self, call: Call, nodes: Collection[str], saved: p.CheckpointSaved) -> None:
         known = self._saves.setdefault(call, CheckpointStatus(call.plan.name, call.number))
@@ -58,6 +62,18 @@ class LatestValues:
         return [
             replace(known) for known in self._last_to_save.values() if known.memory or known.disk
         ]
+
+    def _note_divergence(self, logged: p.Metrics) -> None:
+        """One notice for each metric of a task, however many members, ranks and attempts log it."""
+        told = self._diverged[logged.task]
+        new = {k: x for k, x in logged.values.items() if not math.isfinite(x) and k not in told}
+        if new and len(told) < MOST_METRICS:
+            told.update(new)
+            values = ", ".join(f"{name}={value}" for name, value in new.items())
+            self._notice(
+                f"{logged.task} logged {values} at step {logged.step}, which is not finite (call "
+                f"{logged.number}, rank {logged.rank}). Look at its samples and its learning rate."
+            )
 
     def _forget_ended(self) -> None:
         for call in [call for call in self._saves if call.resolved and call.stage is Stage.IDLE]:

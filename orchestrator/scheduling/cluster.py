@@ -58,9 +58,7 @@ class Cluster:
     def keep_room(self, lost: Gang, except_on: str | None = None) -> None:
         """Put a gang that takes no calls in the place of one that has been removed."""
         if placement := tuple(share for share in lost.placement if share.node != except_on):
-            placeholder = Gang(lost.id, lost.shape, placement, 0)
-            placeholder.lost = True
-            self.add_gang(placeholder)
+            self.add_gang(Gang(lost.id, lost.shape, placement, 0, lost=True))
 
     def hold(self, gang: Gang, node: str, memory_mb: int) -> None:
         earlier = [gang.holdings.pop(node)] if node in gang.holdings else []

@@ -1,5 +1,6 @@
 """Queues of calls with equal demands, and the gangs that serve them."""
 
+from dataclasses import dataclass, field
 from heapq import heappop, heappush
 
 from .events import Demand
@@ -14,31 +15,18 @@ DEEPEST_PREFETCH = 500
 _HEAD_START = 1 << 62
 
 
+@dataclass(eq=False, slots=True)
 class Gang:
-    __slots__ = (
-        "holdings",
-        "id",
-        "idle",
-        "lost",
-        "outstanding",
-        "placement",
-        "protected_until",
-        "queue",
-        "shape",
-        "slow",
-    )
-
-    def __init__(
-        self, number: int, shape: Shape, placement: Placement, protected_until: int
-    ) -> None:
-        self.id, self.shape, self.placement = number, shape, placement
-        self.protected_until = protected_until
-        self.queue: DemandQueue | None = None  # while it has calls
-        self.holdings: dict[str, Share] = {}
-        self.outstanding = 0
-        self.idle = False
-        self.lost = False  # and only its room is left
-        self.slow = True  # starting up or in a long call, so that prefetched calls would only wait
+    id: int
+    shape: Shape
+    placement: Placement
+    protected_until: int  # the tick before which no reservation of equal priority takes its room
+    queue: "DemandQueue | None" = None  # while it has calls
+    holdings: dict[str, Share] = field(default_factory=dict)  # its checkpoints' memory, by node
+    outstanding: int = 0
+    idle: bool = False
+    lost: bool = False  # and only its room is left
+    slow: bool = True  # starting up or in a long call, so that prefetched calls would only wait
 
 
 class DemandQueue:

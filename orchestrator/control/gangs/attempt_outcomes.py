@@ -1,4 +1,4 @@
-"""Judges what the end of an attempt means for its call, and keeps score of the nodes."""
+"""Judges what the end of an attempt means for its call, and counts failures against nodes."""
 
 from pathlib import Path
 
@@ -65,7 +65,7 @@ class AttemptOutcomes:
         self._attribute_failure(suspect.gang, suspect.call, suspect.report, {})
 
     def _excuse(self, suspect: Suspect) -> None:
-        # Only one failure of a run counts against the node, which a spoilt worker must not condemn.
+        # Only one failure of a streak counts against the node, since the worker may be at fault.
         if suspect.call in self.spoilt_workers.trials and len(self._registry.nodes) > 1:
             self.health.failed(suspect.call.plan.name, suspect.gang.slots)
         self._attribute_failure(suspect.gang, suspect.call, None, {})

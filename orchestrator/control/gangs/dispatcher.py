@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 
 from ranktide.common.run_folder import RunFolder
-from ranktide.orchestrator.monitoring.divergence import DivergenceNotices
 from ranktide.orchestrator.monitoring.latest_values import LatestValues
 from ranktide.orchestrator.monitoring.metrics_log import MetricsLog
 from ranktide.orchestrator.monitoring.rates import Timing
@@ -39,18 +38,13 @@ class Dispatcher:
         timeline: Timeline,
     ) -> None:
         self.timings: defaultdict[str, Timing] = defaultdict(Timing)
-        self.latest = LatestValues()
+        self.latest = LatestValues(state.calls.notice)
         self.steps_used = 0
         self._streams, queue, calls, self._stream_driver = state
-        self._queue, self._calls, self._gangs, self._restarts = (
-            queue,
-            calls,
-            queue.gangs,
-            queue.restarts,
-        )
+        self._queue, self._calls = queue, calls
+        self._gangs, self._restarts, self._scheduler = queue.gangs, queue.restarts, queue.scheduler
         self._folder, self._registry = folder, registry
         self._metrics, self._timeline = metrics, timeline
-        self._divergence = DivergenceNotices(calls.notice)
         self._watchdog = watchdog = HangWatchdog(folder, registry.send, calls.notice)
         self._outcomes = AttemptOutcomes(folder, calls, registry, timeline, watchdog, queue.trials)
         self._spoilt_workers, self._health = self._outcomes.spoilt_workers, self._outcomes.health
@@ -66,9 +60,7 @@ class Dispatcher:
         for gang in self._spoilt_workers.doubted():
             if time.monotonic() - gang.head_since > LONGEST_DOUBT_S:
                 self._spoilt_workers.begin_trials(gang)
-        for reader in self._restarts.in_their_writers_way(
-            self._gangs.values(), self._queue.scheduler
-        ):
+        for reader in self._restarts.in_their_writers_way(self._gangs.values(), self._scheduler):
             self._calls.notice(f"{reader.plan.name} starts again, to leave its writers room.")
             self._queue.stop(reader)
 
@@ -79,7 +71,7 @@ class Dispatcher:
             return False
         events, self._queue.events = self._queue.events, []
         rejected = []
-        for command in self._queue.scheduler.step(events):
+        for command in self._scheduler.step(events):
             match command:
                 case e.Dispatch(number, calls):
                     self._dispatch(self._gangs[number], self._queue.take(calls))
@@ -191,7 +183,6 @@ class Dispatcher:
             case p.Metrics():
                 self._metrics.add(item)
                 self.latest.log(item)
-                self._divergence.on_report(item)
             case Used(ticket) if call := gang.calls.get(ticket):
                 self._calls.lookup.note_uses(call, item, gang.cached_uses)
             case p.Ready():

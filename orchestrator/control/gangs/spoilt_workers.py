@@ -40,18 +40,20 @@ class _Streak:
 
 @dataclass
 class Trial:
+    """A new attempt of one call, which decides for others that failed in the same way."""
+
     origin: str
-    waiting: list[Suspect]  # those that failed in the same way, and await its outcome
+    waiting: list[Suspect]
     failed: int = 0  # how many of them have been tried before
 
 
 @dataclass
 class _Evidence:
-    """About one task."""
+    """What trials have shown about one task."""
 
     confirmed: int = 0  # failures on new workers, since the last trial that showed a spoilt one
     origins: set[str] = field(default_factory=set)  # of those
-    acquitted: int = 0
+    spoilt: int = 0  # trials that showed a spoilt worker
     device_errors: int = 0
     successes: int = 0  # of the task, at the time of those
 
@@ -109,7 +111,7 @@ class SpoiltWorkers:
 
     def note_success(self, gang: GangRecord, call: Call) -> None:
         if trial := self.trials.pop(call, None):
-            self._acquit(trial, call.plan)
+            self._blame_worker(trial, call.plan)
         streak = self.streaks.pop(gang, None)
         for suspect in streak.suspects if streak else ():
             # The worker still works, so an error that the task is known to raise is its own.
@@ -148,9 +150,9 @@ class SpoiltWorkers:
         evidence, failures = self._evidence[plan.name], 0
         if evidence.confirmed >= STRICT_TRIALS:
             failures = 8 ** min(evidence.confirmed - 1, 7)
-        elif evidence.acquitted > STRICT_TRIALS:
+        elif evidence.spoilt > STRICT_TRIALS:
             # Its calls may fail by chance, and then the worker's next success saves a new one.
-            failures = min(evidence.acquitted - STRICT_TRIALS, 8) ** 2 if plan.retries else 1
+            failures = min(evidence.spoilt - STRICT_TRIALS, 8) ** 2 if plan.retries else 1
         all_fail = evidence.successes == self._successes(plan.name)
         return p.Leeway(failures, all_fail and evidence.device_errors >= STRICT_DEVICE_ERRORS)
 
@@ -164,18 +166,18 @@ class SpoiltWorkers:
     def _go_on(self, trial: Trial, plan: Plan, origin: str) -> None:
         """The call on trial has failed again."""
         if origin != trial.origin:
-            return self._acquit(trial, plan)
+            return self._blame_worker(trial, plan)
         evidence = self._evidence[plan.name]
         evidence.confirm(origin)
         trial.failed += 1
         # The better the task does otherwise, the less likely is a run of its own failures.
-        sample = (5 if self._successes(plan.name) else 2) + evidence.acquitted
+        sample = (5 if self._successes(plan.name) else 2) + evidence.spoilt
         if trial.waiting and trial.failed < min(sample, LARGEST_SAMPLE):
             return self._try_one(trial)
         for suspect in trial.waiting:
             self._count(suspect)
 
-    def _acquit(self, trial: Trial, plan: Plan) -> None:
-        self._evidence[plan.name] = _Evidence(acquitted=self._evidence[plan.name].acquitted + 1)
+    def _blame_worker(self, trial: Trial, plan: Plan) -> None:
+        self._evidence[plan.name] = _Evidence(spoilt=self._evidence[plan.name].spoilt + 1)
         for suspect in trial.waiting:
             self._excuse(suspect)

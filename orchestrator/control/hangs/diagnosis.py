@@ -70,9 +70,8 @@ def diagnose(
     ranks: Sequence[RankView], programs: Sequence[tuple[str, Program]], ticket: int, root: str
 ) -> Diagnosis:
     """`root` is the folder that holds Ranktide's packages, with a final slash."""
-    return _Examination(sorted(ranks, key=lambda view: view.finding.rank), ticket, root).verdict(
-        programs
-    )
+    in_order = sorted(ranks, key=lambda view: view.finding.rank)
+    return _Examination(in_order, ticket, root).conclude(programs)
 
 
 def report(
@@ -112,7 +111,7 @@ class _Examination:
     def __init__(self, ranks: Sequence[RankView], ticket: int, root: str) -> None:
         self._ranks, self._ticket, self._root = ranks, ticket, root
 
-    def verdict(self, programs: Sequence[tuple[str, Program]]) -> Diagnosis:
+    def conclude(self, programs: Sequence[tuple[str, Program]]) -> Diagnosis:
         ranks = self._ranks
         if halted := [(node, program) for node, program in programs if program.state in "Tt"]:
             if all(view.finding.state not in "Tt" for view in ranks):

@@ -161,13 +161,8 @@ class StreamCoordinator:
         for member in call.members:
             spec, consumers = member.stream.spec, agenda.consumers[member.stream]
             destinations = [to for each in reversed(consumers) if (to := each.destination(member))]
-            bindings.writers[spec.name] = sm.WriterBinding(
-                member.label,
-                destinations,
-                self.holds_back(member),
-                spec.finite,
-                bool(call.plan.batch),
-            )
+            options = self.holds_back(member), spec.finite, bool(call.plan.batch)
+            bindings.writers[spec.name] = sm.WriterBinding(member.label, destinations, *options)
 
     def on_report(self, number: int, message: sm.StreamReport, ranks: int) -> None:
         call = self._calls[number]
@@ -249,9 +244,8 @@ class StreamCoordinator:
 
     def on_inquiry_overdue(self, spec: c.ReaderSpec) -> None:
         name = spec.stream.name
-        self.readers[spec].answer(
-            f"some members of the stream {name!r} have not been submitted again"
-        )
+        reason = f"some members of the stream {name!r} have not been submitted again"
+        self.readers[spec].answer(reason)
 
     def on_disk_awaited(self) -> None:
         for keeper in self.keepers.values():

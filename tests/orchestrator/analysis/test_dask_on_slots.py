@@ -114,14 +114,14 @@ def test_dask_gives_way_to_a_task_that_the_block_waits_for(run, monkeypatch):
 
 @pytest.mark.slow
 def test_a_computation_ends_when_no_worker_is_left(run, monkeypatch):
-    monkeypatch.setattr(worker_slots, "RESTARTS", 0)
+    monkeypatch.setattr(worker_slots, "INTERNAL_RESTARTS", 0)
     with pytest.raises(RunError, match="workers keep dying"), run.dask(cpus=1):
         dask.delayed(os._exit)(1).compute()
 
 
 @pytest.mark.slow
 def test_a_worker_that_cannot_free_memory_does_not_pause_for_ever(run, monkeypatch):
-    monkeypatch.setattr(worker_slots, "RESTARTS", 0)
+    monkeypatch.setattr(worker_slots, "INTERNAL_RESTARTS", 0)
     monkeypatch.setattr(dask_client, "LONGEST_PAUSE_S", 0.1)
     with (
         pytest.raises(RunError, match="cannot get back under its limit"),
