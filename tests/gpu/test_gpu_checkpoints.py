@@ -152,7 +152,7 @@ KILLED = """
         import psutil
 
         return any(
-            "standby_main" in " ".join(process.info["cmdline"] or ())
+            "standby.fork_server" in " ".join(process.info["cmdline"] or ())
             and (process.info["environ"] or {}).get("STUDY_FOLDER") == os.environ["STUDY_FOLDER"]
             for process in psutil.process_iter(["cmdline", "environ"])
         )

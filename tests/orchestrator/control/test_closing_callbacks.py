@@ -1,5 +1,7 @@
 """A wait that a done-callback will end is allowed, and one that none can end is refused."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -61,3 +63,21 @@ def test_a_callback_that_can_never_run_does_not_make_a_wait_endless(run, monkeyp
         with pytest.raises(StreamError, match="would never end"):
             found.result()
     assert mean_of(found) == [2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("call", "state"), [("0).result()", "finished"), ("600)", "cancelled")])
+def test_a_script_that_never_closes_its_run_cancels_only_unfinished_work(tmp_path, call, state):
+    script = (
+        "import time, ranktide.orchestrator as o; run = o.Run('run', 1); "
+        "run.submit(abs, 1).result(); run.submit(time.sleep, "
+    )
+    ended = subprocess.run(
+        [sys.executable, "-c", script + call],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert f"ranktide: {state} after" in ended.stderr
+    assert ("exiting with the run open" in ended.stderr) == (state == "cancelled")

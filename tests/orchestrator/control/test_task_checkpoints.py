@@ -249,7 +249,7 @@ def test_an_unreadable_disk_checkpoint_is_not_taken_for_none(tmp_path):
 def test_a_forked_rank_that_dies_before_its_restore_is_followed_by_a_cold_one(tmp_path):
     @task(restarts=8)
     def fragile():
-        if sys.modules["__main__"].__spec__.name.endswith("standby_main"):
+        if sys.modules["__main__"].__spec__.name.endswith("standby.fork_server"):
             mark(tmp_path / "forked")
             die()
         import torch  # noqa: F401
@@ -266,7 +266,7 @@ def test_a_forked_rank_that_dies_before_its_restore_is_followed_by_a_cold_one(tm
     def has_standby():
         siblings = psutil.Process().parent().children()
         with suppress(psutil.Error):
-            return any("standby_main" in " ".join(one.cmdline()) for one in siblings)
+            return any("standby.fork_server" in " ".join(one.cmdline()) for one in siblings)
 
     with Run(tmp_path / "run", quiet=True) as run:
         assert run.submit(fragile).result() == 1
