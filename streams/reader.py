@@ -240,7 +240,7 @@ class Reader:
 
 
 class _ListReader(Reader):
-    """Its checkpoint is a place in the list, as the samples' identities need not be distinct."""
+    """The reader of `Reader.of`. It saves a place in the list, as identities may repeat."""
 
     def checkpoint_part(self) -> Part:
         unconfirmed = self._batcher.unconfirmed

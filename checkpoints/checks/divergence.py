@@ -15,7 +15,7 @@ class Onset(IntEnum):
 
 
 class MetricWatch:
-    """Each metric counts once, so an early overflow of a gradient's norm hides no later loss."""
+    """Follows the metrics. Each counts once, so one early overflow hides no later divergence."""
 
     def __init__(self) -> None:
         self._finite: set[str] = set()

@@ -87,7 +87,7 @@ class Flusher:
         directory, leads = self._directory, self.group.rank == 0
         try:
             if onset is Onset.FROM_THE_START:
-                # Or each restart of a task that has diverged would keep one more.
+                # Otherwise each restart of a task that has diverged would keep one more.
                 found = leads and any(is_kept(directory, g) for g in on_disk(directory))
                 if self.group.any([found], "save()")[0]:
                     return

@@ -171,7 +171,7 @@ class _Datasets:
         self._links.set_char_encoding(h5py.h5t.CSET_UTF8)
 
     def reserve(self, piece: Piece) -> int:
-        """Returns the position of the piece's bytes."""
+        """Create a piece's dataset, and return the position of its bytes in the file."""
         h5py, dtype = self._h5py, numpy_dtype(piece.dtype)
         known = dtype.kind in "biufcS" and dtype.type.__module__ == "numpy"
         if not known:

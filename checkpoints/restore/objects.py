@@ -75,7 +75,7 @@ class ObjectRestorer:
         self._changes.append(partial(value.restore_parts, self._builder.parts(node.name, wanted)))
 
     def optimizer_state(self, node: tree.Node, rank: int, like: Any, name: str) -> Any:
-        """`like` is an optimizer, or its state dict."""
+        """The saved state for `like`, which is an optimizer or an optimizer's state dict."""
         optimizer = like if is_optimizer(like) else self._inventory.optimizer_behind(like)
         groups = optimizer.param_groups if optimizer else like["param_groups"]
         try:

@@ -44,7 +44,7 @@ class Relinker:
         self._seen: dict[int, Any] = {}
 
     def relink(self, node: Text, like: Any) -> Any:
-        """`like` is the present value in the place of the saved one."""
+        """Unpickle a saved value with live objects in it. `like` is the present value."""
         unpickler = pickles.unpickler(plain.decode(node, unpickle=False).data)
         saved, named = unpickler.load(), {}
         with suppress(EOFError):
@@ -88,7 +88,7 @@ class Relinker:
                 self._pair(part, present[key])
 
     def _replace_copies(self, saved: Any) -> Any:
-        """Only pickle finds every reference, and can remake a tuple or a method around it."""
+        """Pickle it again, as only pickle finds every reference and can remake tuples."""
         file = io.BytesIO()
         pickler = cloudpickle.Pickler(file)
         pickler.persistent_id = lambda value: id(value) if id(value) in self.pairs else None

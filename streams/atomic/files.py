@@ -112,7 +112,7 @@ class SampleFile:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """Any failure is final, as a sample may be half written."""
+        """Wraps each write. Any failure is final, as a sample may be half written."""
         if self._failure:
             raise StreamError(self._failure)
         self._failure = f"{self._label} was cut off while writing a sample to disk."

@@ -109,7 +109,7 @@ class Batcher:
     def batches(
         self, size: int, steps: int | None, deliver: Delivery, skipped: list[int]
     ) -> Iterator[Batch]:
-        """Once the loop begins, it adds to `skipped` the steps that came before a restore."""
+        """The loop of batches. As it begins, it adds the steps before a restore to `skipped`."""
         buffer, step, warned = self._buffer, self.resume_at, False
         skipped.append(step)
         self.resume_at, self.consuming = 0, True

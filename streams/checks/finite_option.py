@@ -22,7 +22,7 @@ def parse_finite(finite: bool | Iterable[str]) -> Finite:
 
 
 def fields_to_check(finite: Finite, fields: Collection[str], *, whole: bool = True) -> list[str]:
-    """`whole` says that `fields` are all of a sample's, so that a name which it lacks is a slip."""
+    """The fields that must be finite. In a `whole` sample, each listed name must occur."""
     if isinstance(finite, bool):
         return list(fields) if finite else []
     if whole and (unknown := [name for name in finite if name not in fields]):

@@ -15,7 +15,7 @@ from .sinks import Sink
 
 
 class FanOut(Sink):
-    """All ranks serve the readers in one order, so none waits at one for a rank at another."""
+    """Sends to each reader. All ranks serve the readers in one order, so they cannot deadlock."""
 
     def __init__(
         self, label: str, routes: Sequence[Route], rank: int, size: int, host: TimedHost

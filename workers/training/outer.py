@@ -66,7 +66,7 @@ class DiLoCo:
         self._residual = torch.zeros_like(self._velocity, dtype=torch.float32)
         self._exchange: _Exchange | None = None
         self._local_steps = 0
-        """Since the last outer step began."""
+        """The steps since the last outer step began."""
         if comm:
             equalise([*module.parameters(), *module.buffers()], comm, average=False)
         self._shared = self._weights.read()

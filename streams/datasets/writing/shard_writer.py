@@ -35,7 +35,7 @@ class _AcceptedMember(NamedTuple):
 
 
 class ShardWriter:
-    """A delivery is one attempt of one member. Any number of writers may share a folder.
+    """Writes shards from deliveries, each one attempt of a member. Several may share a folder.
 
     A shard is written all at once, so that each member is one stretch of it, in order of member.
     """
@@ -68,7 +68,7 @@ class ShardWriter:
         return rows.count if rows else 0
 
     def add(self, batch: Batch) -> None:
-        """`batch.member` numbers the deliveries. The arrays must not change afterwards."""
+        """Take rows, whose `member` numbers their delivery. The arrays must not change later."""
         if not len(batch.member):
             return
         self._check_schema(Schema.of(batch, leading_axes=1))
