@@ -77,14 +77,14 @@ def batches_assembled_ahead_agree():
     with (
         mock.patch("os.sched_getaffinity", lambda _: {0, 1}),
         mock.patch.object(
-            SampleBuffer, "foresee", autospec=True, side_effect=SampleBuffer.preview
-        ) as foresee,
+            SampleBuffer, "preview", autospec=True, side_effect=SampleBuffer.preview
+        ) as preview,
     ):
         uses, _ = batches_agree(Firo(32, threshold=8), [70, 45], 8, LARGE)
         assert uses.total() - len(uses) < comm.size
         uses, _ = batches_agree(Reservoir(32, min_uses=2, max_uses=3), [70, 45], 8, LARGE)
         assert min(uses.values()) >= 2
-    assert foresee.called
+    assert preview.called
 
 
 def a_datasets_last_batch_stays_owed_on_every_rank():
