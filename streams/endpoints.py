@@ -11,7 +11,7 @@ from .batching.batcher import Batcher
 from .batching.distributor import BatchDistributor
 from .batching.reader_group import ReaderGroup
 from .buffers import Buffer
-from .checks.finite_option import Finite
+from .checks import Finite
 from .protocol import wire
 from .protocol.host import EndpointHost, StreamProgress, TimedHost
 from .protocol.labels import name_of

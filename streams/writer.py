@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .blocks import Block
-from .checks.finite_option import Finite, parse_finite
+from .checks import Finite, parse_finite
 from .checks.values import as_array
 from .errors import StreamError
 from .protocol.checkpoint_parts import (

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.streams.buffers import Buffer, Fifo, whole_number
-from ranktide.streams.checks.finite_option import parse_finite
+from ranktide.streams.checks import parse_finite
 from ranktide.streams.datasets.settings import Keep
 
 from ..control.calls.internal_calls import KEEPER, LOADER, InternalCallSpec

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ranktide.common.files import write_file
 
-from ..checks.finite_option import Finite, parse_finite
+from ..checks import Finite, parse_finite
 from ..errors import StreamError
 from .files import writing_to
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..checks.finite_option import Finite
+from ..checks import Finite
 from .host import Waiting
 
 

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..blocks import Block, Box
+from ..checks import Finite, fields_to_check
 from ..checks.finite import QuickTest, first_bad_value, quick_test, refusal_of
-from ..checks.finite_option import Finite, fields_to_check
 from ..checks.values import as_array
 from ..errors import StreamError
 from ..protocol.block_layout import BlockLayout, check_together

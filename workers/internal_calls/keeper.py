@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ranktide.streams.buffers import Fifo
-from ranktide.streams.checks.finite_option import Finite
+from ranktide.streams.checks import Finite
 from ranktide.streams.datasets.catalogue import SHARDS, Kept
 from ranktide.streams.datasets.files import writing_to
 from ranktide.streams.datasets.settings import Keep, write_finite

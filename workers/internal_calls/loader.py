@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
+from ranktide.streams.checks import Finite, fields_to_check
 from ranktide.streams.checks.finite import REMEDY, BadValue, first_bad_value
-from ranktide.streams.checks.finite_option import Finite, fields_to_check
 from ranktide.streams.datasets.catalogue import Kept
 from ranktide.streams.datasets.dataset import Dataset, catalogue_of
 from ranktide.streams.datasets.reading import read_member

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ranktide.orchestrator.resume.records import FailureRecord, MemberLedger, Stored
 from ranktide.orchestrator.scheduling.events import Demand
 from ranktide.streams.buffers import Buffer
-from ranktide.streams.checks.finite_option import Finite
+from ranktide.streams.checks import Finite
 from ranktide.streams.datasets.settings import Keep
 from ranktide.workers.protocol import stream_messages as sm
 
