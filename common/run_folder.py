@@ -67,7 +67,7 @@ class RunFolder:
         return self.scratch / "job.json"
 
     @property
-    def agent_orders(self) -> Path:
+    def agent_settings(self) -> Path:
         return self.scratch / "agents.json"
 
     @property

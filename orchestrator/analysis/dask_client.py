@@ -26,7 +26,7 @@ from ..frontend.call_builder import CallBuilder
 from ..scheduling.events import Demand
 from ..scheduling.resources import Shape
 from .certificate import private_security
-from .worker import NO_DASHBOARD, OVERRIDES, Terms, serve
+from .worker import NO_DASHBOARD, OVERRIDES, DaskSettings, serve
 from .worker_slots import DaskWorkers
 
 NAME = "ranktide-dask"
@@ -48,7 +48,7 @@ def dask_client(
     timeout_s = seconds("timeout", timeout)
     cpus = None if cpus is None else whole_number("cpus", cpus, 1)
     specs = _worker_specs(builder, controller.cpus, cpus)
-    hosts = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings).hosts
+    hosts = msgspec.json.decode(folder.agent_settings.read_bytes(), type=p.AgentSettings).hosts
     with ExitStack() as stack:
         spill_folder = dask.config.get("temporary-directory", None)
         if not spill_folder:
@@ -59,8 +59,8 @@ def dask_client(
         cluster = stack.enter_context(_scheduler(hosts, security))
         listeners = (listener.contact_address for listener in cluster.scheduler.listeners)
         addresses = dict(zip(hosts, listeners, strict=True))
-        terms = Terms(addresses, security, config, spill_folder, LONGEST_PAUSE_S)
-        workers = DaskWorkers(specs, terms)
+        settings = DaskSettings(addresses, security, config, spill_folder, LONGEST_PAUSE_S)
+        workers = DaskWorkers(specs, settings)
         stack.callback(_give_back, controller, workers)
         controller.post(workers.begin)
         # Or Dask would compute in this process once the watchdog has closed the client.

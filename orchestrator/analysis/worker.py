@@ -20,7 +20,7 @@ OVERRIDES: dict[str, Any] = {
     # Dask opens an HTTP port whatever it is told, and serves these to anyone.
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
-    # Sites set these for clusters that are calls of their own. Ours lasts as long as its block.
+    # Sites set these for clusters that are jobs of their own. Ours lasts as long as its block.
     "distributed.scheduler.idle-timeout": None,
     "distributed.scheduler.no-workers-timeout": None,
     "distributed.worker.lifetime.duration": None,
@@ -30,8 +30,8 @@ _CONNECT_S = 60
 
 
 @dataclass(frozen=True)
-class Terms:
-    """These hold the key, and travel only over the run's encrypted link."""
+class DaskSettings:
+    """What a Dask worker starts with. It holds the TLS key, so only the encrypted link has it."""
 
     #: The scheduler's address on each of the controller's interfaces.
     addresses: dict[str, str]
@@ -41,30 +41,30 @@ class Terms:
     longest_pause_s: float
 
 
-def serve(terms: Terms) -> None:
+def serve(settings: DaskSettings) -> None:
     import dask
 
-    dask.config.update(dask.config.config, terms.config)
+    dask.config.update(dask.config.config, settings.config)
     dask.config.set({**OVERRIDES, "distributed.worker.use-file-locking": False})
-    asyncio.run(_work(terms, current_runtime()))
+    asyncio.run(_work(settings, current_runtime()))
 
 
-async def _work(terms: Terms, runtime: RankRuntime) -> None:
+async def _work(settings: DaskSettings, runtime: RankRuntime) -> None:
     import distributed
 
     logging.getLogger("distributed").setLevel(logging.WARNING)
-    orders = msgspec.json.decode(runtime.folder.agent_orders.read_bytes(), type=p.AgentSettings)
-    host, _ = find_route(orders.hosts, orders.port, _CONNECT_S)
+    agents = msgspec.json.decode(runtime.folder.agent_settings.read_bytes(), type=p.AgentSettings)
+    host, _ = find_route(agents.hosts, agents.port, _CONNECT_S)
     limit = _memory_of_a_slot_mb(runtime) << 20
     worker: Any = distributed.Worker(
-        terms.addresses[host],
+        settings.addresses[host],
         host=runtime.address,  # or Dask would choose one by probing a public address
         protocol="tls",
-        security=terms.security,
+        security=settings.security,
         name=f"{runtime.plan.berths[0].node}-{os.getpid()}",
         nthreads=1,
         memory_limit=limit,
-        local_directory=terms.spill_folder,
+        local_directory=settings.spill_folder,
         death_timeout=_CONNECT_S,
         **NO_DASHBOARD,  # type: ignore[arg-type]
     )
@@ -76,7 +76,7 @@ async def _work(terms: Terms, runtime: RankRuntime) -> None:
         await asyncio.sleep(0.2)
         if worker.status.name != "paused" or worker.state.executing_count:
             moving_at = time.monotonic()
-        elif time.monotonic() - moving_at <= terms.longest_pause_s:
+        elif time.monotonic() - moving_at <= settings.longest_pause_s:
             _return_freed_memory()
         else:
             raise MemoryError(

@@ -10,7 +10,7 @@ from ..control.calls.failure import AttemptEnd, CallFailure
 from ..control.calls.internal_calls import InternalCall, InternalCallSpec
 from ..control.state import ControlState
 from ..control.streams.consumer import INTERNAL_RESTARTS
-from .worker import Terms
+from .worker import DaskSettings
 
 PATIENCE_S = 3
 """How long the run's own tasks stand still before Dask gives way."""
@@ -34,11 +34,11 @@ class _WorkerSlot:
 class DaskWorkers:
     """Other threads post its methods, and read only its public attributes."""
 
-    def __init__(self, specs: list[InternalCallSpec], terms: Terms) -> None:
+    def __init__(self, specs: list[InternalCallSpec], settings: DaskSettings) -> None:
         self.returned = threading.Event()
         self.last_failure: CallFailure | None = None
         self.exhausted = self.holds_slots = False
-        self._specs, self._terms = specs, terms
+        self._specs, self._settings = specs, settings
         self._ending = False
         self._slots: list[_WorkerSlot] = []
         self._moving_at = time.monotonic()
@@ -92,6 +92,6 @@ class DaskWorkers:
                 slot.worker.stop()
             elif slot.worker.call is None and slot.deaths <= INTERNAL_RESTARTS:
                 slot.started_at = time.monotonic()
-                slot.worker.start(self._terms)
+                slot.worker.start(self._settings)
         if self._ending and not any(slot.worker.call for slot in self._slots):
             self.returned.set()

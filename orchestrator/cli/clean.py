@@ -41,7 +41,7 @@ def clean_run(root: Path) -> None:
 def _free(folder: RunFolder) -> int:
     # Read loosely, since another release may have written the file.
     with suppress(OSError, ValueError, LookupError, TypeError):
-        marker = json.loads(folder.agent_orders.read_bytes())["marker"]
+        marker = json.loads(folder.agent_settings.read_bytes())["marker"]
         if re.fullmatch("[0-9a-f]{16,}", marker):  # a short one could match other runs' processes
             kill_marked(marker)
     # They hold the last output of agents and ranks, which may explain the crash.

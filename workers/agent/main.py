@@ -262,7 +262,7 @@ class Agent:
 
 def main() -> None:
     folder = RunFolder(Path(sys.argv[1]), int(sys.argv[2]))
-    settings = msgspec.json.decode(folder.agent_orders.read_bytes(), type=p.AgentSettings)
+    settings = msgspec.json.decode(folder.agent_settings.read_bytes(), type=p.AgentSettings)
     raise_open_files_limit()
     # Dask needs its workers to hash alike, and ranks and attempts then agree on the order of a set.
     os.environ.setdefault("PYTHONHASHSEED", "1")

@@ -117,7 +117,7 @@ class NodeRegistry:
             warning_signal=int(platform.warning_signal),
         )
         try:
-            folder.agent_orders.write_bytes(msgspec.json.encode(settings))
+            folder.agent_settings.write_bytes(msgspec.json.encode(settings))
             self._agents = self._start_agents(group.nodes)
         except BaseException:
             self._context.destroy()

@@ -36,7 +36,7 @@ def test_a_local_agent_that_reconnects_is_kept(tmp_path, capfd):
         first = run.submit(agent_pid).result()
         held = run.submit(agent_pid, tmp_path / "started")
         wait_until((tmp_path / "started").exists, "the task's start", timeout_s=60)
-        written = RunFolder(run.directory, 1).agent_orders.read_bytes()
+        written = RunFolder(run.directory, 1).agent_settings.read_bytes()
         drop_connections(msgspec.json.decode(written, type=AgentSettings).port)
         assert held.result(timeout=60) == first
     assert capfd.readouterr().err.count("lost its connection to the controller") == 1
