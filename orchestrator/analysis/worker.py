@@ -25,7 +25,7 @@ OVERRIDES: dict[str, Any] = {
     "distributed.scheduler.no-workers-timeout": None,
     "distributed.worker.lifetime.duration": None,
 }
-NO_DASHBOARD = {"gang_page": False, "dashboard_address": "127.0.0.1:0"}
+NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _CONNECT_S = 60
 
 
