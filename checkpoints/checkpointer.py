@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from ranktide.common.durations import Duration
+from ranktide.common.options import Duration
 
 from .checks.divergence import MetricWatch, Onset
 from .disk.writer import on_disk

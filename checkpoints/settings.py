@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from ranktide.common.durations import seconds
+from ranktide.common.options import seconds
 
 MOST_PARITY = 32
 FIRST_INTERVAL_S = 60.0

@@ -9,8 +9,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from ranktide.common.durations import seconds
-from ranktide.streams.buffers import Buffer, whole_number
+from ranktide.common.options import seconds, whole_number
+from ranktide.streams.buffers import Buffer
 from ranktide.streams.datasets.settings import Keep
 
 from .control.controller import Controller

@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from ranktide.streams.buffers import whole_number
+from ranktide.common.options import whole_number
 
 from .axes import Choices, axis_of
 from .hilbert import neighbour_order

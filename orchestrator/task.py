@@ -11,10 +11,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
-from ranktide.common import sizes
-from ranktide.common.durations import Duration, seconds
+from ranktide.common.options import Duration, megabytes, seconds, whole_number
 from ranktide.common.stored.names import current_name, stored_name
-from ranktide.streams.buffers import whole_number
 from ranktide.streams.protocol.labels import WIDEST
 from ranktide.workers.calls.batches import besides, is_listing, items_among, one_each
 from ranktide.workers.calls.eval_mode import EvalMode
@@ -221,7 +219,7 @@ def _shape(options: Options, is_command: bool) -> Shape:
         ranks=_ranks(options)[0],
         cpus=whole_number("cpus_per_rank", options.get("cpus_per_rank", 1), 1),
         gpus=_gpu_millionths(options.get("gpus_per_rank", 0)),
-        memory_mb=0 if memory is None else sizes.megabytes("memory_per_rank", memory),
+        memory_mb=0 if memory is None else megabytes("memory_per_rank", memory),
         ranks_per_node=0 if per_node is None else whole_number("ranks_per_node", per_node, 1),
         pool=None if pool is None else str(pool),
         fresh=bool(options.get("fresh_process", False)),

@@ -1,8 +1,9 @@
 """The settings of a reader's buffer. Sizes are samples per reader rank."""
 
-import operator
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+from ranktide.common.options import whole_number
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,6 @@ class Reservoir:
 
 
 Buffer: TypeAlias = Fifo | Firo | Reservoir
-
-
-def whole_number(what: str, value: int, least: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}.")
-    if value < least:
-        raise ValueError(f"{what} must be at least {least}, not {value}.")
-    return operator.index(value)
 
 
 def _settle(buffer: Buffer, **least: int) -> None:

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any, NoReturn, overload
 import numpy as np
 
 from ranktide.common.optional import require
+from ranktide.common.options import whole_number
 
 from .batching.batcher import Batcher, Steps
 from .batching.distributor import BatchDistributor
 from .batching.reader_group import ReaderGroup
 from .batching.to_device import delivery_to
-from .buffers import Fifo, whole_number
+from .buffers import Fifo
 from .errors import StreamError
 from .protocol.checkpoint_parts import (
     GIVEN_FORMAT,

@@ -13,10 +13,9 @@ import dask
 import distributed
 import msgspec
 
-from ranktide.common.durations import seconds
+from ranktide.common.options import seconds, whole_number
 from ranktide.common.package import THREAD_PREFIX
 from ranktide.common.run_folder import RunFolder
-from ranktide.streams.buffers import whole_number
 from ranktide.workers.protocol import messages as p
 
 from ..control.calls.internal_calls import InternalCallSpec

@@ -61,7 +61,7 @@ async def _work(settings: DaskSettings, runtime: RankRuntime) -> None:
         host=runtime.address,  # or Dask would choose one by probing a public address
         protocol="tls",
         security=settings.security,
-        name=f"{runtime.plan.berths[0].node}-{os.getpid()}",
+        name=f"{runtime.plan.placements[0].node}-{os.getpid()}",
         nthreads=1,
         memory_limit=limit,
         local_directory=settings.spill_folder,
@@ -92,10 +92,13 @@ def _return_freed_memory() -> None:
 
 
 def _memory_of_a_slot_mb(runtime: RankRuntime) -> int:
-    name, nodes = runtime.plan.berths[0].node, GangLauncher.unpickle(runtime.site.launcher).nodes
+    name, nodes = (
+        runtime.plan.placements[0].node,
+        GangLauncher.unpickle(runtime.settings.launcher).nodes,
+    )
     node = next(node for node in nodes if node.name == name)
     if node.memory_mb:
         return node.memory_mb // node.cpus
     # A job may have only some of the node's cores, and takes no more than their share of memory.
-    cores = (os.cpu_count() or 1) if runtime.site.has_own_cores else 1
+    cores = (os.cpu_count() or 1) if runtime.settings.has_own_cores else 1
     return memory_mb() // max(node.cpus, cores)

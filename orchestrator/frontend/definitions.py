@@ -15,10 +15,11 @@ from weakref import WeakKeyDictionary
 import msgspec
 from xxhash import xxh3_128_digest
 
-from ranktide.workers.calls import definition as shipping
+from ranktide.common.text import escaped
 from ranktide.workers.calls.batches import BatchFunction
 from ranktide.workers.pickling.special_cases import PickledCall
 from ranktide.workers.pickling.values import check_size, dump_for_workers
+from ranktide.workers.protocol.messages import TaskCode
 from ranktide.workers.workflow_state.module_globals import item_with_globals
 from ranktide.workers.workflow_state.variable_paths import VariablePath
 
@@ -179,7 +180,7 @@ class Definitions:
         called = BatchFunction(task.name, function) if settings.batch else function
         what = f"The task {task.name}, or a global that it uses,"
         of_script = script_code(own)
-        shipped = shipping.TaskCode(
+        shipped = TaskCode(
             name=task.name,
             function=dump((called, of_script), what),
             written_names=written_in_script(),
@@ -242,7 +243,7 @@ def _package_of(code: Any) -> str:
 
 
 def _printable(label: str) -> str:
-    return label.encode(errors="backslashreplace").decode()
+    return escaped(label)
 
 
 def _installed_package(task: Task[..., Any]) -> str:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_hexdigest
 
+from ranktide.common.options import whole_number
 from ranktide.common.run_folder import RunFolder
-from ranktide.streams.buffers import Buffer, Fifo, whole_number
+from ranktide.streams.buffers import Buffer, Fifo
 from ranktide.streams.checks import parse_finite
 from ranktide.streams.datasets.settings import Keep
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..buffers import whole_number
+from ranktide.common.options import whole_number
+
 from ..errors import StreamError
 from ..samples import Array
 from ..schema import Field

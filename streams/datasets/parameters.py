@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ranktide.common.text import escaped
+
 #: A larger value is input data, and is recorded by its type alone.
 MOST_ELEMENTS = 1024
 MOST_CHARACTERS = 4096
@@ -59,7 +61,7 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
 def _text(value: Any) -> str:
     if type(value) is str and value.isascii():
         return value
-    return str(value).encode(errors="backslashreplace").decode()
+    return escaped(str(value))
 
 
 def _has_unit(value: Any) -> bool:

@@ -308,8 +308,7 @@ def test_bad_options_are_refused_by_name(options, words):
 
 
 def test_durations_and_sizes_read_as_people_write_them():
-    from ranktide.common.durations import seconds
-    from ranktide.common.sizes import megabytes
+    from ranktide.common.options import megabytes, seconds
 
     texts = ["90s", "1m30s", " 1.5 min ", "0:01:30", "90000ms", "1 Minute 30 seconds", 90]
     assert {seconds("timeout", text) for text in texts} == {90}

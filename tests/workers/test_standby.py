@@ -13,7 +13,7 @@ from studies import Study, is_alive
 from ranktide.orchestrator.control.gangs.record import Death
 from ranktide.orchestrator.control.gangs.restarts import Restarts
 from ranktide.orchestrator.control.gangs.standby_policy import StandbyPolicy
-from ranktide.workers.protocol.watchdog_messages import Imported, Imports, Prepare
+from ranktide.workers.protocol.watchdog_messages import Imported, Imports, PrepareStandby
 from ranktide.workers.standby import pool as standby_module
 from ranktide.workers.standby.import_log import ImportLog
 from ranktide.workers.system.machine import share_environment
@@ -217,7 +217,7 @@ def test_members_on_different_gpus_share_one_standby():
         standbys = standby_module.StandbyPool(orders, b"secret", selector)
         for gpu, threads in (b"0", b"1"), (b"1", b"1"), (b"1", b"2"):
             environment = {b"CUDA_VISIBLE_DEVICES": gpu, b"OMP_NUM_THREADS": threads}
-            standbys.prepare(Prepare(1, Imports([], {}, environment)))
+            standbys.prepare(PrepareStandby(1, Imports([], {}, environment)))
             pids.append(standbys._processes[1].process.pid)
         standbys._processes[1].end()
         standbys.listener._listener.close()

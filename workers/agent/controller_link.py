@@ -9,9 +9,8 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from ..protocol import Message, zmq_link
 from ..protocol import messages as p
-from ..protocol import zmq_link
-from ..protocol.base import Message
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[p.ToAgent]).decode

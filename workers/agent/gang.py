@@ -17,8 +17,8 @@ from ..ipc.framing import frame
 from ..ipc.gang_page import GangPage
 from ..ipc.memfd import memory_file
 from ..ipc.tickets import TicketWriter
+from ..protocol import Message
 from ..protocol import messages as p
-from ..protocol.base import Message
 from ..system.processes import describe_exit, gang_marker, kill_marked, start_detached, tail
 from .launch_command import rank_launch
 from .rank_connection import RankConnection
@@ -36,7 +36,7 @@ BLOCKED_AFTER_S = 1
 class AgentContext:
     """What all gangs of one agent share."""
 
-    site: p.LaunchSettings
+    settings: p.LaunchSettings
     node: str
     address: str
     marker: str
@@ -53,13 +53,13 @@ class LocalGang:
         self.blobs: set[int] = set()
         self.ending = False
         self.gone = False
-        self.may_start_late_ranks = plan.command and len(plan.berths) > 1
+        self.may_start_late_ranks = plan.command and len(plan.placements) > 1
         """Slurm may start a program's rank here just after the gang was killed."""
         self._context = context
         self._plan = plan
         # Ending gangs may still hold the memory and GPUs that this gang was given.
         self._predecessors = predecessors
-        self._leads = plan.berths[0].node == context.node
+        self._leads = plan.placements[0].node == context.node
         self._tickets = TicketWriter()
         self._unstarted: list[int] = []
         self._next_ticket = 1
@@ -79,8 +79,10 @@ class LocalGang:
         self._blocked_on: tuple[int, int | None] = (0, None)
         self._extension = (0, 0.0)  # for which ticket, and how long
         self._timed_out = False
-        berth = next(berth for berth in plan.berths if berth.node == context.node)
-        self._expected = int(self._leads) if plan.command else len(berth.cores)
+        placement = next(
+            placement for placement in plan.placements if placement.node == context.node
+        )
+        self._expected = int(self._leads) if plan.command else len(placement.cores)
         if self._leads:
             self._launch()
 
@@ -141,10 +143,10 @@ class LocalGang:
     def _launch(self) -> None:
         context = self._context
         try:
-            launch = rank_launch(context.site, self._plan, context.marker)
+            launch = rank_launch(context.settings, self._plan, context.marker)
             self._launcher = start_detached(launch.argv, launch.env, self._launcher_output)
         except PlatformError as error:
-            context.tell(p.Reports(self.id, [p.Unfit(str(error))]))
+            context.tell(p.Reports(self.id, [p.LaunchFailed(str(error))]))
         except OSError as error:
             self._fail(f"The launcher could not start: {error}")
         else:
@@ -157,7 +159,7 @@ class LocalGang:
         if not all(gang.gone for gang in self._predecessors):
             return
         context = self._context
-        setup = frame(p.Setup(context.site, self._plan, context.node, context.address))
+        setup = frame(p.Setup(context.settings, self._plan, context.node, context.address))
         self._admitted = True
         self._predecessors = []
         for connection in self._connections:
@@ -175,7 +177,7 @@ class LocalGang:
 
     def _fail(self, cause: str, rank: int | None = None) -> None:
         self._cause = cause
-        self._context.tell(p.Broken(self.id, rank))
+        self._context.tell(p.GangBroken(self.id, rank))
         self._begin_ending(EXIT_REPORT_S)
 
     def _begin_ending(self, grace_s: float) -> None:

@@ -13,23 +13,23 @@ from ..system.processes import MARKER_VARIABLE, gang_marker
 
 def gang_layout(launcher: GangLauncher, plan: GangPlan) -> Layout:
     nodes = {node.name: node for node in launcher.nodes}
-    return [(nodes[berth.node], len(berth.cores)) for berth in plan.berths]
+    return [(nodes[placement.node], len(placement.cores)) for placement in plan.placements]
 
 
-def rank_launch(site: LaunchSettings, plan: GangPlan, run_marker: str) -> LaunchCommand:
+def rank_launch(settings: LaunchSettings, plan: GangPlan, run_marker: str) -> LaunchCommand:
     """The whole command, with its whole environment."""
     launch = LaunchCommand([])
     if plan.processes > 1:
-        launcher = GangLauncher.unpickle(site.launcher)
+        launcher = GangLauncher.unpickle(settings.launcher)
         launch = launcher.gang_launch(
-            gang_layout(launcher, plan), cpus_per_rank=plan.cpus_per_rank, mpi=site.mpi_launcher
+            gang_layout(launcher, plan), cpus_per_rank=plan.cpus_per_rank, mpi=settings.mpi_launcher
         )
     env = step_environment(os.environ) | launch.env
-    env |= rank_environment(any(berth.oversubscribed for berth in plan.berths))
+    env |= rank_environment(any(placement.oversubscribed for placement in plan.placements))
     env[MARKER_VARIABLE] = gang_marker(run_marker, plan.gang)
     # -P: a file in the user's folder must not stand in for a module that the runtime imports.
     program = [sys.executable, "-P", "-m", "ranktide.workers.rank.main"]
     if plan.standby:
         program[-1:] = ["ranktide.workers.standby.stub", str(plan.standby)]
-    arguments = [os.fsdecode(site.directory), str(site.start), run_marker, str(plan.gang)]
+    arguments = [os.fsdecode(settings.directory), str(settings.start), run_marker, str(plan.gang)]
     return LaunchCommand([*launch.argv, *program, *arguments], env, launch.steps)

@@ -114,7 +114,7 @@ class Agent:
         self._link = ControllerLink(self._zmq, self._secret, self._url, patience_s)
         cores, step = sorted(os.sched_getaffinity(0)), self._launcher.this_step()
         hello = p.Hello(self._node, cores, visible_gpus(), memory_mb(), step)
-        hello.chunk_address = self._memory_server.address if self._memory_server else None
+        hello.memory_address = self._memory_server.address if self._memory_server else None
         self._link.tell(hello)
         self._poller = zmq.Poller()
         for source in (self._link.socket, self._link.monitor, self._selector.fileno()):
@@ -175,14 +175,14 @@ class Agent:
                 gang.end(gently, at_once)
             case wm.Examine(number) if gang := self._gangs.get(number):
                 gang.monitor.request_stacks(time.monotonic())
-            case wm.Prepare():
+            case wm.PrepareStandby():
                 self._standbys.prepare(message)
             case p.StartGang(plan):
                 self._start_gang(plan)
-            case p.Welcome(site):
+            case p.Welcome(launch_settings):
                 marker, tell = self._settings.marker, self._link.tell
                 self._context = AgentContext(
-                    site, self._node, self._address, marker, self._selector, tell
+                    launch_settings, self._node, self._address, marker, self._selector, tell
                 )
                 self._lease.reset()
             case p.Stopping():

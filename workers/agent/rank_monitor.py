@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from ..ipc.progress_page import Reading, ask_for_stacks, read_page, read_stacks
+from ..protocol import Message
 from ..protocol import watchdog_messages as wm
-from ..protocol.base import Message
 from ..system.processes import marked_programs, process_state
 from .rank_connection import RankConnection
 
@@ -132,7 +132,9 @@ class RankMonitor:
                 )
             )
         pids = {rank.pid for rank in ranks}
-        programs = [wm.Program(*one) for one in marked_programs(self._marker) if one[0] not in pids]
+        programs = [
+            wm.ProgramState(*one) for one in marked_programs(self._marker) if one[0] not in pids
+        ]
         programs.sort(key=lambda program: program.state not in "Tt")
         self._tell(wm.Examined(self._gang, ranks_seen, programs[:MOST_PROGRAMS]))
         self._answers_due = None

@@ -63,7 +63,7 @@ class TaskCheckpointer(Checkpointer):
         comm = runtime.comm() if runtime.size > 1 else None
         holders = [
             AgentHolder(node, (host, port), runtime.folder.secret.read_bytes())
-            for node, host, port in call.holders
+            for node, host, port in call.memory_servers
         ]
         directory, own_host = runtime.checkpoint_directory(), _Host(runtime, call.ticket)
         super().__init__(comm, directory, host=own_host, holders=holders)

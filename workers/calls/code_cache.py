@@ -14,12 +14,11 @@ from typing import Any
 import msgspec
 
 from ..pickling.classes import ClassStates
-from ..protocol.messages import CallRequest
+from ..protocol.messages import CallRequest, TaskCode
 from ..workflow_state.libraries import LibraryOverrides, LibraryState
 from ..workflow_state.module_globals import ModuleGlobals
 from ..workflow_state.overrides import EnvironmentOverrides
 from ..workflow_state.script_variables import ScriptVariables
-from .definition import TaskCode
 
 _NAMES_CODE = pickle.STACK_GLOBAL[0]
 """A pickle without this byte holds only built-in data."""

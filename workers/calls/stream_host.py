@@ -52,8 +52,8 @@ class StreamHost:
         # A trainer asks at every step, and looking costs a short step several percent.
         if (now := time.monotonic()) >= self._supply_until:
             self._tell_waits(1.0)
-            word = self._latest()
-            self._supply = StreamProgress(word.finished, word.total, word.ended)
+            supply = self._latest()
+            self._supply = StreamProgress(supply.finished, supply.total, supply.ended)
             self._supply_until = now + SUPPLY_AGE_S
         return self._supply
 
@@ -73,14 +73,14 @@ class StreamHost:
     def roster(self, members: Iterable[int]) -> bytes:
         unlisted = list(map(first_of, members))
 
-        def lists_them(word: sm.StreamSupply) -> bool:
-            if not word.roster:
+        def lists_them(supply: sm.StreamSupply) -> bool:
+            if not supply.roster:
                 return False
             return all(
-                map(msgspec.msgpack.decode(word.roster, type=sm.RosterToken).covers, unlisted)
+                map(msgspec.msgpack.decode(supply.roster, type=sm.RosterToken).covers, unlisted)
             )
 
-        # A member's first samples can overtake the controller's word of it.
+        # A member's first samples can overtake the controller's message about it.
         return self._await(lists_them).roster
 
     def check_rosters(self, tokens: Sequence[bytes]) -> str | None:
@@ -88,8 +88,8 @@ class StreamHost:
         if self._runtime.rank == 0:
             self._runtime.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
         with self.waiting():
-            word = self._await(lambda word: len(word.answers) >= self._inquiries)
-        return word.answers[self._inquiries - 1] or None
+            supply = self._await(lambda supply: len(supply.answers) >= self._inquiries)
+        return supply.answers[self._inquiries - 1] or None
 
     def forget(self) -> None:
         self._tell_waits(0.001)
@@ -103,13 +103,13 @@ class StreamHost:
     def _latest(self) -> sm.StreamSupply:
         channel = self._runtime.channel
         channel.poll()
-        return channel.supplies.get((self._ticket, self._name)) or _NO_WORD
+        return channel.supplies.get((self._ticket, self._name)) or _NO_SUPPLY
 
     def _await(self, condition: Callable[[sm.StreamSupply], bool]) -> sm.StreamSupply:
         """The controller answers or ends this rank, so there is no need of a deadline."""
-        while not condition(word := self._latest()):
+        while not condition(supply := self._latest()):
             time.sleep(0.002)
-        return word
+        return supply
 
 
-_NO_WORD = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])
+_NO_SUPPLY = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])

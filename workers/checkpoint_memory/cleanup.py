@@ -1,4 +1,4 @@
-"""An agent's care of its node's checkpoint memory."""
+"""Frees the checkpoint memory that ended jobs and processes have left on an agent's node."""
 
 import threading
 from pathlib import Path
@@ -8,10 +8,10 @@ from ranktide.common.run_folder import RunFolder
 
 
 def free_what_others_left(folder: RunFolder) -> None:
-    """In the background, since it may have to ask Slurm."""
+    """Work on a thread, since Slurm may be slow to answer."""
 
     def spare(directory: str, job: str | None) -> bool:
-        """This run may restore from it; and a program with no Run may be started again."""
+        """Keep this run's memory, and that of a program with no Run, which may start again."""
         path = Path(directory)
         of_a_run = (path.parent.parent.parent / "journal").exists()
         return path.is_relative_to(folder.root) or (job is None and path.exists() and not of_a_run)

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from ranktide.common.stored.pickles import reduce_ours
+from ranktide.common.text import escaped
 
 from ..errors import Permanent
 from ..protocol.messages import Failure
@@ -59,7 +60,7 @@ def describe_failure(error: BaseException, rank: int) -> Failure:
     secondary = isinstance(error, ConnectionError) or type(error).__module__.startswith(
         ("mpi4py", "torch.distributed", "ranktide.collectives")
     )
-    texts = _clean(summary), _clean(text)
+    texts = escaped(summary), escaped(text)
     place = rank, socket.gethostname()
     failure = Failure(_dump_exception(error), *texts, permanent, secondary, *place)
     errors = sys.modules.get("ranktide.collectives.errors")
@@ -78,7 +79,3 @@ def _dump_exception(error: BaseException) -> bytes:
         return dump_result(error if faithful else without_init)
     except Exception:
         return b""
-
-
-def _clean(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

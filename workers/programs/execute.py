@@ -44,7 +44,7 @@ class ProgramHost:
     named: bool = False
     """Whether the keys of `writers` are the names of their streams."""
     progress: Callable[[], None] = lambda: None
-    site: LaunchSettings | None = None
+    settings: LaunchSettings | None = None
     plan: GangPlan | None = None
     count_steps: Callable[[int], None] = lambda steps: None
     address: str = "127.0.0.1"
@@ -133,7 +133,7 @@ class _Execution:
     streams: "ProgramStreams | None" = None
 
     def run(self, added: dict[str, str], setup: str, mpi: str | None) -> int:
-        site, plan = self.host.site, self.host.plan
+        settings, plan = self.host.settings, self.host.plan
         # An agent finds by the marker what it must end, so nothing that a task says removes it.
         marker = {name: os.environ[name] for name in [MARKER_VARIABLE] if name in os.environ}
         cwd, argv, shell = self.directory, self.argv, None
@@ -152,9 +152,9 @@ class _Execution:
         if recorder.current:
             recorder.current.ran(self.argv, str(cwd), env, setup)
         launch_env: dict[str, str] = {}
-        if site and plan and (plan.ranks > 1 or mpi):
+        if settings and plan and (plan.ranks > 1 or mpi):
             argv = [self._find(cwd, env), *argv[1:]]
-            self.ranks = ProgramRanks(site, plan, argv, cwd, env)
+            self.ranks = ProgramRanks(settings, plan, argv, cwd, env)
             self.cleanup.callback(self.ranks.close)
             launch = self.ranks.launch(mpi, shell.limits() if shell else "", rendezvous)
             argv, launch_env = launch.argv, launch.env
@@ -184,12 +184,12 @@ class _Execution:
         return CommandFailed(message, code)
 
     def _offer_streams(self) -> dict[str, str]:
-        host, site = self.host, self.host.site
+        host, settings = self.host, self.host.settings
         if not host.writers:
             return {}
         from .stream_broker import ProgramStreams
 
-        scratch = RunFolder.at(site.directory, site.start).scratch if site else None
+        scratch = RunFolder.at(settings.directory, settings.start).scratch if settings else None
         streams = ProgramStreams(
             host.writers, host.named, host.address, scratch, host.progress, self.stderr
         )
@@ -207,8 +207,10 @@ class _Execution:
         )
 
     def _find(self, cwd: Path, env: Mapping[str, str]) -> str:
-        site = self.host.site
-        return find_program(self.argv[0], cwd, env, Path(os.fsdecode(site.cwd)) if site else None)
+        settings = self.host.settings
+        return find_program(
+            self.argv[0], cwd, env, Path(os.fsdecode(settings.cwd)) if settings else None
+        )
 
     def _start(self, argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         try:

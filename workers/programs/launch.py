@@ -51,14 +51,20 @@ class ProgramRanks:
 
     def __init__(
         self,
-        site: LaunchSettings,
+        settings: LaunchSettings,
         plan: GangPlan,
         argv: list[str],
         cwd: Path,
         env: Mapping[str, str],
     ) -> None:
         """`argv` starts with an absolute path. `cwd` and `env` are as `setup` left them."""
-        self._site, self._plan, self._argv, self._cwd, self._env = site, plan, argv, cwd, env
+        self._settings, self._plan, self._argv, self._cwd, self._env = (
+            settings,
+            plan,
+            argv,
+            cwd,
+            env,
+        )
         self._name = os.path.basename(argv[0])
         self._files: list[str] = []
         self._launcher = ""
@@ -67,7 +73,7 @@ class ProgramRanks:
 
     def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> LaunchCommand:
         """Give the command, and variables to add. Each rank first runs the lines of `prelude`."""
-        site, plan, env = self._site, self._plan, self._env
+        settings, plan, env = self._settings, self._plan, self._env
         if _LAUNCHER_NAME.fullmatch(self._name):
             raise CommandFailed(
                 f"Each of the task's ranks would run {self._name}. Start argv with the program "
@@ -75,7 +81,7 @@ class ProgramRanks:
             )
         library = linked_library(self._argv[0], env)
         self.in_doubt = library is None and plan.ranks > 1
-        gang_launcher = GangLauncher.unpickle(site.launcher)
+        gang_launcher = GangLauncher.unpickle(settings.launcher)
         if mpi and not gang_launcher.takes_pmi_types and PMI_TYPE.fullmatch(mpi):
             mpi = None  # the same workflow runs on a laptop
         if mpi:
@@ -98,7 +104,9 @@ class ProgramRanks:
         )
         types = (word.removeprefix("--mpi=") for word in launch.argv if word.startswith("--mpi="))
         self._launcher = next(types) if launch.argv[0] == "srun" else launch.argv[0]
-        added = rank_environment(any(berth.oversubscribed for berth in plan.berths), env)
+        added = rank_environment(
+            any(placement.oversubscribed for placement in plan.placements), env
+        )
         if launch.steps and not candidates("srun", self._cwd, env):
             # `module purge` has unloaded Slurm's own module.
             srun_folder = os.path.dirname(shutil.which("srun") or "")
@@ -130,7 +138,7 @@ class ProgramRanks:
 
     def _site_launcher(self, library: MpiLibrary | None) -> str | None:
         """The profile's launcher was chosen for the library that mpi4py loads."""
-        launcher = self._site.mpi_launcher
+        launcher = self._settings.mpi_launcher
         if not launcher or (library and not os.path.samefile(library.path, find_library().path)):
             return None
         if not PMI_TYPE.fullmatch(launcher):
@@ -162,7 +170,10 @@ class ProgramRanks:
         )
 
     def _write_script(self, prelude: str, rendezvous: Rendezvous) -> str:
-        env, scratch = self._env, RunFolder.at(self._site.directory, self._site.start).scratch
+        env, scratch = (
+            self._env,
+            RunFolder.at(self._settings.directory, self._settings.start).scratch,
+        )
         fd, path = tempfile.mkstemp(prefix=f"gang{self._plan.gang}.", suffix=".sh", dir=scratch)
         self._files += [path, f"{path}.pid"]
         # Some launchers put their own folder first on PATH, and Slurm sets the GPUs anew.
@@ -173,7 +184,9 @@ class ProgramRanks:
         if users_gpus == os.environ.get("CUDA_VISIBLE_DEVICES"):
             users_gpus = None
         taskset = shlex.quote(shutil.which("taskset") or "taskset")
-        shares = [share for b in self._plan.berths for share in zip(b.cores, b.gpus, strict=True)]
+        shares = [
+            share for b in self._plan.placements for share in zip(b.cores, b.gpus, strict=True)
+        ]
         cases = ""
         for rank, (cores, gpus) in enumerate(shares):
             visible = ",".join(gpus) if users_gpus is None else users_gpus

@@ -6,10 +6,10 @@ A ticket numbers one call within one gang. A blob is bytes that travel to each n
 
 from msgspec import Raw, Struct
 
-from .base import Message, Record
+from . import Message, Record
 from .stream_messages import Bindings, KeeperCommands, StreamReport, StreamSupply
 from .use_messages import Used
-from .watchdog_messages import Examine, Examined, GangProgress, Imported, Prepare
+from .watchdog_messages import Examine, Examined, GangProgress, Imported, PrepareStandby
 
 
 class NodePlacement(Record):
@@ -24,14 +24,14 @@ class NodePlacement(Record):
 
 class GangPlan(Record):
     gang: int
-    berths: list[NodePlacement]  # rank 0 is on the first node, whose agent runs the launcher
+    placements: list[NodePlacement]  # rank 0 is on the first node, whose agent runs the launcher
     cpus_per_rank: int
-    command: bool  # one process, which starts programs on the berths
+    command: bool  # one process, which starts programs on the placements
     standby: int = 0  # the standby process that its ranks may be forked from
 
     @property
     def ranks(self) -> int:
-        return sum(len(berth.cores) for berth in self.berths)
+        return sum(len(placement.cores) for placement in self.placements)
 
     @property
     def processes(self) -> int:
@@ -67,20 +67,37 @@ class AgentSettings(Struct):
     warning_signal: int
 
 
-class Leeway(Record):
-    """What a worker may go on after, when a call has failed on it."""
+class TaskCode(Record):
+    """What a worker needs to make a task's function. It travels as a blob."""
 
-    failures: int  # so many in a row, besides the first
+    name: str
+    function: bytes  # pickled with a list of the script's functions and classes that it uses
+    written_names: frozenset[str]  # the variables that the script's functions visibly write to
+    sources: int  # the blob that holds the user's modules
+    search_path: list[bytes]
+    script_lines: bytes  # pickled, by file
+    library_state: bytes  # a LibraryState, pickled
+    inert: bool  # whether its code cannot change a library's settings
+    module_globals: bytes  # a Globals, pickled, or empty
+    environment: dict[bytes, bytes | None]  # what the workflow has changed since the run began
+
+
+class FailureTolerance(Record):
+    """Which failures a worker may go on after, where it would otherwise be replaced."""
+
+    failures: int  # how many in a row, besides the first
     device_errors: bool
 
 
 class CallRequest(Record):
+    """One attempt of one call, as a rank needs it."""
+
     ticket: int
-    number: int
+    number: int  # the call's, within the run
     attempt: int
     seed: int
     key: bytes  # names its checkpoints
-    definition: int
+    definition: int  # the blob of its TaskCode
     shared: int  # the blob of a map's keywords, or 0 when `payload` is (args, kwargs)
     payload: bytes
     timeout_s: float
@@ -88,18 +105,20 @@ class CallRequest(Record):
     bindings: Bindings | None
     seeding: bytes = b""
     """The workflow's seed for the global generators. Empty for a call that cannot draw."""
-    holders: tuple[tuple[str, str, int], ...] = ()
+    memory_servers: tuple[tuple[str, str, int], ...] = ()
     """Nodes outside the gang that may hold its checkpoints, with host and port."""
     resizable: bool = False
     """Whether a later attempt may have another number of ranks."""
-    leeway: Leeway | None = None
+    tolerance: FailureTolerance | None = None
 
 
 # From the controller to an agent.
 
 
 class Welcome(Message):
-    site: LaunchSettings
+    """The answer to `Hello`."""
+
+    settings: LaunchSettings
 
 
 class Rejoin(Message):
@@ -107,13 +126,13 @@ class Rejoin(Message):
 
 
 class Shutdown(Message):
-    pass
+    """The run is over: end every rank, and exit."""
 
 
 class Stopping(Message):
     """The allocation is about to end. An agent sends it too, when Slurm signals its node."""
 
-    warning: bool = False  # and not SIGTERM
+    warning: bool = False  # whether the signal was the early warning, and not SIGTERM
 
 
 class FreeCheckpoints(Message):
@@ -128,6 +147,8 @@ class BlobData(Message):
 
 
 class Forget(Message):
+    """No later call needs these blobs."""
+
     blobs: list[int]
 
 
@@ -137,16 +158,18 @@ class StartGang(Message):
 
 class EndGang(Message):
     gang: int
-    gently: bool
-    at_once: bool = False  # its job will start again, so nobody reads the launcher's last words
+    gently: bool  # ask the ranks to quit, before killing them
+    at_once: bool = False  # its call will start again, so nobody reads the launcher's last output
 
 
 class Assign(Message):
+    """Calls for a gang to run, in the order of their tickets."""
+
     gang: int
     first_ticket: int
     count: int
     blobs: list[int]
-    calls: Raw  # a list of Call, which the agent passes on unread
+    calls: Raw  # a list of CallRequest, which the agent passes on unread
 
 
 class Recall(Message):
@@ -170,7 +193,7 @@ ToAgent = (
     | StreamSupply
     | KeeperCommands
     | Examine
-    | Prepare
+    | PrepareStandby
 )
 
 
@@ -178,7 +201,9 @@ ToAgent = (
 
 
 class Setup(Message):
-    site: LaunchSettings
+    """The first message that a rank gets."""
+
+    settings: LaunchSettings
     plan: GangPlan
     node: str
     address: str
@@ -189,7 +214,7 @@ class Calls(Message):
 
 
 class Quit(Message):
-    pass
+    """The gang is no longer needed, and the rank may exit in good order."""
 
 
 ToRank = Setup | BlobData | Forget | Calls | StreamSupply | KeeperCommands | Quit
@@ -235,6 +260,8 @@ class Failed(Message):
 
 
 class HoldingCheckpoint(Message):
+    """How much of its node's memory a rank's checkpoints take."""
+
     ticket: int
     rank: int
     checkpoint_bytes: int
@@ -264,10 +291,12 @@ class Notice(Message):
 
 
 class StepsUsed(Message):
+    """A launch has used up some of the job's limited number of steps."""
+
     count: int
 
 
-class Unfit(Message):
+class LaunchFailed(Message):
     """The gang came up wrong, and launching it again would not help."""
 
     reason: str
@@ -283,7 +312,7 @@ FromRank = (
     | Metrics
     | Notice
     | StepsUsed
-    | Unfit
+    | LaunchFailed
     | Imported
     | Used
 )
@@ -298,7 +327,7 @@ class Hello(Message):
     gpus: list[str]
     memory_mb: int
     step: int  # its Slurm step, which tells how many the job has used
-    chunk_address: tuple[str, int] | None = None  # where it serves its checkpoint memory
+    memory_address: tuple[str, int] | None = None  # where it serves its checkpoint memory
 
 
 class Heartbeat(Message):
@@ -306,6 +335,8 @@ class Heartbeat(Message):
 
 
 class Reports(Message):
+    """Messages of a gang's ranks, which the agent passes on unread."""
+
     gang: int
     items: list[FromRank]
 
@@ -328,7 +359,7 @@ class Blocked(Message):
     stream: int | None  # counting its readers and then its writers
 
 
-class Broken(Message):
+class GangBroken(Message):
     """A rank or the launcher ended unasked. `GangGone` follows."""
 
     gang: int
@@ -336,6 +367,8 @@ class Broken(Message):
 
 
 class GangGone(Message):
+    """All of a gang's processes on this node have ended."""
+
     gang: int
     started: bool  # whether rank 0 became ready; only the first node knows
     unstarted: list[int]
@@ -351,7 +384,7 @@ ToController = (
     | CallsReturned
     | TimedOut
     | Blocked
-    | Broken
+    | GangBroken
     | GangGone
     | GangProgress
     | Examined

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import field
 
-from .base import Message, Record
+from . import Message, Record
 
 
 class Destination(Record):

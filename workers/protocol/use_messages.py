@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from ..uses.files import Stamp
-from .base import Message
+from . import Message
 
 UseKind = Literal["file", "program", "shared library", "variable"]
 ABSENT = b""

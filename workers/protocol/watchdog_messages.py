@@ -1,6 +1,6 @@
 """Control messages about progress, hangs and standby processes."""
 
-from .base import Message, Record
+from . import Message, Record
 
 
 class RankProgress(Record):
@@ -14,12 +14,12 @@ class RankProgress(Record):
     waited_s: float  # for other ranks, in collectives
     excused_s: float  # for a stream, or for a core on a shared machine
     frozen_s: float = 0  # the part of quiet_s for which none of its threads has had a turn
-    on_stream: bool = False  # it waits for one
+    on_stream: bool = False  # whether it waits for a stream now
 
 
 class GangProgress(Message):
     gang: int
-    pulses: list[RankProgress]
+    reports: list[RankProgress]
 
 
 class Examine(Message):
@@ -37,10 +37,12 @@ class RankState(Record):
     returned: bool
     collectives: int
     last_collective: str
-    current: bool  # false if the rank has not run the thread that notes those two for a while
+    current: (
+        bool  # false if the rank has not run the thread that notes the last two fields for a while
+    )
 
 
-class Program(Record):
+class ProgramState(Record):
     """A process that a task started."""
 
     pid: int
@@ -51,7 +53,7 @@ class Program(Record):
 class Examined(Message):
     gang: int
     ranks: list[RankState]
-    programs: list[Program]
+    programs: list[ProgramState]
 
 
 class Imports(Record):
@@ -70,7 +72,7 @@ class Imported(Message):
     imports: Imports
 
 
-class Prepare(Message):
+class PrepareStandby(Message):
     """Keep a process ready that has made these imports."""
 
     standby: int

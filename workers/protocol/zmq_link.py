@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import zmq
 from zmq.utils import z85
 
-# Also the most that a stranger's frame header can make ZeroMQ allocate.
+# Also the most that an unauthenticated peer's frame header can make ZeroMQ allocate.
 PART_BYTES = 1 << 20
 
 

@@ -59,7 +59,7 @@ class Rank:
         ChildSupport(lambda: code_of(runtime.call, self._code))
         self._seeder = Seeder(runtime.rank, runtime.device)
         tensors.rank_device = runtime.device
-        self._cwd = runtime.site.cwd
+        self._cwd = runtime.settings.cwd
         self._recorder = Recorder(
             self._cwd, runtime.folder.root, runtime.directory, runtime.channel.send
         )
@@ -92,7 +92,7 @@ class Rank:
                     return
 
     def _claim(self, call: p.CallRequest) -> bool:
-        claimed = self._leads and not self._health.spent and self._tickets.claim(call.ticket)
+        claimed = self._leads and not self._health.retiring and self._tickets.claim(call.ticket)
         return self._runtime.agree_to_begin(claimed) if self._runtime.lockstep else claimed
 
     def _attempt(self, call: p.CallRequest) -> None:
@@ -134,7 +134,7 @@ class Rank:
                 runtime.channel.send(used)
             if self._leads:
                 seconds = time.perf_counter() - self._began
-                report = p.Done(call.ticket, None if cut_short else data, seconds, health.spent)
+                report = p.Done(call.ticket, None if cut_short else data, seconds, health.retiring)
         except BaseException as error:
             report = self._fail(call, error, context)
             health.note_failure(call, error, report)
@@ -157,8 +157,8 @@ class Rank:
         """Wait until every rank has returned, and tell whether any was cut short."""
         recorder, health = self._recorder, self._health
         own = _HAS_USES if recorder.has_news else 0
-        news = lockstep.largest(_CUT_SHORT if cut_short else _RETIRING if health.spent else own)
-        health.spent = health.spent or news == _RETIRING
+        news = lockstep.largest(_CUT_SHORT if cut_short else _RETIRING if health.retiring else own)
+        health.retiring = health.retiring or news == _RETIRING
         used = recorder.finish()
         # Uses must reach the controller before the result, and so go through rank 0.
         if news and (used := merged(lockstep.gather(used))):
@@ -244,7 +244,7 @@ def _await_death() -> NoReturn:
 
 def _survive_slurm_signals(runtime: RankRuntime) -> None:
     """Slurm warns every process of a job. The controller decides when ranks end."""
-    warnings = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, runtime.site.warning_signal}
+    warnings = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, runtime.settings.warning_signal}
 
     def restore_defaults() -> None:
         for number in warnings:
@@ -267,7 +267,7 @@ def main(imports_made: Sequence[tuple[str, Changes]] = ()) -> None:
         runtime = RankRuntime(channel, setup, _open_checkpoints)
     except WrongWorld as error:
         channel.announce(0)
-        channel.send(p.Unfit(str(error)))
+        channel.send(p.LaunchFailed(str(error)))
         _await_death()
     channel.announce(runtime.rank)
     _survive_slurm_signals(runtime)

@@ -52,8 +52,8 @@ class RankRuntime(Runtime):
         self.channel = channel
         self.gang_page = GangPage(channel.gang_page_fd)
         self.progress_page = ProgressPage(channel.progress_page_fd)
-        self.site, self.plan, self.address = setup.site, setup.plan, setup.address
-        self.folder = RunFolder.at(setup.site.directory, setup.site.start)
+        self.settings, self.plan, self.address = setup.settings, setup.plan, setup.address
+        self.folder = RunFolder.at(setup.settings.directory, setup.settings.start)
         self.lockstep: Lockstep | None = None
         self.call: p.CallRequest | None = None
         self.task_name = ""
@@ -61,20 +61,20 @@ class RankRuntime(Runtime):
         self.gauges: dict[tuple[str, str], Any] = {}
         """What lies behind each stream end, from which another thread can read its progress."""
         self._saw_stopping = False
-        self.signals = SlurmSignals() if self.site.sends_warnings else None
+        self.signals = SlurmSignals() if self.settings.sends_warnings else None
 
-        position = [berth.node for berth in self.plan.berths].index(setup.node)
-        berth = self.plan.berths[position]
-        self.shares_cores = berth.oversubscribed or not self.site.has_own_cores
+        position = [placement.node for placement in self.plan.placements].index(setup.node)
+        placement = self.plan.placements[position]
+        self.shares_cores = placement.oversubscribed or not self.settings.has_own_cores
         # NCCL finds the fast paths between GPUs only if each rank sees its neighbours' too.
-        visible = list(dict.fromkeys(gpu for gpus in berth.gpus for gpu in gpus))
+        visible = list(dict.fromkeys(gpu for gpus in placement.gpus for gpu in gpus))
         # Libraries read these once, as they load, and MPI may load some.
-        os.environ.update(share_environment(berth.threads, visible))
+        os.environ.update(share_environment(placement.threads, visible))
         if self.plan.processes > 1:
             self._join_world(position)
-        if own_gpus := berth.gpus[self.local_rank]:
+        if own_gpus := placement.gpus[self.local_rank]:
             self.device = f"cuda:{visible.index(own_gpus[0])}"
-        shares = berth.cores if self.plan.command else [berth.cores[self.local_rank]]
+        shares = placement.cores if self.plan.command else [placement.cores[self.local_rank]]
         _pin([core for cores in shares for core in cores])
         if not self.plan.command:
             self._export_torchrun_variables(position)
@@ -168,7 +168,7 @@ class RankRuntime(Runtime):
             self.offered_writers(),
             bool(self.writers),
             self.progress,
-            self.site,
+            self.settings,
             self.plan,
             lambda steps: self.channel.send(p.StepsUsed(steps)),
             self.address,
@@ -182,8 +182,10 @@ class RankRuntime(Runtime):
             raise WrongWorld(self._blame_launcher(f"each sees a world of {world.size}"))
         positions = world.allgather(position)
         unlink_mpi_segments(os.getpid(), "mpich_shm")  # every rank has mapped it by now
-        counts = [positions.count(n) for n in range(len(self.plan.berths))]
-        if positions[0] != 0 or counts != [len(berth.cores) for berth in self.plan.berths]:
+        counts = [positions.count(n) for n in range(len(self.plan.placements))]
+        if positions[0] != 0 or counts != [
+            len(placement.cores) for placement in self.plan.placements
+        ]:
             raise WrongWorld(self._blame_launcher("they are not on the nodes that were asked for"))
         self.rank, self.size = world.rank, world.size
         self.local_rank = positions[: self.rank].count(position)
@@ -191,7 +193,7 @@ class RankRuntime(Runtime):
     def _blame_launcher(self, symptom: str) -> str:
         library = self.mpi_library()
         return (
-            f"The launcher ({self.site.mpi_launcher or 'chosen automatically'}) started "
+            f"The launcher ({self.settings.mpi_launcher or 'chosen automatically'}) started "
             f"{self.plan.ranks} ranks, but {symptom}, so it does not suit the MPI library "
             f"({library}). Name the library's own mpiexec, or the right Slurm --mpi type, as "
             "`launcher` in the profile or in RANKTIDE_LAUNCHER."

@@ -23,9 +23,9 @@ def torchrun_variables(
         "RANK": rank,
         "WORLD_SIZE": plan.ranks,
         "LOCAL_RANK": local_rank,
-        "LOCAL_WORLD_SIZE": len(plan.berths[position].cores),
+        "LOCAL_WORLD_SIZE": len(plan.placements[position].cores),
         "GROUP_RANK": position,
-        "GROUP_WORLD_SIZE": len(plan.berths),
+        "GROUP_WORLD_SIZE": len(plan.placements),
         "ROLE_NAME": "default",
         "ROLE_RANK": rank,
         "ROLE_WORLD_SIZE": plan.ranks,
@@ -43,9 +43,9 @@ class Rendezvous:
     def __init__(self, plan: GangPlan | None, address: str, given: Collection[str]) -> None:
         """The variables that are `given` by the task are left alone."""
         # Lightning takes them to mean that its other processes have been started for it.
-        wanted = plan and (plan.ranks > 1 or len(plan.berths[0].gpus[0]) <= 1)
+        wanted = plan and (plan.ranks > 1 or len(plan.placements[0].gpus[0]) <= 1)
         self._plan = plan if wanted else None
-        sizes = enumerate(len(berth.cores) for berth in plan.berths) if plan else ()
+        sizes = enumerate(len(placement.cores) for placement in plan.placements) if plan else ()
         self._places = [(position, local) for position, size in sizes for local in range(size)]
         self._master, self._given = choose_master(address), given
 

@@ -21,12 +21,12 @@ _DEVICE_WORDS = re.compile(
     r"|\bnccl\w+error|device-side assert|\b(ur|ze)_result_error",
     re.IGNORECASE,
 )
-_NO_LEEWAY = p.Leeway(0, False)
+_NO_TOLERANCE = p.FailureTolerance(0, False)
 
 
 class WorkerHealth:
     def __init__(self, device: str) -> None:
-        self.spent = False
+        self.retiring = False
         """Whether the worker takes no more calls."""
         self.damaged = False
         """Whether its device or its MPI library has failed. No later result of it counts."""
@@ -39,11 +39,11 @@ class WorkerHealth:
         if self._last_failed:
             self._last_failed, self._further_failures, self._failing_s = 0, 0, 0.0
         if self.damaged or ((self._device or "mpi4py.MPI" in sys.modules) and self._is_damaged()):
-            self.spent = True
+            self.retiring = True
 
     def note_failure(self, call: p.CallRequest, error: BaseException, report: p.Failed) -> None:
         """Judge the worker after a failed call, and write the verdict into `report`."""
-        leeway = call.leeway or _NO_LEEWAY
+        tolerance = call.tolerance or _NO_TOLERANCE
         report.origin = _origin(error)
         report.damaging = is_device_error(error) or self._is_damaged()
         self.damaged |= report.damaging
@@ -52,9 +52,9 @@ class WorkerHealth:
         )
         self._last_failed = call.number
         self._failing_s += report.seconds
-        self.spent = report.last = (
-            (self.damaged and not leeway.device_errors)
-            or self._further_failures > leeway.failures
+        self.retiring = report.last = (
+            (self.damaged and not tolerance.device_errors)
+            or self._further_failures > tolerance.failures
             or self._failing_s > LONGEST_FAILING_S
         )
 

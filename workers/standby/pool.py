@@ -14,7 +14,7 @@ from ranktide.common.launch.environment import step_environment
 from ..ipc.memfd import memory_file
 from ..ipc.rank_socket import RankListener
 from ..protocol import messages as p
-from ..protocol.watchdog_messages import Imports, Prepare
+from ..protocol.watchdog_messages import Imports, PrepareStandby
 from ..system.processes import MARKER_VARIABLE, gang_marker
 from .import_log import read_at_start
 from .process_state import stub_marker
@@ -30,18 +30,18 @@ def _conditions(imports: Imports) -> dict[bytes, bytes]:
 
 
 class _Process:
-    def __init__(self, orders: p.AgentSettings, imports: Imports) -> None:
+    def __init__(self, settings: p.AgentSettings, imports: Imports) -> None:
         self.conditions = _conditions(imports)
         env = {os.fsencode(k): os.fsencode(v) for k, v in step_environment(os.environ).items()}
         env = {name: text for name, text in env.items() if name not in read_at_start(env)}
         # Gang 0 does not exist, and the padding leaves a forked rank room for its own gang.
-        env[MARKER_VARIABLE.encode()] = gang_marker(orders.marker, 0).encode() + b"." * 20
+        env[MARKER_VARIABLE.encode()] = gang_marker(settings.marker, 0).encode() + b"." * 20
         self._control, theirs = socket.socketpair()
         self._control.setblocking(False)
         module = "ranktide.workers.standby.fork_server"
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(orders.warning_signal)],
+                [sys.executable, "-P", "-m", module, str(settings.warning_signal)],
                 env=env | imports.environment,
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -60,13 +60,13 @@ class _Process:
 
 class StandbyPool:
     def __init__(
-        self, orders: p.AgentSettings, secret: bytes, selector: selectors.BaseSelector
+        self, settings: p.AgentSettings, secret: bytes, selector: selectors.BaseSelector
     ) -> None:
-        self._orders = orders
+        self._settings = settings
         self._processes: dict[int, _Process] = {}  # the one least recently wanted first
-        self.listener = RankListener(stub_marker(orders.marker), secret, selector, self._on_stub)
+        self.listener = RankListener(stub_marker(settings.marker), secret, selector, self._on_stub)
 
-    def prepare(self, message: Prepare) -> None:
+    def prepare(self, message: PrepareStandby) -> None:
         if os.environ.get(SWITCH_VARIABLE) == "0":
             return
         standby = self._processes.pop(message.standby, None)
@@ -78,7 +78,7 @@ class StandbyPool:
         if len(self._processes) >= MOST_KEPT:
             self._processes.pop(next(iter(self._processes))).end()
         with suppress(OSError), open(memory_file("imports"), "wb") as file:
-            standby = standby or _Process(self._orders, message.imports)
+            standby = standby or _Process(self._settings, message.imports)
             self._processes[message.standby] = standby
             file.write(msgspec.msgpack.encode(message.imports))
             file.flush()

@@ -78,7 +78,7 @@ class AttemptOutcomes:
         if stopping or cause is None or self.ignore_failures:
             self._timeline.interrupted(gang, call, at_the_end=self.ignore_failures)
             return calls.interrupted(call)
-        if isinstance(cause, p.Unfit):
+        if isinstance(cause, p.LaunchFailed):
             return calls.rejected(call, f"cannot be launched. {cause.reason}")
         if isinstance(cause, p.Failed):
             cause = self._watchdog.as_hang(call, cause) or cause

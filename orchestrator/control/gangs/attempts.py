@@ -39,7 +39,7 @@ def begin_attempts(
             )
         )  # fmt: skip
         if call.attempt > 1 and (holders := restarts.holders(call, gang)):
-            requests[-1].holders = holders
+            requests[-1].memory_servers = holders
         if plan.demand.most and not gang.plan.command:  # a command saves as one process
             requests[-1].resizable = True
     gang.next_ticket += len(calls)

@@ -123,7 +123,7 @@ class Dispatcher:
             case wm.GangProgress() | wm.Examined():
                 if hang := self._watchdog.on_message(gang, node, message):
                     self._queue.end_gang(gang, hang)
-            case p.Broken(_, rank):
+            case p.GangBroken(_, rank):
                 self._queue.end_gang(gang, Death(node, rank))
             case p.GangGone():
                 if node == gang.lead:
@@ -136,7 +136,7 @@ class Dispatcher:
         if (first := gang.next_ticket) == 1 and calls[0] not in self._restarts.starting_cold:
             self._standbys.offer(gang, calls[0])
         requests, blobs = begin_attempts(gang, calls, self._streams, self._restarts)
-        self._spoilt_workers.grant_leeway(calls, requests)
+        self._spoilt_workers.grant_tolerance(calls, requests)
         self._registry.assign(gang, first, requests, blobs)
         self._timeline.follow(gang)
 
@@ -196,7 +196,7 @@ class Dispatcher:
                 node, megabytes = gang.note_holding(rank, size)
                 self._queue.events.append(e.Holding(gang.id, node, megabytes))
                 call.checkpointed_on = gang.layout if any(gang.holdings.values()) else ()
-            case p.Failed() | p.Unfit():
+            case p.Failed() | p.LaunchFailed():
                 self._queue.end_gang(gang, item)
             case wm.Imported():
                 self._standbys.on_imported(gang, item)

@@ -31,7 +31,7 @@ class Hang:
     failure: CallFailure
 
 
-Cause = p.Failed | p.TimedOut | p.Unfit | Death | Hang | None
+Cause = p.Failed | p.TimedOut | p.LaunchFailed | Death | Hang | None
 """None when the controller ended the gang for reasons of its own."""
 
 
@@ -63,11 +63,11 @@ class GangRecord:
 
     @property
     def lead(self) -> str:
-        return self.plan.berths[0].node
+        return self.plan.placements[0].node
 
     @property
     def layout(self) -> tuple[tuple[str, int], ...]:
-        return tuple((berth.node, len(berth.cores)) for berth in self.plan.berths)
+        return tuple((placement.node, len(placement.cores)) for placement in self.plan.placements)
 
     def note_holding(self, rank: int, size: int) -> tuple[str, int]:
         """Give the rank's node, and the MB that the gang's checkpoints take there."""

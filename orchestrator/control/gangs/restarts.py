@@ -105,9 +105,9 @@ class Restarts:
             if n not in gang.slots
         ]
         return tuple(
-            (link.node.name, *link.hello.chunk_address)
+            (link.node.name, *link.hello.memory_address)
             for link in nodes
-            if link.identity and link.hello and link.hello.chunk_address
+            if link.identity and link.hello and link.hello.memory_address
         )
 
     def forget_ended(self) -> None:

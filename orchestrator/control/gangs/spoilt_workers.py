@@ -17,7 +17,7 @@ from ..calls.call import Call, Plan, Stage
 from .record import GangRecord
 
 STRICT_TRIALS = 3
-"""So many trials of a task must end alike before its workers get any leeway."""
+"""So many trials of a task must end alike before its workers get any tolerance."""
 STRICT_DEVICE_ERRORS = 8
 """After so many with no success between them, new workers evidently do not help the task."""
 LARGEST_SAMPLE = 20
@@ -76,12 +76,12 @@ class SpoiltWorkers:
         self._count, self._excuse, self._successes = count, excuse, successes
         self._evidence: defaultdict[str, _Evidence] = defaultdict(_Evidence)
 
-    def grant_leeway(self, calls: list[Call], requests: list[p.CallRequest]) -> None:
+    def grant_tolerance(self, calls: list[Call], requests: list[p.CallRequest]) -> None:
         """The calls are of one task."""
         if calls[0].plan.name in self._evidence:
-            leeway = self._leeway(calls[0].plan)
+            tolerance = self._tolerance(calls[0].plan)
             for request in requests:
-                request.leeway = leeway
+                request.tolerance = tolerance
 
     def withholds(self, gang: GangRecord, call: Call, report: p.Failed) -> bool:
         """Note a failure on a worker of one process. If this is false, count it."""
@@ -146,7 +146,7 @@ class SpoiltWorkers:
         for (_, origin), suspects in alike.items():
             self._try_one(Trial(origin, suspects))
 
-    def _leeway(self, plan: Plan) -> p.Leeway:
+    def _tolerance(self, plan: Plan) -> p.FailureTolerance:
         evidence, failures = self._evidence[plan.name], 0
         if evidence.confirmed >= STRICT_TRIALS:
             failures = 8 ** min(evidence.confirmed - 1, 7)
@@ -154,7 +154,9 @@ class SpoiltWorkers:
             # Its calls may fail by chance, and then the worker's next success saves a new one.
             failures = min(evidence.spoilt - STRICT_TRIALS, 8) ** 2 if plan.retries else 1
         all_fail = evidence.successes == self._successes(plan.name)
-        return p.Leeway(failures, all_fail and evidence.device_errors >= STRICT_DEVICE_ERRORS)
+        return p.FailureTolerance(
+            failures, all_fail and evidence.device_errors >= STRICT_DEVICE_ERRORS
+        )
 
     def _try_one(self, trial: Trial) -> None:
         # The latest first: whichever call spoilt the worker, that one came after it.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ranktide.workers.protocol import Message
 from ranktide.workers.protocol import watchdog_messages as wm
-from ranktide.workers.protocol.base import Message
 
 from ..calls.call import Call
 from .record import GangRecord
@@ -18,7 +18,7 @@ class StandbyPolicy:
         call = gang.calls.get(message.ticket)
         if call and call.plan.restarts and not call.plan.demand.shape.fresh:
             number = self._numbers.setdefault(_kind(gang, call), len(self._numbers) + 1)
-            self._broadcast(wm.Prepare(number, message.imports))
+            self._broadcast(wm.PrepareStandby(number, message.imports))
 
     def offer(self, gang: GangRecord, call: Call) -> None:
         """Call it with a new gang's first call, before the gang's plan has been sent.

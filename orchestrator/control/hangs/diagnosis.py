@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranktide.common.text import joined
-from ranktide.workers.protocol.watchdog_messages import Program, RankState
+from ranktide.workers.protocol.watchdog_messages import ProgramState, RankState
 
 MOST_NAMED = 8
 
@@ -67,7 +67,7 @@ def parse_stacks(text: str, source_of: Callable[[str, int], str]) -> list[list[F
 
 
 def diagnose(
-    ranks: Sequence[RankView], programs: Sequence[tuple[str, Program]], ticket: int, root: str
+    ranks: Sequence[RankView], programs: Sequence[tuple[str, ProgramState]], ticket: int, root: str
 ) -> Diagnosis:
     """`root` is the folder that holds Ranktide's packages, with a final slash."""
     in_order = sorted(ranks, key=lambda view: view.finding.rank)
@@ -75,7 +75,7 @@ def diagnose(
 
 
 def report(
-    ranks: Sequence[RankView], programs: Sequence[tuple[str, Program]], ticket: int, root: str
+    ranks: Sequence[RankView], programs: Sequence[tuple[str, ProgramState]], ticket: int, root: str
 ) -> str:
     """Everything that was found, for a log file."""
     examination, lines = _Examination(ranks, ticket, root), []
@@ -111,7 +111,7 @@ class _Examination:
     def __init__(self, ranks: Sequence[RankView], ticket: int, root: str) -> None:
         self._ranks, self._ticket, self._root = ranks, ticket, root
 
-    def conclude(self, programs: Sequence[tuple[str, Program]]) -> Diagnosis:
+    def conclude(self, programs: Sequence[tuple[str, ProgramState]]) -> Diagnosis:
         ranks = self._ranks
         if halted := [(node, program) for node, program in programs if program.state in "Tt"]:
             if all(view.finding.state not in "Tt" for view in ranks):

@@ -27,23 +27,23 @@ class StragglerWatch:
         self._start: tuple[float, dict[int, RankProgress]] | None = None
         self._streaks: dict[int, list[tuple[float, float]]] = {}  # loss and length, by rank
 
-    def observe(self, now: float, pulses: Mapping[int, RankProgress]) -> Slow | None:
-        """`pulses` holds the latest of every rank."""
+    def observe(self, now: float, reports: Mapping[int, RankProgress]) -> Slow | None:
+        """`reports` holds the latest of every rank."""
         if self._start is None:
-            self._start = now, dict(pulses)
+            self._start = now, dict(reports)
         began, earlier = self._start
-        met = min(pulses[rank].collectives - earlier[rank].collectives for rank in pulses)
+        met = min(reports[rank].collectives - earlier[rank].collectives for rank in reports)
         if met < 0:  # those were an earlier call's totals
             self._start = None
         if (seconds := now - began) < WINDOW_S or met < FEWEST_COLLECTIVES:
             return None
-        self._start = now, dict(pulses)
-        waits = {rank: pulses[rank].waited_s - earlier[rank].waited_s for rank in pulses}
+        self._start = now, dict(reports)
+        waits = {rank: reports[rank].waited_s - earlier[rank].waited_s for rank in reports}
         # With at most half of the ranks slow, this is the wait of one that is not.
         usual_s = sorted(waits.values())[len(waits) // 2]
         streaks = {}
         for rank, waited_s in waits.items():
-            excused_s = pulses[rank].excused_s - earlier[rank].excused_s
+            excused_s = reports[rank].excused_s - earlier[rank].excused_s
             if (loss := (usual_s - waited_s - excused_s) / seconds) >= LEAST_LOSS:
                 streaks[rank] = [*self._streaks.get(rank, [])[1 - WINDOWS :], (loss, seconds)]
         self._streaks = streaks

@@ -12,9 +12,9 @@ from ranktide.common.run_folder import RunFolder
 from ranktide.common.text import encodable
 from ranktide.orchestrator.errors import TaskHung
 from ranktide.workers.agent.rank_monitor import REPORT_EVERY_S
+from ranktide.workers.protocol import Message
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.protocol import watchdog_messages as wm
-from ranktide.workers.protocol.base import Message
 
 from ..calls.call import Call
 from ..calls.failure import CallFailure
@@ -76,7 +76,7 @@ class HangWatchdog:
         if watch is None or watch.ticket != ticket:
             watch = self._watches[gang] = _CallWatch(ticket)
         if watch.examinations is None and isinstance(message, wm.GangProgress):
-            self._take_reports(gang, call, watch, node, message.pulses)
+            self._take_reports(gang, call, watch, node, message.reports)
         elif watch.examinations is not None and isinstance(message, wm.Examined):
             watch.examinations[node] = message
             if len(watch.examinations) == len(gang.slots):

@@ -23,9 +23,8 @@ from ranktide.orchestrator.platforms.agent_launch import (
 from ranktide.orchestrator.platforms.base import Platform
 from ranktide.orchestrator.scheduling.events import NodeUp
 from ranktide.orchestrator.scheduling.resources import Placement, Shape
+from ranktide.workers.protocol import Message, zmq_link
 from ranktide.workers.protocol import messages as p
-from ranktide.workers.protocol import zmq_link
-from ranktide.workers.protocol.base import Message
 from ranktide.workers.system.processes import kill_marked
 
 from ..calls.call import Blob
@@ -223,7 +222,7 @@ class NodeRegistry:
                 self.send(name, p.Forget(list(held)))
 
     def launch(self, number: int, shape: Shape, placement: Placement) -> GangRecord:
-        berths, slots, threads = [], {}, shape.cpus or 1
+        placements, slots, threads = [], {}, shape.cpus or 1
         for share in placement:
             node = self.nodes[share.node]
             assert node.hello is not None
@@ -238,10 +237,10 @@ class NodeRegistry:
                 [names[device] if device < len(names) else str(device) for device in devices]
                 for devices in share.devices or [()] * share.ranks
             ]
-            berths.append(
+            placements.append(
                 p.NodePlacement(share.node, pinned, gpus, threads, not (each and shape.cpus))
             )
-        plan = p.GangPlan(number, berths, threads, shape.command)
+        plan = p.GangPlan(number, placements, threads, shape.command)
         for name in slots:
             self.send(name, p.StartGang(plan))
         return GangRecord(plan, shape, slots)

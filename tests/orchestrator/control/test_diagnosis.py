@@ -110,8 +110,8 @@ def first_report(shares_at, seconds=300):
     watch, totals = StragglerWatch(), [(0, 0)] * 4
     for now in range(seconds):
         totals = [(w + dw, e + de) for (w, e), (dw, de) in zip(totals, shares_at(now), strict=True)]
-        pulses = {n: RankProgress(n, 1, 0, 0, 10 * now, *total) for n, total in enumerate(totals)}
-        if slow := watch.observe(now, pulses):
+        reports = {n: RankProgress(n, 1, 0, 0, 10 * now, *total) for n, total in enumerate(totals)}
+        if slow := watch.observe(now, reports):
             return slow
     return None
 

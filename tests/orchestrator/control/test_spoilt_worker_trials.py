@@ -33,7 +33,7 @@ class Simulation:
         self.gang = None
         while self.queue:
             self.attempt(function, heapq.heappop(self.queue))
-            if self.fitness.spent or not self.queue:
+            if self.health.retiring or not self.queue:
                 self.replace()
         self.failed = {item for item, times in self.charges.items() if times > retries}
         assert sorted([*self.done, *self.failed]) == list(range(count))
@@ -43,22 +43,22 @@ class Simulation:
         if call in spoilt_workers.trials:
             self.replace()
         if self.gang is None:
-            self.gang, self.fitness = Thing(ending=False, state={}, tickets=0), WorkerHealth("cpu")
+            self.gang, self.health = Thing(ending=False, state={}, tickets=0), WorkerHealth("cpu")
             self.launches += 1
         self.gang.tickets += 1
         self.runs[item] += 1
-        request = Thing(number=call.number, leeway=None)
-        spoilt_workers.grant_leeway([call], [request])
+        request = Thing(number=call.number, tolerance=None)
+        spoilt_workers.grant_tolerance([call], [request])
         try:
             function(item, self.gang.state)
         except Exception as error:
             report = p.Failed(self.gang.tickets, describe_failure(error, 0), 0.001)
-            self.fitness.note_failure(request, error, report)
+            self.health.note_failure(request, error, report)
             if not spoilt_workers.withholds(self.gang, call, report):
                 self.charge(Suspect(call, self.gang, report))
             return
-        self.fitness.note_success()
-        if self.fitness.damaged:
+        self.health.note_success()
+        if self.health.damaged:
             return heapq.heappush(self.queue, item)
         self.done.add(item)
         spoilt_workers.note_success(self.gang, call)
@@ -166,7 +166,7 @@ def test_failures_that_await_a_cancelled_trial_run_again():
 
 def test_a_long_failure_is_a_workers_last():
     report = p.Failed(1, describe_failure(OSError(), 0), seconds=3600)
-    WorkerHealth("cpu").note_failure(Thing(number=1, leeway=None), OSError(), report)
+    WorkerHealth("cpu").note_failure(Thing(number=1, tolerance=None), OSError(), report)
     assert report.last
 
 
@@ -175,11 +175,11 @@ def test_a_device_error_that_a_call_caught_or_never_saw_is_its_workers_last(monk
         raise RuntimeError(f"CUDA error on {device}")
 
     cuda = Thing(is_initialized=lambda: True, synchronize=synchronize)
-    fitness = WorkerHealth("cuda:1")
+    health = WorkerHealth("cuda:1")
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch", Thing(cuda=cuda))
-        fitness.note_success()
-    assert fitness.spent and not fitness.damaged
+        health.note_success()
+    assert health.retiring and not health.damaged
 
 
 def test_errors_of_devices_and_mpi_are_told_from_others():

@@ -3,8 +3,8 @@ from ranktide.workers.rank.torchrun_env import Rendezvous
 
 
 def plan(*gpus_by_node):
-    berths = [NodePlacement("node", [[]] * len(gpus), gpus, 1, False) for gpus in gpus_by_node]
-    return GangPlan(7, berths, cpus_per_rank=1, command=True)
+    placements = [NodePlacement("node", [[]] * len(gpus), gpus, 1, False) for gpus in gpus_by_node]
+    return GangPlan(7, placements, cpus_per_rank=1, command=True)
 
 
 def test_a_rank_on_the_second_of_two_uneven_nodes():
