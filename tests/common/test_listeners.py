@@ -73,7 +73,7 @@ def stream_reader(stack):
 
     progress, host = StreamProgress(0, None, False), Mock()
     end = reading(
-        "s", Fifo(4), secret=SECRET, bind=HOST, comm=None, supply=lambda: progress, host=host
+        "s", Fifo(4), secret=SECRET, bind=HOST, comm=None, progress=lambda: progress, host=host
     )
     return stack.enter_context(end)[1], None
 

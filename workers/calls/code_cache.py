@@ -44,7 +44,7 @@ class _Snapshot(importlib.machinery.SourceFileLoader):
 
 
 class _SnapshotFinder(importlib.abc.MetaPathFinder):
-    """The files may have been edited since the results' keys were computed."""
+    """Imports the user's modules from the text that the keys cover, though files are edited."""
 
     def __init__(self) -> None:
         self.sources: dict[str, tuple[str, bytes]] = {}
@@ -59,6 +59,8 @@ class _SnapshotFinder(importlib.abc.MetaPathFinder):
 
 
 class Loaded:
+    """A task's code on this rank, with what has been unpickled of it so far."""
+
     def __init__(self, definition: TaskCode) -> None:
         self.definition = definition
         self.classes = ClassStates()
@@ -90,14 +92,14 @@ class CodeCache:
             self._loaded.pop(blob, None)
 
     def look_up(self, blob: int) -> Loaded:
-        """Runs no user code."""
+        """Decode a task's code. This runs none of it."""
         if (loaded := self._loaded.get(blob)) is None:
             definition = msgspec.msgpack.decode(self.blobs[blob], type=TaskCode)
             loaded = self._loaded[blob] = Loaded(definition)
         return loaded
 
     def function(self, loaded: Loaded, call: CallRequest | None = None) -> Callable[..., Any]:
-        """Before each call. It also takes back what the last call did to the workflow's state."""
+        """Return the function for a call, with the workflow's state as the last call found it."""
         if loaded is not self._active:
             self._active = None  # if this fails halfway, nobody's settings are in force
             self._activate(loaded)

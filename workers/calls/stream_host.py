@@ -58,7 +58,10 @@ class StreamHost:
         return self._supply
 
     def listen_at(self, address: bytes) -> None:
-        """Writers start at once, unless a checkpoint may show that some are not needed."""
+        """Tell writers the address now, or after the restore if there may be a checkpoint.
+
+        The checkpoint may show that some members need not run.
+        """
         self._held_address, self._reading = address, True
         if not self._runtime.checkpoint_directory().exists():
             self.announce([])
@@ -71,6 +74,7 @@ class StreamHost:
             self._runtime.channel.send(message)
 
     def roster(self, members: Iterable[int]) -> bytes:
+        """Wait for, and return, the controller's digest of the members, covering `members`."""
         unlisted = list(map(first_of, members))
 
         def lists_them(supply: sm.StreamSupply) -> bool:
@@ -92,6 +96,7 @@ class StreamHost:
         return supply.answers[self._inquiries - 1] or None
 
     def forget(self) -> None:
+        """Report the last waits, and drop the controller's messages, as the end closes."""
         self._tell_waits(0.001)
         self._runtime.channel.supplies.pop((self._ticket, self._name), None)
 

@@ -236,14 +236,14 @@ class _Execution:
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
         if self.streams:
             return self.streams.serve(process, self._poll_ranks)
-        while self.ranks and self.ranks.in_doubt:
+        while self.ranks and self.ranks.mpi_unconfirmed:
             with suppress(subprocess.TimeoutExpired):
                 return process.wait(POLL_EVERY_S)
             self.ranks.check_running()
         return process.wait()
 
     def _poll_ranks(self) -> float | None:
-        if not (self.ranks and self.ranks.in_doubt):
+        if not (self.ranks and self.ranks.mpi_unconfirmed):
             return None
         self.ranks.check_running()
         return POLL_EVERY_S

@@ -68,11 +68,11 @@ class ProgramRanks:
         self._name = os.path.basename(argv[0])
         self._files: list[str] = []
         self._launcher = ""
-        self.in_doubt = False
+        self.mpi_unconfirmed = False
         """Whether the program's MPI is yet to be seen, and `check_running` should be called."""
 
     def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> LaunchCommand:
-        """Give the command, and variables to add. Each rank first runs the lines of `prelude`."""
+        """Return the command, and variables to add. Each rank first runs the lines of `prelude`."""
         settings, plan, env = self._settings, self._plan, self._env
         if _LAUNCHER_NAME.fullmatch(self._name):
             raise CommandFailed(
@@ -80,7 +80,7 @@ class ProgramRanks:
                 "itself: execute adds the launcher, which `mpi` can name."
             )
         library = linked_library(self._argv[0], env)
-        self.in_doubt = library is None and plan.ranks > 1
+        self.mpi_unconfirmed = library is None and plan.ranks > 1
         gang_launcher = GangLauncher.unpickle(settings.launcher)
         if mpi and not gang_launcher.takes_pmi_types and PMI_TYPE.fullmatch(mpi):
             mpi = None  # the same workflow runs on a laptop
@@ -119,7 +119,7 @@ class ProgramRanks:
         with suppress(FileNotFoundError, ValueError):  # rank 0 has yet to write it
             pid = int(Path(self._files[1]).read_text())
             if libraries := loaded_libraries(pid, self._env):
-                self.in_doubt = False
+                self.mpi_unconfirmed = False
                 if all(library.rejects(self._launcher) for library in libraries):
                     raise self._mismatch(self._launcher, libraries[0])
 
@@ -137,7 +137,7 @@ class ProgramRanks:
         return None if PMI_TYPE.fullmatch(mpi) else identify(mpi, self._env).flavour
 
     def _site_launcher(self, library: MpiLibrary | None) -> str | None:
-        """The profile's launcher was chosen for the library that mpi4py loads."""
+        """The profile's launcher, if the program uses mpi4py's library, for which it was chosen."""
         launcher = self._settings.mpi_launcher
         if not launcher or (library and not os.path.samefile(library.path, find_library().path)):
             return None
@@ -194,7 +194,7 @@ class ProgramRanks:
             cases += exports(rendezvous.for_script(rank, env))
             if cores:  # a site's cgroup may keep a step off them, which is no reason to fail
                 cases += f"{taskset} -pc {','.join(map(str, cores))} $$ &>/dev/null\n"
-            if rank == 0 and self.in_doubt:
+            if rank == 0 and self.mpi_unconfirmed:
                 cases += f"echo $$ >{shlex.quote(self._files[1])}\n"
             cases += ";;\n"
         hydra = self._flavour(self._launcher) in (Flavour.HYDRA, Flavour.INTEL)

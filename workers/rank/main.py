@@ -47,6 +47,8 @@ _HAS_USES, _RETIRING, _CUT_SHORT = 1, 2, 3
 
 
 class Rank:
+    """Runs calls one after another, and reports the outcome of each."""
+
     def __init__(self, runtime: RankRuntime) -> None:
         self._runtime = runtime
         self._leads = runtime.rank == 0

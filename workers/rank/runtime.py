@@ -35,7 +35,7 @@ class WrongWorld(Exception):
 
 
 class RankRuntime(Runtime):
-    """Making one sets the process's threads, GPUs, cores, MPI world and torchrun's variables.
+    """A worker's runtime. It sets up the threads, GPUs, cores, MPI world and torchrun's variables.
 
     Only the rank's loop changes it, through `begin_call` and `end_call`, and the call's `Binder`,
     which lists the stream ends that it opens.

@@ -9,7 +9,7 @@ Master = tuple[str, int]
 
 
 def choose_master(address: str) -> Master:
-    """Call it on rank 0's node."""
+    """Choose a free port for torch's rendezvous. This must run on rank 0's node."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
         probe.bind((address, 0))
         return address, probe.getsockname()[1]
@@ -38,7 +38,7 @@ def torchrun_variables(
 
 
 class Rendezvous:
-    """The variables of each rank of one program."""
+    """Gives torchrun's variables for each rank of one program that a task starts."""
 
     def __init__(self, plan: GangPlan | None, address: str, given: Collection[str]) -> None:
         """The variables that are `given` by the task are left alone."""
@@ -59,6 +59,6 @@ class Rendezvous:
         return {name: value for name, value in variables.items() if name not in self._given}
 
     def for_script(self, rank: int, env: Mapping[str, str]) -> dict[str, str]:
-        """Those that `setup`, which saw rank 0's, has not changed or unset."""
+        """A rank's variables, less those that `setup`, which saw rank 0's, changed or unset."""
         first, own = self.of_rank(0), self.of_rank(rank)
         return {name: own[name] for name in own if env.get(name) == first[name]}
