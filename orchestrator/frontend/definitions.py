@@ -29,6 +29,7 @@ from ..keys.explain import RERUN_PART
 from ..keys.fingerprint import Fingerprint
 from ..keys.inputs import InputLog, Inputs
 from ..keys.user_modules import is_users
+from ..keys.value_digest import describe
 from ..resume.records import Recipe
 from ..resume.sources import Sources
 from ..task import Task, Unwrapped, settings_of
@@ -183,7 +184,8 @@ class Definitions:
         shipped = TaskCode(
             name=task.name,
             function=dump((called, of_script), what),
-            written_names=written_in_script(),
+            written_names=written_in_script(of_script),
+            describer=pickle.dumps(describe),
             sources=self._sources_blob.id,
             search_path=[os.fsencode(os.path.abspath(folder)) for folder in sys.path],
             script_lines=_script_lines(of_script),

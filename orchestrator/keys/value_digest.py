@@ -201,7 +201,7 @@ class Walker:
         if not self._as_format_1 and is_a(value, "pydantic.main", "BaseModel"):
             fields = " ".join(sorted(getattr(value, "model_fields_set", ())))
             self._add(SET_FIELDS, xxh3_128_digest(fields.encode(errors="surrogatepass")))
-        return lasting_parts(value, reduction, self._as_format_1, _describe_whole)
+        return lasting_parts(value, reduction, self._as_format_1, _with_caches)
 
     def _add_options(self, value: Any) -> None:
         """Options get their own walker, since they would shift the numbering of this one."""
@@ -271,10 +271,14 @@ def _is_flat(value: Any) -> bool:
     return type(value) in _FLAT or (type(value) is tuple and all(map(_is_flat, value)))
 
 
-def _describe_whole(value: Any) -> object:
-    walker = Walker(lenient=True, as_format_1=True)
+def describe(value: Any, as_format_1: bool = False) -> object:
+    """Something that is equal for equal values in this process, with the same code in them."""
+    walker = Walker(True, as_format_1)
     digest = walker.digest(value)
     return digest, digest_additions(walker.additions), *walker.code, *walker.code_in_options
+
+
+_with_caches = functools.partial(describe, as_format_1=True)
 
 
 def qualname_of(code: Any) -> str:

@@ -8,7 +8,7 @@ integer, first word lowest, so that each operation below works on hundreds of wo
 
 import struct
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 WORDS = 624
 MOST_BLOCKS = 2**15
@@ -92,23 +92,25 @@ class SeedFinder:
     def __init__(self, knows_entropy: bool) -> None:
         """`knows_entropy` says that `comes_from_entropy` finds every state that had no seed."""
         self._knows_entropy = knows_entropy
-        self._last: tuple[int | None, int | None] = None, None
+        self._seeds: dict[int, int | None] = {}
+        """The seeds of the state last searched and of one noted since, which may be taken back."""
 
     def find(self, block: int) -> int | None:
         """A number that stands for the seed, or None if none was given."""
-        self._last = block >> 32, self._search(block)  # a first word cannot be recovered
-        return self._last[1]
+        seed = self._search(block)
+        self._seeds = {block >> 32: seed}  # a first word cannot be recovered
+        return seed
 
     def note(self, block: int, is_seeded: bool) -> None:
         """The generator has just got this state, from a seed or else from the system's entropy."""
-        self._last = block >> 32, block >> 32 if is_seeded else None
+        self._seeds = dict(islice(self._seeds.items(), 1))
+        self._seeds[block >> 32] = block >> 32 if is_seeded else None
 
     def _search(self, block: int) -> int | None:
-        known, known_origin = self._last
         start, undrawn = block >> 32, block & _MASK == 0x80000000
         for _ in range(1 if undrawn else MOST_BLOCKS):
-            if block >> 32 == known:
-                return known_origin
+            if block >> 32 in self._seeds:
+                return self._seeds[block >> 32]
             if comes_from_seed(block):
                 return block >> 32
             if self._knows_entropy and comes_from_entropy(block):
@@ -116,4 +118,4 @@ class SeedFinder:
             block = previous(block)
         if self._knows_entropy:
             return start  # a seed is out of reach, but the state that it led to is as telling
-        return None if undrawn else known_origin
+        return None if undrawn else next(reversed(self._seeds.values()), None)

@@ -110,8 +110,10 @@ class CodeCache:
         if loaded.script_variables:
             loaded.script_variables.reset()
         elif loaded.script_code and call:
-            name, written = loaded.definition.name, loaded.definition.written_names
-            loaded.script_variables = ScriptVariables(name, loaded.script_code, written)
+            task = loaded.definition
+            loaded.script_variables = ScriptVariables(
+                task.name, loaded.script_code, task.written_names, task.describer
+            )
         if self._disturbed:
             self._libraries.enforce()
         # Reading the settings takes microseconds, so it is skipped after a call that was inert.

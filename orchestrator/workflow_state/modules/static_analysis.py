@@ -85,9 +85,13 @@ class ModuleSource:
 
     def writes_to_itself(self) -> Set[str]:
         """The globals that its functions may change."""
-        functions = (node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef))
-        by_name = any("globals" in variables_in(function, ast.Load) for function in functions)
-        return written_by_functions(self.tree) | (self.any_setting() if by_name else set())
+        names: set[str] = set()
+        for function in functions_in(self.tree):
+            names.update(*(n.names for n in ast.walk(function) if isinstance(n, ast.Global)))
+            names.update(changed_in_place(function))
+            if "globals" in variables_in(function, ast.Load):
+                names |= self.any_setting()
+        return names
 
     def writes_to_others(self) -> Iterator[Mention]:
         """Mere reads are left out, or a device that a function names would be the workflow's."""
@@ -148,7 +152,7 @@ def _defined_by(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return [statement.name]
     imported = (one.asname or one.name for one in ast.walk(statement) if isinstance(one, ast.alias))
-    return [*variables_in(statement, ast.Store), *_changed_in_place(statement), *imported]
+    return [*variables_in(statement, ast.Store), *changed_in_place(statement), *imported]
 
 
 def _target_of(node: ast.AST) -> ast.expr | None:
@@ -166,17 +170,17 @@ def _target_of(node: ast.AST) -> ast.expr | None:
 
 
 @cache
-def written_by_functions(tree: ast.Module) -> frozenset[str]:
-    """The variables that the functions in `tree` visibly rebind, or may change in place."""
-    names: set[str] = set()
-    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
-        names.update(*(node.names for node in ast.walk(function) if isinstance(node, ast.Global)))
-        names.update(_changed_in_place(function))
-    return frozenset(names)
+def functions_in(tree: ast.Module) -> list[ast.FunctionDef]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
 
 
-def _changed_in_place(tree: ast.AST) -> Iterator[str]:
-    for root in map(_target_of, ast.walk(tree)):
+def changed_in_place(tree: ast.AST, harmless_methods: Set[str] = frozenset()) -> Iterator[str]:
+    """The variables whose items or attributes `tree` sets, or whose methods it calls for effect."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(attr=method))) if method in harmless_methods:
+                continue
+        root = _target_of(node)
         while isinstance(root, ast.Attribute | ast.Subscript):
             root = root.value
         if isinstance(root, ast.Name):

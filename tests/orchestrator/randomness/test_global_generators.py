@@ -107,6 +107,16 @@ def test_a_seed_of_random_outlasts_any_number_of_draws(monkeypatch):
     assert after(100_000, None) == UNSEEDED
 
 
+def test_a_seed_that_a_library_takes_back_is_not_the_workflows():
+    random.seed(None)
+    random.random()
+    assert workflow_seed() == UNSEEDED
+    state = random.getstate()
+    random.seed(42)
+    random.setstate(state)
+    assert workflow_seed() == UNSEEDED
+
+
 def test_draws_without_a_seed_are_no_seed():
     before = workflow_seed(), digest_of(gauss)
     random.randbytes(10_000), np.random.rand(10_000)
