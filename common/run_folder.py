@@ -11,68 +11,44 @@ def folder_name(task: str) -> str:
 
 
 @dataclass(frozen=True)
+class _Path:
+    """An attribute of a RunFolder that gives a path below its root."""
+
+    template: str
+
+    def __get__(self, folder: "RunFolder | None", owner: type) -> Path:
+        if folder is None:  # whatever lists the class's attributes asks this
+            return Path(self.template)
+        return folder.root / self.template.format(start=folder.start)
+
+
+@dataclass(frozen=True)
 class RunFolder:
     root: Path
     start: int
     """This controller's number among those that have used the folder, which names its files."""
+
+    status = _Path("status.json")
+    metrics = _Path("metrics.jsonl")
+    timeline = _Path("timeline/{start:06}.jsonl")
+    checkpoints = _Path("checkpoints")
+    journal = _Path("journal")
+    segment = _Path("journal/{start:06}.log")  # this controller's part of the journal
+    lease = _Path("journal/{start:06}.lease")
+    released = _Path("journal/{start:06}.released")  # made when the controller ends in good order
+    scratch = _Path("scratch/{start}")
+    secret = _Path("scratch/{start}/secret")
+    job_description = _Path("scratch/{start}/job.json")
+    agent_settings = _Path("scratch/{start}/agents.json")
+    agent_log = _Path("scratch/{start}/agents.log")
 
     @classmethod
     def at(cls, root: bytes, start: int) -> "RunFolder":
         return cls(Path(os.fsdecode(root)), start)
 
     @property
-    def journal(self) -> Path:
-        return self.root / "journal"
-
-    @property
-    def segment(self) -> Path:
-        """This controller's part of the journal."""
-        return self.journal / f"{self.start:06}.log"
-
-    @property
-    def lease(self) -> Path:
-        return self.journal / f"{self.start:06}.lease"
-
-    @property
-    def released(self) -> Path:
-        """Exists once the controller has ended in good order."""
-        return self.journal / f"{self.start:06}.released"
-
-    @property
     def next_lease(self) -> Path:
         return RunFolder(self.root, self.start + 1).lease
-
-    @property
-    def status(self) -> Path:
-        return self.root / "status.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.jsonl"
-
-    @property
-    def timeline(self) -> Path:
-        return self.root / "timeline" / f"{self.start:06}.jsonl"
-
-    @property
-    def scratch(self) -> Path:
-        return self.root / "scratch" / str(self.start)
-
-    @property
-    def secret(self) -> Path:
-        return self.scratch / "secret"
-
-    @property
-    def job_description(self) -> Path:
-        return self.scratch / "job.json"
-
-    @property
-    def agent_settings(self) -> Path:
-        return self.scratch / "agents.json"
-
-    @property
-    def agent_log(self) -> Path:
-        return self.scratch / "agents.log"
 
     def unnamed_output(self, gang: int, rank: int) -> Path:
         """Where a rank prints until it is known that a task printed anything."""
@@ -84,10 +60,6 @@ class RunFolder:
 
     def task_directory(self, task: str, number: int, attempt: int) -> Path:
         return self.root / "tasks" / folder_name(task) / self._attempt(number, attempt)
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / "checkpoints"
 
     def task_checkpoints(self, task: str, key: bytes) -> Path:
         return self.checkpoints / folder_name(task) / key.hex()

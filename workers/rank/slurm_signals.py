@@ -9,9 +9,8 @@ import resource
 import time
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
-import psutil
+from ranktide.common.procfs import process_stat, read_proc
 
 SETTLE_SHARE, LONGEST_SETTLE_S = 0.01, 1
 """A program in its own step is signalled by another daemon, so we wait this share of its time."""
@@ -51,22 +50,19 @@ def _children_reaped() -> int:
 
 def _may_be_signalling() -> bool:
     """Whether the step's daemon is running. It does not sleep between its signals."""
-    if threads := _threads_of_daemon():
+    if daemon := _step_daemon():
         with suppress(OSError):  # it has ended
-            return any(_is_runnable(threads / thread) for thread in os.listdir(threads))
-    return False
-
-
-def _is_runnable(thread: Path) -> bool:
-    with suppress(OSError):  # it has ended
-        return (thread / "stat").read_bytes().rpartition(b") ")[2].startswith(b"R")
+            stats = map(process_stat, map(int, os.listdir(f"/proc/{daemon}/task")))
+            return any(stat and stat.state == "R" for stat in stats)
     return False
 
 
 @cache
-def _threads_of_daemon() -> Path | None:
-    with suppress(psutil.Error):  # a site may hide root's processes
-        for parent in psutil.Process().parents():
-            if parent.name() == "slurmstepd":
-                return Path(f"/proc/{parent.pid}/task")
+def _step_daemon() -> int | None:
+    pid = os.getppid()
+    with suppress(OSError):
+        while stat := process_stat(pid):  # a site may hide root's processes
+            if read_proc(pid, "comm") == b"slurmstepd\n":
+                return pid
+            pid = stat.parent
     return None
