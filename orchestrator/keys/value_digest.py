@@ -4,11 +4,11 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from xxhash import xxh3_128_digest, xxh3_128_hexdigest
+from xxhash import xxh3_128_digest
 
 from ranktide.common.introspection import closure_of
 from ranktide.common.loaded_types import is_a
@@ -62,10 +62,10 @@ class Walker:
         self._tokens: list[str] = []
         self._digests: dict[int, tuple[Any, str]] = {}
 
-    def digest(self, value: Any) -> bytes:
+    def digest(self, value: Any, walk: Callable[[Any], None] | None = None) -> bytes:
         outer, self._tokens = self._tokens, []
         try:
-            self._walk(value)
+            (walk or self._walk)(value)
             return xxh3_128_digest("\0".join(self._tokens).encode(errors="surrogatepass"))
         finally:
             self._tokens = outer
@@ -100,20 +100,19 @@ class Walker:
         else:
             # The entry keeps the object alive, so that its id is not reused, and ends cycles.
             self._digests[id(value)] = (value, f"cycle{len(self._digests)}")
-            token = self._token_of(value)
+            # Not through `digest`: a further frame for each level lowers the deepest nesting.
+            outer, self._tokens = self._tokens, []
+            try:
+                self._walk_object(value)
+                text = "\0".join(self._tokens).encode(errors="surrogatepass")
+            finally:
+                self._tokens = outer
+            token = xxh3_128_digest(text).hex()
             self._digests[id(value)] = (value, token)
             emit(token)
 
-    def _token_of(self, value: Any) -> str:
-        outer, self._tokens = self._tokens, []
-        try:
-            self._walk_object(value, type(value))
-            return xxh3_128_hexdigest("\0".join(self._tokens).encode(errors="surrogatepass"))
-        finally:
-            self._tokens = outer
-
-    def _walk_object(self, value: Any, kind: type) -> None:
-        emit, walk = self._tokens.append, self._walk
+    def _walk_object(self, value: Any) -> None:
+        kind, emit, walk = type(value), self._tokens.append, self._walk
         if kind is dict or kind is list:
             self.mutable = True
             emit(kind.__name__)
@@ -246,7 +245,7 @@ class _Sorter(Walker):
             key = id(value), self._depth
             if key not in self._known:
                 self._depth += 1
-                self._known[key] = value, self._token_of(value)
+                self._known[key] = value, self.digest(value, self._walk_object).hex()
                 self._depth -= 1
             self._tokens.append(self._known[key][1])
 

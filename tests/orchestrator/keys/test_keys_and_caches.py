@@ -15,7 +15,7 @@ import tblib.pickling_support
 from ranktide.orchestrator.keys.additions import KeyAddition
 from ranktide.orchestrator.keys.call_key import KeyBasis
 from ranktide.orchestrator.keys.fingerprint import Fingerprint
-from ranktide.orchestrator.keys.value_digest import Walker
+from ranktide.orchestrator.keys.value_digest import Walker, digest_of
 
 
 def contents(path):
@@ -193,3 +193,8 @@ def test_which_fields_of_a_model_were_set_counts_only_for_code_that_asks():
         (lambda case: case.model_fields_set, True),
     ]:
         assert (key(function, Case()) != key(function, Case(cells=8))) is asks
+
+
+def test_a_value_that_pickle_can_nest_has_a_key():
+    nested = functools.reduce(lambda inner, _: [inner], range(400), [])
+    assert digest_of(nested) != digest_of(nested[0])
