@@ -49,7 +49,7 @@ class SharedGenerators:
 
 class _ExaminedResult(NamedTuple):
     draws: bool
-    generators: list[tuple[str, str]]  # names and kinds
+    generators: dict[str, str]  # their kinds, by name
     given: set[str]
 
 
@@ -67,7 +67,7 @@ def refusal_of_results(
         if future not in _results:
             _results[future] = _examine(producer, pickled or b"")
         result = _results[future]
-        for name, kind in result.generators if rng_use.draws or result.draws else ():
+        for name, kind in result.generators.items() if rng_use.draws or result.draws else ():
             if name in result.given and not _is_among(name, rng_use.reseeded):
                 return _refusal(task, name, kind)
             result.given.add(name)
@@ -80,15 +80,13 @@ def _examine(producer: str, data: bytes) -> _ExaminedResult:
         try:
             walker, value = Walker(lenient=True), pickles.loads(data)
         except Exception:  # only workers may have its classes; if not, the call will say so
-            return _ExaminedResult(False, [], set())
+            return _ExaminedResult(False, {}, set())
         walker.digest(value)
         rng_use.add(f"the result of {producer}", value, walker.objects())
         for code in walker.code if rng_use.generators else ():
             rng_use.merge(Fingerprint(code).rng_use)
-    found = (one for one in rng_use.generators if not one.is_remade_by_holder())
-    return _ExaminedResult(
-        rng_use.draws, list({one.name: one.kind for one in found}.items()), set()
-    )
+    kinds = {one.name: one.kind for one in rng_use.generators if not one.is_remade_by_holder()}
+    return _ExaminedResult(rng_use.draws, kinds, set())
 
 
 def _is_among(name: str, variables: set[str]) -> bool:

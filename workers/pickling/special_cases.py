@@ -22,14 +22,10 @@ def reduce_part(value: Any) -> Any:
         # Models share parts of their schemas, and one that is being unpickled is still empty.
         rebuild, arguments = value.__reduce__()
         return rebuild, _unshared(arguments)
-    if kind.__name__ == "errstate" and _has_no_call(value):
-        # numpy knows by identity the object that stands for no `call`.
+    # numpy knows by identity the object that stands for no `call`.
+    if kind.__name__ == "errstate" and type(getattr(value, "_call", 0)).__name__ == "_unspecified":
         return functools.partial(kind, **{n: getattr(value, f"_{n}") for n in _NUMPY_ERRORS}), ()
     return None
-
-
-def _has_no_call(errstate: Any) -> bool:
-    return type(getattr(errstate, "_call", None)).__name__ == "_unspecified"
 
 
 def _unshared(value: Any) -> Any:

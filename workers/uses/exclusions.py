@@ -5,7 +5,6 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
-from functools import cache
 from pathlib import Path
 
 # Not all of /usr: some sites keep their users' files there, and /usr/local holds their solvers.
@@ -46,6 +45,7 @@ def _folders(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 _SYSTEM = _folders([*_SYSTEM_FOLDERS, sysconfig.get_path("stdlib")])
+_PYTHON = os.path.realpath(sys.executable)
 
 
 def is_installed(path: str) -> bool:
@@ -61,16 +61,9 @@ def is_system(path: str) -> bool:
 
 
 def _is_a_librarys(path: str) -> bool:
-    return is_installed(path) or bool(_LIBRARIES_CACHES.search(path)) or _is_python(path)
-
-
-def _is_python(path: str) -> bool:
-    return os.path.basename(path).startswith("python") and os.path.realpath(path) == _python()
-
-
-@cache
-def _python() -> str:
-    return os.path.realpath(sys.executable)
+    if os.path.basename(path).startswith("python") and os.path.realpath(path) == _PYTHON:
+        return True
+    return is_installed(path) or bool(_LIBRARIES_CACHES.search(path))
 
 
 class Exclusions:

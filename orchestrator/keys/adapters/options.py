@@ -18,7 +18,7 @@ from ranktide.common.introspection import attributes_of
 
 from ..user_modules import is_users
 from .inner_functions import writes_of_class
-from .recognition import UNREADABLE, by_class, is_librarys_own, on_failure, package_of
+from .recognition import UNREADABLE, by_class, is_librarys_own, package_of
 from .state import without_counters
 
 Options = dict[str, Any]
@@ -43,13 +43,11 @@ def options_of(value: Any) -> Options:
     read = _reader_for(type(value))
     if read is None and not callable(value):
         return {}
-    options = _read(read or _options_of_unknown, value)
+    try:
+        options = (read or _options_of_unknown)(value)
+    except Exception:  # another version of its library lacks a private attribute
+        options = {"unreadable": UNREADABLE}
     return {} if not options or is_librarys_own(value) else options
-
-
-@on_failure({"unreadable": UNREADABLE})
-def _read(reader: Callable[[Any], Options], value: Any) -> Options:
-    return reader(value)
 
 
 def text_of(thing: object) -> str:

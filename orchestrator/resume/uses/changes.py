@@ -66,12 +66,8 @@ class ChangeDetector:
     ) -> None:
         self.accepted: dict[str, None] = {}
         """The subjects of the changes that have been accepted, and not announced yet."""
-        self._history, self._journal = history, journal
-        self._policy, self._current_digests, self._overwrites = (
-            policy,
-            current_digests,
-            overwrites,
-        )
+        self._history, self._journal, self._policy = history, journal, policy
+        self._current_digests, self._overwrites = current_digests, overwrites
         self._environment: Environment = {}
         self._of_uses: dict[bytes, Change | None] = {}
         self._of_groups: dict[bytes, Change | None] = {}

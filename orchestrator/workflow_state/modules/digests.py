@@ -27,7 +27,7 @@ def digest_contents(value: Any) -> bytes | None:
     """
     if issubclass(type(value), _CODE):  # isinstance would wake a lazy proxy
         return id(value).to_bytes(8)
-    return _digest(value, lenient=False) or _digest(value, lenient=True)
+    return _digest(value, _ContentPickler) or _digest(value, _LenientPickler)
 
 
 def portable_digest(value: Any) -> bytes:
@@ -46,8 +46,8 @@ def portable_digest(value: Any) -> bytes:
     return xxh3_128(b"".join(digests)).digest()
 
 
-def _digest(value: Any, lenient: bool) -> bytes | None:
-    digest, pickler = xxh3_128(), _LenientPickler if lenient else _ContentPickler
+def _digest(value: Any, pickler: type[pickle.Pickler]) -> bytes | None:
+    digest = xxh3_128()
     try:
         pickler(SimpleNamespace(write=digest.update), 5).dump(value)
     except Exception:
@@ -81,7 +81,7 @@ class _LenientPickler(_ContentPickler):
             return reduced
         kind: type = type(value)
         if _is_from_library(kind):
-            if digest := _digest(value, lenient=False):
+            if digest := _digest(value, _ContentPickler):
                 return _token, (digest,)
             # A client or a registry of units fills private caches whenever it is used.
             public = {k: v for k, v in getattr(value, "__dict__", {}).items() if k[:1] != "_"}

@@ -12,9 +12,8 @@ from ranktide.workers.workflow_state.import_hook import ImportHook, is_being_imp
 from ranktide.workers.workflow_state.variable_paths import ABSENT, VariablePath, read
 
 from ..script import script
-from .derived_globals import DerivedGlobals
 from .digests import digest_contents
-from .static_analysis import ModuleSource, possibly_changed
+from .static_analysis import DerivedGlobals, ModuleSource, possibly_changed
 
 
 class InitialValue(NamedTuple):

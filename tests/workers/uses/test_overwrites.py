@@ -100,6 +100,20 @@ def test_a_file_that_is_rewritten_unseen_during_a_run_is_a_question(tmp_path, mo
     assert marks("marks") == ["0", "1", "2"]
 
 
+def solve_with_log(item):
+    mark("marks", item)
+    script = f'echo {item} >> "${{0#--log=}}"; echo {item} >> shell.log'
+    subprocess.run(["sh", "-c", script, "--log=solver.log"], check=True)
+
+
+def test_a_log_that_programs_append_to_causes_no_rerun_and_no_question(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for items in (3, 5, 5):
+        with Run("run", cpus=2, quiet=True) as run:
+            list(run.map(solve_with_log, range(items)))
+    assert sorted(marks("marks")) == list("01234")
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_only_a_start_that_saw_the_old_content_casts_doubt_on_the_new(tmp_path, killed):
     (tmp_path / "journal").mkdir()
