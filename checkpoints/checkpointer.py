@@ -102,14 +102,12 @@ class Checkpointer:
         Returns None if nothing was ever saved. `CheckpointLost` and `CheckpointMismatch` are
         raised on all ranks, with the state unchanged.
         """
-        restorer = self._restorer()
-        source = restorer.restore(state)
-        if source is None:
+        # No name keeps the Restorer, which maps the old memory.
+        restored = self._restorer().restore(state)
+        if restored is None:
             return None
-        step, save_again = source.generation.step, source.place == "memory" and restorer.took_all
-        del restorer, source  # they map the old memory
+        step, save_again = restored
         if save_again:
-            # What survived may not survive another loss, and may not be on disk.
             self._open_saver().save(step, state)
             self.wait()
         self.step = step

@@ -16,9 +16,10 @@ from .disk.directory_record import write_record
 from .disk.flusher import Flusher
 from .disk.writer import on_disk
 from .host import Host
-from .memory import erasure, housekeeping
+from .memory import erasure
 from .memory.buffers import BufferedSave, MemoryManifest, SaveBuffer
 from .memory.encoder import Encoder, parity_bytes
+from .memory.housekeeping import ROOT_VARIABLE, claim, is_private
 from .memory.stripes import form_groups, lay_out, longest_chunk
 from .ranks.background import BackgroundWork
 from .ranks.group import GRACE_S, CheckpointGroup
@@ -72,25 +73,21 @@ class Saver:
         self.group.timeout_s = self._disk.group.timeout_s = settings.timeout_s
         self._parity_groups, self._parity = form_groups(layout.nodes, settings.parity)
         if self._parity:
-            erasure.require()
-        if self._parity < settings.parity and layout.node_count > 1:
-            self._tell_once(
-                "parity",
+            erasure.library()  # raises now if it is missing
+        if self._parity == settings.parity:
+            return
+        if layout.node_count > 1:
+            limit = (
                 f"Checkpoints in memory survive the loss of {self._parity} of these "
-                f"{layout.node_count} nodes, not the {settings.parity} asked for. {self._fallback}",
+                f"{layout.node_count} nodes, not the {settings.parity} asked for."
             )
-        elif self._parity < settings.parity:
-            self._tell_once(
-                "parity",
+        else:
+            limit = (
                 "On one node, checkpoints in memory survive the loss of processes, but not of the "
-                f"node. {self._fallback}",
+                "node."
             )
-
-    @property
-    def _fallback(self) -> str:
-        if self._settings.disk is False:
-            return "The disk level is off, so nothing covers a greater loss."
-        return "The disk level covers a greater loss."
+        fallback = "is off, so nothing covers" if settings.disk is False else "covers"
+        self._tell_once("parity", f"{limit} The disk level {fallback} a greater loss.")
 
     @property
     def _spare(self) -> SaveBuffer:
@@ -129,13 +126,9 @@ class Saver:
             self.wait()  # the checks read the state itself
 
     def wait(self) -> None:
-        work, self._protecting = self._protecting, None
-        if work:
-            try:
-                work.join()
-            except BaseException:
-                self._protecting = work
-                raise
+        if work := self._protecting:
+            work.join()
+            self._protecting = None
             if work.error:
                 raise work.error
 
@@ -167,11 +160,7 @@ class Saver:
             self._layout.on_rank_0(forget, "close()")
         for buffer in self._buffers:
             buffer.release()
-        if (
-            self._latest
-            and self._layout.leads_node
-            and housekeeping.is_private(self._folder.parent)
-        ):
+        if self._latest and self._layout.leads_node and is_private(self._folder.parent):
             shutil.rmtree(self._folder, ignore_errors=True)
         self._layout.group.barrier("close()")
         self._report_memory()
@@ -181,7 +170,7 @@ class Saver:
     def abandon(self) -> None:
         """Wait briefly for background work, and unmap the memory. Set `layout.abandoned` first."""
         deadline = time.monotonic() + 10 * GRACE_S
-        if self._protecting:
+        if self._protecting:  # first, since it starts the others
             self._protecting.join(deadline - time.monotonic())
         works = list(filter(None, [self._protecting, self._warming, *self._disk.writes.values()]))
         for work in works:
@@ -195,7 +184,7 @@ class Saver:
     def _copy(self, step: int, capture: Capture, buffer: SaveBuffer) -> SaveReport:
         if not self._claimed or not self._folder.exists():
             with suppress(OSError):  # the buffer then falls back to private memory, and says why
-                housekeeping.claim(self._folder, self._layout.path)
+                claim(self._folder, self._layout.path)
                 self._claimed = True
         buffer.unseal()
         buffer.data.reserve(capture.nbytes)
@@ -247,7 +236,7 @@ class Saver:
         chunk_bytes = longest_chunk(self._parity_groups, self._parity)
         stripes = lay_out(nodes, sizes, self._parity, chunk_bytes)
         buffer.parity.reserve(parity_bytes(stripes, rank))
-        if shortage := self._first(buffer.data.failure or buffer.parity.failure):
+        if shortage := self._first_failure(buffer.data.failure or buffer.parity.failure):
             return shortage
         hashes = self.group.allgather(self._encoder.protect(buffer, stripes), _WHAT)
         manifest = MemoryManifest(
@@ -267,14 +256,14 @@ class Saver:
             buffer.seal(manifest)
         except OSError as error:
             failure = f"a manifest in {self._folder}: {error.strerror}"
-        return self._first(failure)
+        return self._first_failure(failure)
 
-    def _first(self, failure: str | None) -> str | None:
+    def _first_failure(self, failure: str | None) -> str | None:
         failures = zip(self._layout.hosts, self.group.allgather(failure, _WHAT), strict=True)
         return next((f"{host} cannot keep {text}" for host, text in failures if text), None)
 
     def _save_without_memory(self, saved: BufferedSave, shortage: str) -> None:
-        remedy = f"Make room there, or set {housekeeping.ROOT_VARIABLE} to a larger tmpfs."
+        remedy = f"Make room there, or set {ROOT_VARIABLE} to a larger tmpfs."
         if self._settings.disk is False:
             raise OSError(
                 errno.ENOSPC,

@@ -1,7 +1,6 @@
 """The file that marks a folder as a checkpoint directory, and names its folder in memory."""
 
 import os
-import secrets
 from pathlib import Path
 
 from msgspec import Struct
@@ -21,10 +20,6 @@ class DirectoryRecord(Struct, frozen=True):
     """How many Checkpointers have saved here."""
     saved: bool
     """Whether a save was committed, so that finding none is a loss and not a fresh start."""
-
-    @classmethod
-    def new(cls) -> "DirectoryRecord":
-        return cls(secrets.token_hex(16), 0, False)
 
     def memory_name(self, directory: str) -> str:
         """The name hashes the directory's path, so that a copy does not share its memory."""

@@ -66,14 +66,7 @@ class Flusher:
     def write(self, saved: BufferedSave) -> None:
         began = time.monotonic()
         try:
-            write_generation(
-                self.group,
-                self._directory,
-                saved.generation,
-                saved.buffer.data.bytes,
-                saved.description_span,
-                self.settings.keep,
-            )
+            write_generation(self.group, self._directory, saved, self.settings.keep)
         finally:
             self._ended = time.monotonic()
             self._took_s = self._ended - began

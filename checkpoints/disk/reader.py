@@ -28,11 +28,10 @@ _WHAT = "restore()"
 
 
 class DiskSource:
-    place = "disk"
+    place = "on disk"
 
     def __init__(self, group: CheckpointGroup, folder: Path, generation: Generation) -> None:
         self.generation = generation
-        self.read_bytes = 0
         self._group, self._folder = group, folder
 
     def descriptions(self) -> list[Description]:
@@ -52,19 +51,16 @@ class DiskSource:
             texts.update(part)
         return [msgspec.json.decode(texts[rank], type=Description) for rank in sorted(texts)]
 
-    def check(self, reads: list[PieceRead]) -> None:
-        self._read(reads, deliver=False)
-
-    def read(self, reads: list[PieceRead]) -> None:
-        self._read(reads, deliver=True)
-
     def set_aside(self) -> None:
         if self._group.rank == 0:
             aside = self._folder.with_name("outdated")
             aside.mkdir(exist_ok=True)
             self._folder.rename(aside / self._folder.name)
 
-    def _read(self, reads: list[PieceRead], deliver: bool) -> None:
+    def check(self, reads: list[PieceRead]) -> None:
+        self.read(reads, deliver=False)
+
+    def read(self, reads: list[PieceRead], deliver: bool = True) -> None:
         ordered = sorted(reads, key=lambda read: (read.rank, read.piece.position + read.offset))
         with self._together():
             for rank, of_rank in groupby(ordered, key=lambda read: read.rank):
@@ -84,7 +80,7 @@ class DiskSource:
         end = min(total, -(-(read.offset + read.length) // BLOCK_BYTES) * BLOCK_BYTES)
         data = np.zeros(end - start, np.uint8)
         file.seek(piece.position + start)
-        self.read_bytes += file.readinto(data)
+        file.readinto(data)
         for at in range(0, len(data), BLOCK_BYTES):
             if digest(data[at : at + BLOCK_BYTES]) != piece.hashes[(start + at) // BLOCK_BYTES]:
                 raise Unreadable(f"{piece.name} in {Path(file.name).name} is damaged")

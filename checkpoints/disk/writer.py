@@ -18,6 +18,7 @@ from ranktide.common.files import sync_folder, write_file
 from ranktide.common.hdf5_sink import Hdf5Sink, write_at
 
 from ..activity import on_the_disk
+from ..memory.buffers import BufferedSave
 from ..ranks.group import CheckpointGroup
 from ..state.arrays import Bytes, numpy_dtype
 from ..state.description import FORMAT, Description, Generation, Piece, digest, seal
@@ -62,14 +63,10 @@ def is_kept(directory: Path, generation: Generation) -> bool:
 
 
 def write_generation(
-    group: CheckpointGroup,
-    directory: Path,
-    generation: Generation,
-    image: Bytes,
-    description_span: tuple[int, int],
-    keep: int,
+    group: CheckpointGroup, directory: Path, saved: BufferedSave, keep: int
 ) -> None:
     """Write a save on all ranks. If any fails, all raise OSError, and older saves are intact."""
+    generation, image = saved.generation, saved.buffer.data.bytes
     final = directory / folder_name(generation)
     draft = final.with_name(f"{final.name}.partial")
 
@@ -102,7 +99,7 @@ def write_generation(
 
     def write() -> RankFile:
         draft.mkdir(exist_ok=True)  # a network file system may not show rank 0's yet
-        start, length = description_span
+        start, length = saved.description_span
         description = msgspec.json.decode(image[start : start + length].data, type=Description)
         path = rank_file(draft, group.rank)
         return _write_rank_file(group, path, generation.step, image, description)

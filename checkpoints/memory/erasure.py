@@ -15,7 +15,7 @@ MOST_NODES = 128
 
 
 @cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
     # pyeclib's wheel bundles ISA-L. Its own interface copies, and holds the GIL.
     spec = importlib.util.find_spec("pyeclib")
     bundled = list(Path(spec.origin or "").parents[1].glob("pyeclib.libs/libisal*")) if spec else []
@@ -24,19 +24,15 @@ def _library() -> ctypes.CDLL:
         raise ImportError(
             "Parity needs Intel's ISA-L library. Install the pyeclib wheel, or pass parity=0."
         )
-    library = ctypes.CDLL(path)
-    library.gf_inv.restype = ctypes.c_ubyte
-    return library
-
-
-def require() -> None:
-    _library()
+    isal = ctypes.CDLL(path)
+    isal.gf_inv.restype = ctypes.c_ubyte
+    return isal
 
 
 @cache
 def parity_row(index: int, data_chunks: int) -> bytes:
     """The weights of the data chunks in parity chunk `index`."""
-    return bytes(_library().gf_inv((MOST_NODES + index) ^ j) for j in range(data_chunks))
+    return bytes(library().gf_inv((MOST_NODES + index) ^ j) for j in range(data_chunks))
 
 
 @cache
@@ -51,7 +47,7 @@ def recovery_row(wanted: int, survivors: tuple[int, ...]) -> bytes:
     ]
     matrix = ctypes.create_string_buffer(b"".join(rows))
     inverse = ctypes.create_string_buffer(count * count)
-    if _library().gf_invert_matrix(matrix, inverse, count):
+    if library().gf_invert_matrix(matrix, inverse, count):
         raise ArithmeticError(f"Chunks {survivors} do not determine a stripe.")
     return inverse.raw[wanted * count : (wanted + 1) * count]
 
@@ -59,7 +55,7 @@ def recovery_row(wanted: int, survivors: tuple[int, ...]) -> bytes:
 @cache
 def _tables(weights: bytes) -> ctypes.Array[ctypes.c_char]:
     tables = ctypes.create_string_buffer(32 * len(weights))
-    _library().ec_init_tables(len(weights), 1, weights, tables)
+    library().ec_init_tables(len(weights), 1, weights, tables)
     return tables
 
 
@@ -67,6 +63,6 @@ def combine(weights: bytes, chunks: Sequence[Bytes], out: Bytes) -> None:
     """Set `out` to the weighted sum of contiguous `chunks` of its length."""
     sources = np.array([chunk.ctypes.data for chunk in chunks], np.uintp)
     targets = np.array([out.ctypes.data], np.uintp)
-    _library().ec_encode_data(
+    library().ec_encode_data(
         len(out), len(chunks), 1, _tables(weights), sources.ctypes, targets.ctypes
     )

@@ -7,6 +7,7 @@ import shutil
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -77,15 +78,13 @@ def free_orphans(
 
     `spare` is given each checkpoint directory and its job, and can exempt it.
     """
-    verdicts: dict[str, bool] = {}
+    job_has_ended = cache(job_has_ended)
     freed = 0
     for folder, owner in _owned():
         if spare(owner["directory"], owner["job"]):
             continue
         if job := owner["job"]:
-            if job not in verdicts:
-                verdicts[job] = job_has_ended(job)
-            ended = verdicts[job]
+            ended = job_has_ended(job)
         else:
             ended = start_time(owner["pid"]) != owner["born"]
         # Asking Slurm takes time, in which a new job may have claimed the folder.

@@ -50,7 +50,7 @@ def find_manifests(
 
 
 class MemorySource:
-    place = "memory"
+    place = "in memory"
 
     def __init__(
         self, layout: RankLayout, folder: Path, manifest: MemoryManifest, remote: RemoteNodes

@@ -42,7 +42,6 @@ class CheckpointGroup(RankGroup):
         background: bool = True,
     ) -> None:
         """A `background` group waits while the task computes, which shows no rank to be slow."""
-        self.sent_bytes = 0
         self.abandoned = abandoned
         self.timeout_s = timeout_s
         self._background = background
@@ -84,7 +83,6 @@ class CheckpointGroup(RankGroup):
             return
         requests = [self.comm.Irecv(data, peer, _DATA) for peer, data in receives]
         requests += [self.comm.Isend(data, peer, _DATA) for peer, data in sends]
-        self.sent_bytes += sum(len(data) for _, data in sends)
         polls = 0
 
         def block_if_polls_are_slow(waited_s: float) -> None:

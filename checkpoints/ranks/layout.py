@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -98,7 +99,7 @@ class RankLayout:
         )
 
         def write() -> DirectoryRecord:
-            record = known or DirectoryRecord.new()
+            record = known or DirectoryRecord(secrets.token_hex(16), attempt=0, saved=False)
             flushed = [generation.attempt for generation in on_disk(self.directory)]
             record = replace(record, attempt=max(record.attempt, *in_memory, *flushed) + 1)
             try:

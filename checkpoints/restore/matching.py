@@ -36,7 +36,7 @@ class RestorePlan:
         self._resized = size != len(descriptions)
         self._saved_rank = 0 if self._resized else rank
         self._changes: list[Callable[[], object]] = []
-        self._objects = ObjectRestorer(self.new, inventory, self._changes)
+        self.objects = ObjectRestorer(self.new, inventory, self._changes)
         self._filled: dict[Hashable, tuple[tree.Array, str, Any]] = {}
         self._uploads: list[Callable[[], object]] = []
         if self._match(descriptions[self._saved_rank].tree, state, "", own=True) is not state:
@@ -46,10 +46,7 @@ class RestorePlan:
         """Call the objects' `load_state_dict`, and return why any refused. This can be undone."""
         for upload in self.new.uploads:
             upload()
-        return self._objects.try_all()
-
-    def undo(self) -> None:
-        self._objects.undo()
+        return self.objects.try_all()
 
     def finish(self) -> None:
         for change in (*self._uploads, *self._changes):
@@ -89,11 +86,12 @@ class RestorePlan:
         ):
             self._object(node, value, name, own)
         elif isinstance(node, tree.Merged) and is_merged(value):
-            self._objects.plan_merged(node, value)
+            self.objects.plan_merged(node, value)
         elif _can_replace(node, value):
             return self._refill(value, self.new.build(node, self._saved_rank), set())
         else:
-            self._differ(name, f"saved as {_saved_kind(node)}, but here {_present_kind(value)}")
+            present = plain.generator_kind(value) or type(value).__name__
+            self._differ(name, f"saved as {_saved_kind(node)}, but here {present}")
         return value
 
     def _refill(self, value: Any, built: Any, seen: set[int]) -> Any:
@@ -157,9 +155,8 @@ class RestorePlan:
         if len(node.items) != len(value):
             self._differ(name, f"saved with {len(node.items)} items, but here {len(value)}")
             return value
-        prefix = f"{name}/" if name else ""
-        pairs = enumerate(zip(node.items, value, strict=True))
-        items = [self._match(saved, item, f"{prefix}{i}", own) for i, (saved, item) in pairs]
+        pairs = zip(self.new.children(node, name), value, strict=True)
+        items = [self._match(saved, item, path, own) for (path, saved), item in pairs]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         if isinstance(value, tuple):
@@ -200,15 +197,15 @@ class RestorePlan:
                 if is_tensor(item) and not lazy and not key.endswith("_extra_state"):
                     self._match(saved[key], item, f"{name}/{key}", own=False)
                 else:
-                    present[key] = self._objects.content(saved[key], self._saved_rank, item, name)
+                    present[key] = self.objects.content(saved[key], self._saved_rank, item, name)
             self._changes.append(partial(value.load_state_dict, present))
         elif simple and is_optimizer(value):
-            content = self._objects.optimizer_state(node, self._saved_rank, value, name)
+            content = self.objects.optimizer_state(node, self._saved_rank, value, name)
             self._changes.append(partial(value.load_state_dict, content))
         else:
             if own and self._resized:
                 node = replace(node, state=self._resizer.adapt(node.state, name))
-            self._objects.plan(node, self._saved_rank, value, name)
+            self.objects.plan(node, self._saved_rank, value, name)
 
 
 def _is_data(node: tree.Node) -> bool:
@@ -248,7 +245,3 @@ def _saved_kind(node: tree.Node) -> str:
     if isinstance(node, tree.Dict | tree.List | tree.Object | tree.Generator):
         return node.kind
     return "merged state" if isinstance(node, tree.Merged) else "a plain value"
-
-
-def _present_kind(value: Any) -> str:
-    return plain.generator_kind(value) or type(value).__name__

@@ -47,7 +47,7 @@ def build_optimizer_state(
     ):
         own = {names[0] for names in paths if names}
         declared = [names[0] for names in inventory.parameter_paths.values() if names[0] in own]
-        check_declared_alike(declared, _names(builder, builder.descriptions[rank].tree, ""))
+        check_declared_alike(declared, _leaf_names(builder, builder.descriptions[rank].tree, ""))
     if isinstance(node, Object):
         shapes = [shape for group in node.parameters for shape in group]
         for here, parameter in enumerate(parameters):
@@ -219,13 +219,9 @@ class _Everywhere(dict[Any, Any]):
         return self._value
 
 
-def _names(builder: StateBuilder, node: Node, name: str) -> Iterator[str]:
-    if isinstance(node, SharedRef):
-        yield from _names(builder, builder.shared(node), name)
-    elif isinstance(node, Object):
-        yield from _names(builder, node.state, name)
-    elif isinstance(node, Dict | List):
-        for path, child in builder.children(node, name):
-            yield from _names(builder, child, path)
-    else:
-        yield name
+def _leaf_names(builder: StateBuilder, node: Node, name: str) -> Iterator[str]:
+    for path, inner in builder.walk(node, name):
+        if isinstance(inner, SharedRef):
+            yield from _leaf_names(builder, builder.shared(inner), path)
+        elif not isinstance(inner, Dict | List):
+            yield path

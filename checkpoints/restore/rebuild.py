@@ -5,7 +5,7 @@ import importlib.util
 import json
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,6 +102,15 @@ class StateBuilder:
             return [(f"{prefix}{index}", item) for index, item in enumerate(node.items)]
         saved = dict(zip(self.keys(node), node.values, strict=True))
         return [(prefix + plain.label(key, saved), item) for key, item in saved.items()]
+
+    def walk(self, node: tree.Node, name: str) -> Iterator[tuple[str, tree.Node]]:
+        """A node and all within it, by name. An object is replaced by its state."""
+        while isinstance(node, tree.Object):
+            node = node.state
+        yield name, node
+        if isinstance(node, tree.Dict | tree.List):
+            for path, child in self.children(node, name):
+                yield from self.walk(child, path)
 
     def whole(self, nodes: list[tree.Node]) -> Any:
         """One value from all ranks' nodes, with a list by rank wherever each had its own."""

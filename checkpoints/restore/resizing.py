@@ -1,6 +1,5 @@
 """Adapts or refuses each rank's own values when a restore has another number of ranks."""
 
-from collections.abc import Iterator
 from functools import cached_property
 from types import ModuleType
 
@@ -13,6 +12,8 @@ from .rebuild import StateBuilder, is_global
 
 
 class Resizer:
+    """Acts for one of the present ranks. `refused` names the values that it cannot adapt."""
+
     def __init__(self, builder: StateBuilder, rank: int, size: int) -> None:
         self._builder, self._rank, self._size = builder, rank, size
         self.refused: list[str] = []
@@ -73,16 +74,10 @@ class Resizer:
 
     @cached_property
     def _outlines(self) -> list[dict[str, object]]:
-        return [dict(self._walk(saved.tree, "")) for saved in self._builder.descriptions]
-
-    def _walk(self, node: Node, name: str) -> Iterator[tuple[str, object]]:
-        if isinstance(node, Object):
-            yield from self._walk(node.state, name)
-            return
-        yield name, _outline(node)
-        if isinstance(node, Dict | List):
-            for path, child in self._builder.children(node, name):
-                yield from self._walk(child, path)
+        return [
+            {name: _outline(node) for name, node in self._builder.walk(saved.tree, "")}
+            for saved in self._builder.descriptions
+        ]
 
 
 def fits_any_size(node: Node) -> bool:

@@ -1,7 +1,7 @@
 """Find the newest generation that can be read, and put it into the caller's state."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -50,38 +50,38 @@ class Restorer:
             for generation in generations
         ]
         self._sources.sort(key=lambda source: source.generation, reverse=True)
-        self.on_disk = generations
-        self.took_all = False
-        """Whether the restored state holds the whole checkpoint, and so can stand in for it."""
+        self._on_disk = generations
 
-    def restore(self, state: Any) -> SavedSource | None:
-        for source, _ in self._newest(lambda source: self._apply(source, state)):
-            if isinstance(source, MemorySource):
-                source.spread_manifest()
-            # The older buffer has served its purpose, and the next save needs the room.
-            for other in self._sources:
-                if other.place == "memory" and other.generation < source.generation:
-                    other.set_aside()
-            # One rank deletes for its node, and must not take what the others save next.
-            self._group.barrier(_WHAT)
-            self._report_disk(source)
-            return source
-        for _, leaf in leaves(state):
-            if is_merged(leaf):
-                leaf.restore_parts([])
-        return None
+    def restore(self, state: Any) -> tuple[int, bool] | None:
+        """Return the restored step, and whether the state should now be saved in its place."""
+        found = self._newest(lambda source: self._apply(source, state))
+        if found is None:
+            for _, leaf in leaves(state):
+                if is_merged(leaf):
+                    leaf.restore_parts([])
+            return None
+        source, took_all = found
+        if isinstance(source, MemorySource):
+            source.spread_manifest()
+        # The older buffer has served its purpose, and the next save needs the room.
+        for other in self._sources:
+            if isinstance(other, MemorySource) and other.generation < source.generation:
+                other.set_aside()
+        # One rank deletes for its node, and must not take what the others save next.
+        self._group.barrier(_WHAT)
+        self._report_disk(source)
+        # What survived in memory may not survive another loss, and may not be on disk.
+        return source.generation.step, took_all and isinstance(source, MemorySource)
 
     def read(self) -> tuple[SavedSource, Any] | None:
-        def attempt(source: SavedSource) -> Any:
-            return read_whole(source, self._group.rank, self._group.size, unpickle=True)
+        rank, size = self._group.rank, self._group.size
+        return self._newest(lambda source: read_whole(source, rank, size, unpickle=True))
 
-        return next(self._newest(attempt), None)
-
-    def _newest(self, attempt: Callable[[SavedSource], T]) -> Iterator[tuple[SavedSource, T]]:
-        """Try the sources from the newest, and yield the first that works, if there is one."""
+    def _newest(self, attempt: Callable[[SavedSource], T]) -> tuple[SavedSource, T] | None:
+        """Try the sources from the newest, and return the first that works, if there is one."""
         failures, outdated = [], set()
         for source in self._sources:
-            where = f"step {source.generation.step} in {source.place}".replace("in disk", "on disk")
+            where = f"step {source.generation.step} {source.place}"
             try:
                 if source.generation not in outdated:
                     result = attempt(source)
@@ -97,12 +97,12 @@ class Restorer:
             source.set_aside()
         else:
             self._nothing_restored(failures, bool(outdated))
-            return
+            return None
         if failures:
             self._notify(f"Restored {where}. Could not read {'; nor '.join(failures)}.")
         if isinstance(source, MemorySource) and source.rebuilt_bytes:
             self._notify(f"Restored {where}, with {source.rebuilt_bytes:,} bytes from parity.")
-        yield source, result
+        return source, result
 
     def _nothing_restored(self, failures: list[str], outdated: bool) -> None:
         directory, record = self._layout.directory, self._record
@@ -110,17 +110,18 @@ class Restorer:
             if record:
                 fresh = replace(record, saved=False)
                 self._layout.on_rank_0(lambda: write_record(directory, fresh), _WHAT)
-        elif (record and record.saved) or self.on_disk:
+        elif (record and record.saved) or self._on_disk:
             reasons = failures or ["these nodes hold nothing of it in memory"]
             reasons += self._unanswered
-            reasons += [] if self.on_disk else ["no checkpoint is on disk"]
+            reasons += [] if self._on_disk else ["no checkpoint is on disk"]
             raise CheckpointLost(
                 f"A checkpoint was saved in {directory}, but none can be read:\n  "
                 + "\n  ".join(reasons)
                 + "\nRun on the nodes that hold it, or remove that directory to start again."
             )
 
-    def _apply(self, source: SavedSource, state: Any) -> None:
+    def _apply(self, source: SavedSource, state: Any) -> bool:
+        """Fill the state, and tell whether it took the whole checkpoint and so can replace it."""
         descriptions = source.descriptions()
         inventory = Inventory(state)
         merged = self._examined(source, lambda: [e for e in inventory.entries if is_merged(e[1])])
@@ -135,7 +136,7 @@ class Restorer:
         try:
             self._agree(source, plan.try_objects())
         except CheckpointMismatch:
-            plan.undo()
+            plan.objects.undo()
             raise
         try:
             source.read(plan.reads_in_place)
@@ -144,8 +145,9 @@ class Restorer:
                 f"Step {source.generation.step} changed while it was being restored: {error}. The "
                 "state is partly overwritten. Is another program using the directory?"
             ) from error
-        self.took_all = plan.new.covers(self._group.allgather(plan.new.sliced, _WHAT))
+        took_all = plan.new.covers(self._group.allgather(plan.new.sliced, _WHAT))
         plan.finish()
+        return took_all
 
     def _examined(self, source: SavedSource, examine: Callable[[], T]) -> T:
         """Call `examine`. The caller must then call `_agree`, to meet any rank that failed here."""
@@ -188,7 +190,7 @@ class Restorer:
 
     def _report_disk(self, restored: SavedSource) -> None:
         """Report the newest usable save on disk. Any after `restored` is damaged or set aside."""
-        sound = [generation for generation in self.on_disk if generation <= restored.generation]
+        sound = [generation for generation in self._on_disk if generation <= restored.generation]
         if sound and self._group.rank == 0:
             with suppress(OSError):
                 made = (self._layout.directory / folder_name(sound[0])).stat().st_mtime

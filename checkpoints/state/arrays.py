@@ -64,9 +64,8 @@ def raw(array: Any) -> NDArray[Any]:
     """A view of an array or CPU tensor, with a type that numpy copies bit for bit."""
     if isinstance(array, np.ndarray):
         return np.asarray(array).view(_RAW.get(array.itemsize, f"V{array.itemsize}"))
-    view: NDArray[Any] = (
-        array.detach().view(getattr(sys.modules["torch"], _RAW[array.element_size()])).numpy()
-    )
+    dtype = getattr(sys.modules["torch"], _RAW[array.element_size()])
+    view: NDArray[Any] = array.detach().view(dtype).numpy()
     return view
 
 

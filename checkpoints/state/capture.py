@@ -234,18 +234,16 @@ class Capture:
             low, high = (shape[axis] * r // self._size for r in (self._rank, self._rank + 1))
             part = value[(slice(None),) * axis + (slice(low, high),)]
             self._add(node, part, (*start[:axis], low, *start[axis + 1 :]), tuple(part.shape))
-        elif self._rank == self._owner(value.nbytes):
-            self._add(node, value, start, shape)
+        else:
+            self._assigned_bytes += value.nbytes
+            if self._assigned_bytes // SPLIT_BYTES % self._size == self._rank:
+                self._add(node, value, start, shape)
         return node
 
     def _address_if_ordinary(self, tensor: Any) -> int:
         if tensor.layout is not self._strided or tensor.is_quantized:
             return 0
         return tensor.data_ptr() if arrays.is_direct(tensor) and tensor.is_contiguous() else 0
-
-    def _owner(self, nbytes: int) -> int:
-        self._assigned_bytes += nbytes
-        return self._assigned_bytes // SPLIT_BYTES % self._size
 
     def _shard(self, block: LocalBlock, name: str) -> tree.Array:
         self._shards += 1

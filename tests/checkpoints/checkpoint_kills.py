@@ -22,7 +22,7 @@ FAULTS = {
     "encode": ("save", 1, "memory.erasure:combine", 1, {2}),
     "seal": ("save", 1, "memory.buffers:SaveBuffer.seal", 1, {2, 3}),
     "rename manifest": ("save", 0, "memory.buffers:Path.replace", 1, {2, 3}),
-    "agree": ("save", 1, "saver:Saver._first", 2, {3}),
+    "agree": ("save", 1, "saver:Saver._first_failure", 2, {3}),
     "lay out file": ("flush", 1, "disk.writer:_Datasets.reserve", 2, {3}),
     "fsync": ("flush", 1, "disk.writer:os.fsync", 1, {3}),
     "disk manifest": ("flush", 0, "disk.writer:write_file", 1, {3}),

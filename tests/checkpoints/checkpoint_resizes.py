@@ -1,6 +1,7 @@
 """Scenarios of restores on another number of ranks, or another split."""
 
 import random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -29,8 +30,7 @@ def resharding_from_disk(nodes, directory):
 
 def ranks_read_only_what_they_need(nodes, directory):
     comm = nodes.gang("abcde")
-    length, sources = 1 << 20, []
-    reader.DiskSource.check = lambda self, reads: sources.append(self)
+    length = 1 << 20
     state = {"u": Shard(np.ones(length), comm.rank * length, 5 * length)}
     host = Listener()
     with Checkpointer(comm, directory, host=host) as checkpoints:
@@ -40,13 +40,19 @@ def ranks_read_only_what_they_need(nodes, directory):
         checkpoints.save(2, state)
         checkpoints.wait()
         neighbour = {"u": Shard(np.zeros(1000), (comm.rank + 1) % 5 * length, 5 * length)}
-        sent = checkpoints._layout.group.sent_bytes
-        assert checkpoints.restore(neighbour) == 2 and neighbour["u"].value.all()
-        assert 8000 < checkpoints._layout.group.sent_bytes - sent < 16000
+        group = checkpoints._layout.group
+        with patch.object(group, "exchange", wraps=group.exchange) as exchange:
+            assert checkpoints.restore(neighbour) == 2 and neighbour["u"].value.all()
+        sent = sum(len(data) for call in exchange.call_args_list for _, data in call.args[0])
+        assert 8000 < sent < 16000
         checkpoints.save(3, state)
-    with Checkpointer(comm, directory) as checkpoints:
+    with (
+        Checkpointer(comm, directory) as checkpoints,
+        patch.object(reader, "digest", wraps=reader.digest) as digest,
+    ):
         checkpoints.restore(neighbour)
-    assert sources[0].read_bytes == 1 << 20
+    # Whatever is read is hashed: a description, and one block to check and then to deliver.
+    assert [len(call.args[0]) for call in digest.call_args_list[1:]] == [1 << 20] * 2
 
 
 def a_partial_restore_loses_nothing(nodes, directory):
