@@ -4,15 +4,12 @@ The figures come from counts that communicators keep anyway, so a collective pay
 """
 
 import threading
-from typing import Protocol
+from collections.abc import Callable
 
 from ranktide.common import mpi_ranks
 
-
-class CallCounter(Protocol):
-    def activity(self) -> tuple[int, str]:
-        """How many collectives a communicator has begun, and the last of them."""
-
+CallCounter = Callable[[], tuple[int, str]]
+"""Tells how many collectives a communicator has begun, and the last of them."""
 
 _lock = threading.RLock()  # a finaliser may close a communicator at any moment
 _open: dict[CallCounter, int] = {}  # with the calls of each that are in `_begun`
@@ -48,6 +45,6 @@ def reset() -> None:
 def _count(counter: CallCounter) -> None:
     global _begun, _last
     if (counted := _open.get(counter)) is not None:
-        begun, last = counter.activity()
+        begun, last = counter()
         if begun != counted:
             _open[counter], _begun, _last = begun, _begun + begun - counted, last

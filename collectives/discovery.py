@@ -32,13 +32,6 @@ class Discovery(NamedTuple):
     memory: mmap.mmap | None  # None for a rank with no neighbours.
 
 
-def duplicate(mpi: MPI.Intracomm, timeout_s: float) -> MPI.Intracomm:
-    """A communicator whose messages cannot be taken for the caller's."""
-    private, request = mpi.Idup()
-    finish(request, timeout_s)
-    return private
-
-
 def discover(mpi: MPI.Intracomm, timeout_s: float, selection: Tuning | None) -> Discovery:
     """Ranks of a node that cannot share memory each count as a node, which is only slower."""
     own = (*node_identity(), numa_domain(), int(acceleration.available))
@@ -91,8 +84,8 @@ def share_memory(
         return memory, _allgather(mpi, np.array([error_number]), timeout_s)[:, 0].tolist()
 
 
-def finish(request: MPI.Request, timeout_s: float) -> None:
-    complete([request], timeout_s, "every rank to create the Communicator")
+def finish(request: MPI.Request, timeout_s: float, *buffers: object) -> None:
+    complete([request], timeout_s, "every rank to create the Communicator", buffers)
 
 
 def _first_ranks_selection(
@@ -101,14 +94,14 @@ def _first_ranks_selection(
     """Rank 0 reads the saved tuning for all, as nodes may see different versions of the file."""
     found = saved(key_for(topology, native)) if mpi.rank == 0 and mpi.size > 1 else None
     text = msgspec.json.encode(found) if found else b""
-    finish(mpi.Ibcast(length := np.array([len(text)])), timeout_s)
+    finish(mpi.Ibcast(length := np.array([len(text)])), timeout_s, length)
     if not length[0]:
         return built_in(topology)
-    finish(mpi.Ibcast(received := bytearray(text.ljust(length[0]))), timeout_s)
+    finish(mpi.Ibcast(received := bytearray(text.ljust(length[0]))), timeout_s, received)
     return msgspec.json.decode(received, type=Tuning)
 
 
 def _allgather(mpi: MPI.Intracomm, row: NDArray[Any], timeout_s: float) -> NDArray[Any]:
     rows = np.empty((mpi.size, *row.shape), row.dtype)
-    finish(mpi.Iallgather(row.view(np.uint8), rows.view(np.uint8)), timeout_s)
+    finish(mpi.Iallgather(row.view(np.uint8), rows.view(np.uint8)), timeout_s, row, rows)
     return rows

@@ -18,7 +18,7 @@ from .algorithms.call_check import free_closed
 from .algorithms.calls import Algorithm, CollectiveCall, Planner
 from .algorithms.dispatch import Hierarchy
 from .background import Background
-from .discovery import discover, duplicate, finish
+from .discovery import discover, finish
 from .errors import CollectiveMismatch
 from .tuning.selection import Tuning
 
@@ -34,12 +34,16 @@ _open: set[Session] = set()
 
 
 class Session:
+    """The state behind a `Communicator`, which its finaliser can still close."""
+
     def __init__(self, mpi: MPI.Intracomm, timeout_s: float, selection: Tuning | None) -> None:
         _close_all_at_the_end()
-        self.private = private = duplicate(mpi, timeout_s)
-        found = discover(private, timeout_s, selection)
+        # A duplicate, whose messages cannot be taken for the caller's.
+        self.private, request = mpi.Idup()
+        finish(request, timeout_s)
+        found = discover(self.private, timeout_s, selection)
         self.planner = Planner(found.topology, found.selection, found.native)
-        self.hierarchy = Hierarchy(private, found, timeout_s)
+        self.hierarchy = Hierarchy(self.private, found, timeout_s)
         self.background = Background(self.hierarchy.watch)
         self.repeat: Callable[[int, Any, Any, Any], Any] = _unknown
         """The quickest way to run a call like an earlier one, while nothing else is under way."""
@@ -51,12 +55,12 @@ class Session:
         self._small: dict[tuple[Any, ...], CollectiveCall] = {}
         self._last_text = ""
         self._texts: dict[bytes, str] = {}  # by digest, for the calls that C repeats
-        finish(private.Ibarrier(), timeout_s)
+        finish(self.private.Ibarrier(), timeout_s)
         self._allow_repeats()
         _open.add(self)
-        activity.follow(self)
+        activity.follow(self._count_calls)
 
-    def activity(self) -> tuple[int, str]:
+    def _count_calls(self) -> tuple[int, str]:
         text = self._last_text
         if (board := self.hierarchy.native_board) is not None:
             text = self._texts.get(board.digest.to_bytes(8, sys.byteorder), text)
@@ -136,11 +140,8 @@ class Session:
 
     def remember(self, call: CollectiveCall, x: Any) -> None:
         """Let later allreduces like this uncompressed one skip their checks."""
-        if (
-            call.algorithm is Algorithm.SMALL
-            and call.reduction
-            and len(self._small) < _MOST_REMEMBERED
-        ):
+        if call.algorithm is Algorithm.SMALL and len(self._small) < _MOST_REMEMBERED:
+            assert call.reduction is not None
             self._small[call.reduction.op, x.dtype, x.shape] = call
 
     def _repeat_small(self, collective: int, x: Any, out: Any, op: Any) -> Any:
@@ -160,7 +161,7 @@ class Session:
             self._why_unusable = why
             self.repeat = _unknown
             _open.discard(self)
-            activity.drop(self)
+            activity.drop(self._count_calls)
             self.hierarchy.leave(error)
 
 

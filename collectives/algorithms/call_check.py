@@ -7,6 +7,7 @@ allreduce's values ride along. Notes use the same channel, so they arrive in ord
 from __future__ import annotations
 
 import time
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -45,12 +46,11 @@ class _Partner:
     def late(self) -> str:
         return self.held_up_by or self._name
 
-    def last_note(self) -> Note | None:
-        note = Note.unpack(self.buffer[8 : 8 + NOTE_BYTES].tobytes())
-        return note if self.head == _A_NOTE and note.kind >= NoteKind.LEFT else None
+    def _note(self) -> Note:
+        return Note.unpack(self.buffer[8 : 8 + NOTE_BYTES].tobytes())
 
     def read_note(self, call: int) -> None:
-        note = Note.unpack(self.buffer[8 : 8 + NOTE_BYTES].tobytes())
+        note = self._note()
         note.raise_if_absent_from(call)
         if note.kind == NoteKind.HELD_UP:
             self.held_up_by = note.text if note.call == call else ""
@@ -59,7 +59,7 @@ class _Partner:
     def has_left(self) -> bool:
         """Whether the partner's last note has come. Earlier messages are discarded."""
         while self.receive.Test():
-            if self.last_note():
+            if self.head == _A_NOTE and self._note().kind >= NoteKind.LEFT:
                 return True
             self.receive.Start()
         return False
@@ -91,19 +91,15 @@ class CallCheck:
         }
         self._buffer = np.zeros(_HEAD_BYTES + SMALL_BYTES, np.uint8)
         self._head = self._buffer.data[:8]
-        self._prepared: dict[tuple[Any, ...], tuple[NDArray[Any], Any, list[Any]]] = {}
+        self.prepare = lru_cache(_MOST_SHAPES_KEPT)(self._prepare)
         self._sending: list[MPI.Request] = []
         self._send: MPI.Request | None = None  # Keeps its buffer alive if a call breaks off.
         self._free_at_the_end = False
 
-    def prepare(
+    def _prepare(
         self, dtype: np.dtype[Any], shape: tuple[int, ...]
     ) -> tuple[NDArray[Any], Any, list[Any]]:
         """The array that `exchange` will reduce in place, and the rest of its arguments."""
-        if prepared := self._prepared.get((dtype, shape)):
-            return prepared
-        if len(self._prepared) >= _MOST_SHAPES_KEPT:
-            self._prepared.clear()
         total = np.ndarray(shape, dtype, self._buffer, _HEAD_BYTES)
         steps = []
         for node, sends, receives in self._steps:
@@ -114,8 +110,7 @@ class CallCheck:
             parts = [theirs] if self._folded else parts
             steps.append((partner, sends, parts if receives else None))
         message = self._buffer.data[: _HEAD_BYTES + total.nbytes]
-        prepared = self._prepared[dtype, shape] = total, message, steps
-        return prepared
+        return total, message, steps
 
     def exchange(
         self,

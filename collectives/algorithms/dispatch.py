@@ -93,7 +93,7 @@ class Hierarchy:
         """The error that says which rank called what. After a mismatch, every rank calls this."""
         own = np.array([text.encode("ascii", "backslashreplace")], f"S{_MOST_TEXT_BYTES}")
         texts = np.empty(self.topology.size, own.dtype)
-        self._network.complete(self._mpi.Iallgather(own.view(_BYTE), texts.view(_BYTE)))
+        self._network.complete(self._mpi.Iallgather(own.view(_BYTE), texts.view(_BYTE)), own, texts)
         callers = positions_by(texts.astype(str).tolist())
         calls = "; ".join(
             f"{self.topology.describe(ranks)} called {call}" for call, ranks in callers.items()

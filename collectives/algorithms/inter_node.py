@@ -13,7 +13,8 @@ from .reduction import Reduction
 
 
 def _blocks(lane: Lane, length: int, count: int) -> list[slice]:
-    start, stop = lane.bounds(length)
+    start = cut(length, *lane.start.as_integer_ratio())
+    stop = cut(length, *lane.stop.as_integer_ratio())
     edges = [start + cut(stop - start, index, count) for index in range(count + 1)]
     return [slice(edges[index], edges[index + 1]) for index in range(count)]
 

@@ -36,7 +36,7 @@ class Pipeline:
         self._spread = len(topology.nodes) > 1
         # Starting from the next rank, so that all do not send to the same one at once.
         self._turns = [(topology.rank + turn) % topology.size for turn in range(1, topology.size)]
-        remote = [rank for rank in self._turns if topology.place(rank)[0] != topology.node]
+        remote = [rank for rank in self._turns if topology.places[rank][0] != topology.node]
         self._proxied = [r for r in remote if topology.proxy(r, topology.node) == topology.rank]
         nodes = len(topology.nodes)
         self._proxies = [
@@ -76,6 +76,7 @@ class Pipeline:
 
     def broadcast(self, data: NDArray[np.uint8], root: int) -> None:
         node, is_root = self._node, root == self._topology.rank
+        source, _ = self._topology.places[root]
 
         def stages(number: int, span: slice) -> Iterator[None]:
             shared = chunk = data[span]
@@ -85,9 +86,7 @@ class Pipeline:
                     shared[...] = chunk
                 yield
             if self._spread:
-                yield from inter_node.broadcast(
-                    self._network, shared, self._topology.place(root)[0]
-                )
+                yield from inter_node.broadcast(self._network, shared, source)
             if node is not None:
                 yield
                 if not is_root:

@@ -18,24 +18,6 @@ SEMAPHORE_BYTES = 128  # More than any sem_t, and a whole cache line on every pr
 _libc = ctypes.PyDLL(None, use_errno=True)
 
 
-class Semaphore:
-    """One process's access to the semaphore at `offset`. Only one process may take from it."""
-
-    def __init__(self, memory: mmap.mmap, offset: int) -> None:
-        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(memory, offset))
-
-    def initialise(self) -> None:
-        if _libc.sem_init(self._pointer, 1, 0):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-
-    def post(self) -> None:
-        _libc.sem_post(self._pointer)
-
-    def take(self) -> bool:
-        """Consume one post, if there is one."""
-        return bool(_libc.sem_trywait(self._pointer) == 0)
-
-
 def rounds(ranks: int) -> int:
     return (ranks - 1).bit_length()
 
@@ -46,24 +28,25 @@ class SemaphoreBoard:
     Every rank of the node must have made its board before any of them arrives.
     """
 
-    busy = False
-
     def __init__(self, memory: mmap.mmap, start: int, headers: NDArray[Any], rank: int) -> None:
         size = len(headers)
 
-        def semaphore(owner: int, step: int) -> Semaphore:
-            return Semaphore(memory, start + (step * size + owner % size) * SEMAPHORE_BYTES)
+        def semaphore(owner: int, step: int) -> object:
+            offset = start + (step * size + owner % size) * SEMAPHORE_BYTES
+            return ctypes.byref(ctypes.c_char.from_buffer(memory, offset))
 
         self.barriers = self.calls = 0
         self._arrived = headers[rank, :, 0]
         self._digests = headers[:, :, 1]
         self._rank = rank
+        # In each step, this rank posts to another's semaphore and takes from its own.
         self._steps = [
             (semaphore(rank + 2**step, step), semaphore(rank, step)) for step in range(rounds(size))
         ]
         self._step = 0
         for _, own in self._steps:
-            own.initialise()
+            if _libc.sem_init(own, 1, 0):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def sign(self, digest: bytes) -> None:
         self.calls += 1
@@ -73,15 +56,15 @@ class SemaphoreBoard:
         self.barriers += 1
         self._arrived[self.barriers % 2] = self.barriers
         self._step = 0
-        self._steps[0][0].post()
+        _libc.sem_post(self._steps[0][0])
 
     def ready(self) -> bool:
         while self._step < len(self._steps):
-            if not self._steps[self._step][1].take():
+            if _libc.sem_trywait(self._steps[self._step][1]) != 0:
                 return False
             self._step += 1
             if self._step < len(self._steps):
-                self._steps[self._step][0].post()
+                _libc.sem_post(self._steps[self._step][0])
         return True
 
     def agreed(self) -> bool:

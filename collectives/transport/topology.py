@@ -66,12 +66,6 @@ class Lane(NamedTuple):
     stop: Fraction
     owners: tuple[int, ...]
 
-    def bounds(self, length: int) -> tuple[int, int]:
-        return (
-            cut(length, self.start.numerator, self.start.denominator),
-            cut(length, self.stop.numerator, self.stop.denominator),
-        )
-
 
 class Topology:
     """One rank's view of the layout. Ranks with equal `keys` form a node."""
@@ -83,19 +77,16 @@ class Topology:
         self.size = len(keys)
         self.hosts = hosts
         self.nodes = list(positions_by(keys).values())
-        self._places = {
+        self.places = {
             member: (node, local_rank)
             for node, members in enumerate(self.nodes)
             for local_rank, member in enumerate(members)
         }
-        self.node, self.local_rank = self.place(rank)
+        """The node of each rank, and its position there."""
+        self.node, self.local_rank = self.places[rank]
         self.local_ranks = self.nodes[self.node]
         self.domains = _domains([numa[member] for member in self.local_ranks])
         """The positions on this node, grouped by NUMA domain."""
-
-    def place(self, rank: int) -> tuple[int, int]:
-        """The node of `rank`, and its position there."""
-        return self._places[rank]
 
     def own_slice(self, length: int) -> slice:
         """The part of a chunk that this rank reduces for its node."""
@@ -104,7 +95,7 @@ class Topology:
     def proxy(self, rank: int, node: int) -> int:
         """The rank of `node` that exchanges data with `rank`. On its own node, that is `rank`."""
         members = self.nodes[node]
-        return members[self.place(rank)[1] % len(members)]
+        return members[self.places[rank][1] % len(members)]
 
     def lanes(self) -> list[Lane]:
         """This rank's slice, divided wherever its counterpart on another node changes.

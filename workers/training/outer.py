@@ -8,7 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ranktide.checkpoints import CheckpointMismatch, Replicated
 from ranktide.checkpoints.restore import optimizers
-from ranktide.checkpoints.state.inventory import Inventory, leaves
+from ranktide.checkpoints.state.inventory import Inventory, leaves, parameters_of
 from ranktide.collectives import Communicator
 from ranktide.collectives.background import Handle
 from ranktide.collectives.communicator import Compression
@@ -59,6 +59,7 @@ class DiLoCo:
         self._module, self._optimizer = module, optimizer
         self._settings, self._comm = settings, comm
         self._rank, self._size = (comm.rank, comm.size) if comm else (0, 1)
+        self._compress = settings.compress if comm and len(comm.nodes) > 1 else None
         trained = _trained_parameters(module, optimizer)
         self._trained = set(map(id, trained))
         self._weights = FlatWeights(trained)
@@ -124,7 +125,7 @@ class DiLoCo:
             "optimizer": self._optimizer,
             "paths": Inventory(self._module).paths(self._optimizer),
             "guess": exchange.guess if exchange else None,
-            "residual": self._residual if self._compression() else None,
+            "residual": self._residual if self._compress else None,
         }
 
     def wanted_parts(self, saved_ranks: int) -> list[int]:
@@ -239,10 +240,9 @@ class DiLoCo:
             exchange.guess = self._weights.read()
         self._average_untrained()
         if self._comm:
-            compress = self._compression()
-            residual = self._residual if compress else None
+            residual = self._residual if self._compress else None
             exchange.handle = self._comm.iallreduce(
-                exchange.change, "mean", compress, residual=residual
+                exchange.change, "mean", self._compress, residual=residual
             )
         return exchange
 
@@ -273,9 +273,6 @@ class DiLoCo:
         moved = self._shared.sub(change, alpha=lr * (1 + momentum))
         return moved.sub_(self._velocity, alpha=lr * momentum**2)
 
-    def _compression(self) -> Compression | None:
-        return self._settings.compress if self._comm and len(self._comm.nodes) > 1 else None
-
     def _tensors(self) -> list[torch.Tensor]:
         """The parameters and persistent buffers, found anew since modules replace their buffers."""
         lasting = [
@@ -290,7 +287,7 @@ class DiLoCo:
 def _trained_parameters(
     module: torch.nn.Module, optimizer: torch.optim.Optimizer
 ) -> list[torch.nn.Parameter]:
-    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    held = set(map(id, parameters_of(optimizer)))
     if foreign := held - set(map(id, module.parameters())):
         raise ValueError(
             f"{len(foreign)} of the optimizer's parameters are not the module's, so the ranks "

@@ -60,18 +60,12 @@ def join_ranks() -> torch.device:
     require("torch", extra="torch")
     import torch
 
-    device = torch.device(context().device)
-    if not torch.distributed.is_initialized():
-        _init_group(device)
-    return device
-
-
-def _init_group(device: torch.device) -> None:
-    import torch
-
+    ctx = context()
+    device = torch.device(ctx.device)
+    if torch.distributed.is_initialized():
+        return device
     from ranktide.collectives.torch import init_process_group
 
-    ctx = context()
     # torch wraps this hook at every set-up, which would pile up in a persistent worker.
     excepthook = sys.excepthook
     if device.type == "cpu":
@@ -85,6 +79,7 @@ def _init_group(device: torch.device) -> None:
             "nccl", store=_shared_store(), rank=ctx.rank, world_size=ctx.size, device_id=device
         )
     sys.excepthook = excepthook
+    return device
 
 
 def _shared_store() -> torch.distributed.Store:
