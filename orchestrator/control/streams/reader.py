@@ -248,8 +248,9 @@ class ReaderState(Consumer):
                 self.discharge(member)
 
     def _destination(self, label: int, attempt: int) -> sm.Destination:
+        """The reader takes a member only under a higher attempt than before, so loads count too."""
         addresses = [address for _, address in sorted(self.addresses.items())]
-        return sm.Destination(addresses, self._secret, label, attempt)
+        return sm.Destination(addresses, self._secret, label, attempt + self._loader_calls)
 
     # About its loader.
 
@@ -291,10 +292,7 @@ class ReaderState(Consumer):
         if self._load:
             self._loader_calls += 1
             source, attempts = self._begin_load(self._load)
-            destinations = [
-                self._destination(label, attempt + self._loader_calls)
-                for label, attempt in zip(self._load, attempts, strict=True)
-            ]
+            destinations = list(map(self._destination, self._load, attempts))
             self._start_internal_call(
                 stream.name, source, self.member_period, stream.spec.finite, destinations
             )

@@ -96,6 +96,7 @@ class Start:
         self.control = StreamCoordinator(lambda shape, beside: None, (), rng.randbytes)
         self.calls, self.dispatched, self.disturbed = {}, Counter(), False
         self.unkeyed, self.undo, self.cut_off = [], [], {}
+        self.opened = {}  # the highest attempt and the kind of its sender, by secret and label
         self.open_datasets = {stream.name for stream in streams if stream.kept}
         self.workflow = self._workflow(streams, maps)
 
@@ -325,10 +326,17 @@ class Start:
             (c.listening[to.secret] for c in self.calls.values() if to.secret in c.listening), None
         )
 
-    def _send(self, to, index, content):
-        """A receiver takes each index of a label once, as a ledger does."""
+    def _send(self, call, to, index, content):
+        """A receiver takes each index of a label once, and only from ever higher attempts."""
         while (receiver := self._receiver(to)) is None:
             yield WAIT
+        if index == 0:
+            attempt, sender = self.opened.get((to.secret, to.member), (0, ""))
+            if to.attempt <= attempt:
+                assert call.stopping, "a sender is refused as superseded"
+                raise ArithmeticError
+            self.opened[to.secret, to.member] = to.attempt, call.kind
+            self.fired[f"{call.kind} after {sender}"] += 1
         assert index <= len(receiver[to.member]), "samples are left out"
         if index == len(receiver[to.member]):
             receiver[to.member].append(content)
@@ -353,12 +361,12 @@ class Start:
                 raise ArithmeticError
             for end in ends.writers.values():
                 for to in () if end.atomic else end.destinations:
-                    yield from self._send(to, index, content)
+                    yield from self._send(call, to, index, content)
             call.saved = index + 1 if task.checkpoints and not task.reads else 0
         for end in ends.writers.values():
             for to in end.destinations if end.atomic else ():
                 for index in range(LENGTH):
-                    yield from self._send(to, index, content)
+                    yield from self._send(call, to, index, content)
         return seen
 
     def _read(self, call, ends):
@@ -416,7 +424,7 @@ class Start:
                 row, samples = self.folder.datasets[name][first]
                 assert row == rows[first], "a loader is sent to an outdated shard"
             for index, content in enumerate(samples):
-                yield from self._send(to, index, content)
+                yield from self._send(call, to, index, content)
 
     def _keep(self, call):
         name, *_, secret, _ = call.arguments

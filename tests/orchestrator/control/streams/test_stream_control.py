@@ -103,6 +103,7 @@ def test_a_failed_reader_fails_the_remaining_members(run):
         result.result()
     with pytest.raises(DependencyFailed, match="batch too large"):
         list(members)
+    assert [group.failed for group in run.status().failures if group.task == "choke"] == [1]
 
 
 def test_an_exception_in_the_block_aborts_the_reader(run):

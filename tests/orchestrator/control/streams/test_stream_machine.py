@@ -4,6 +4,7 @@ import ast
 import pickle
 from collections import Counter
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -13,8 +14,13 @@ from stream_world import LENGTH, ControllerLost, Folder, Start, Stream, Task, co
 from ranktide.orchestrator.control import streams as package
 from ranktide.orchestrator.control.calls.failure import CallFailure
 from ranktide.orchestrator.control.streams.consumer import Consumer
+from ranktide.orchestrator.control.streams.keeper import KeeperState
+from ranktide.orchestrator.control.streams.ledger import Comparison
 from ranktide.orchestrator.control.streams.phases import TRANSITIONS
+from ranktide.orchestrator.control.streams.reader import ReaderState
+from ranktide.orchestrator.control.streams.roster import Roster
 from ranktide.streams.protocol.labels import label_for
+from ranktide.workers.protocol import stream_messages as sm
 
 SEEDS = 150
 SURVIVABLE = [
@@ -143,7 +149,7 @@ def check(start, streams, maps):
                 atomic = next(stream.atomic for stream in streams if stream.name == name)
                 # Only a stream that is not atomic may give the first samples of a failed member.
                 whole = [s for s in samples if atomic or not failing & {_task_of(s)}]
-                assert whole == wanted[name]
+                assert whole == wanted[name], "wrong samples are read"
                 start.fired["reader checked"] += 1
 
 
@@ -204,9 +210,58 @@ def test_each_consumer_finishes_each_sample_once_whatever_is_lost(fired):
     paths = [
         *("checkpoint restored", "checkpoint outdated", "writer differs", "too many failures"),
         *("ReuseResult reader", "ReuseResult writer", "SkipCall writer"),
-        *("reader checked", "unchanged start"),
+        *("reader checked", "unchanged start", "writer after loader", "loader after writer"),
     ]
     assert not [each for each in (*SURVIVABLE, *FATAL, *TRANSITIONS, *paths) if fired[each] < 3]
+
+
+def forget(*_, **__):
+    pass
+
+
+def count_any_attempt(reader, member, resumes):
+    reader.discharge(member)
+
+
+def restart_with_same_members(consumer):
+    consumer.pending = getattr(consumer, "pending", {})
+
+
+def trust_the_record(comparison, total):
+    return True
+
+
+def trust_the_checkpoint(*_):
+    yield ""
+
+
+def reuse_attempt_numbers(reader, label, attempt):
+    return sm.Destination([], reader._secret, label, 1)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault", "finding"),
+    [
+        (ReaderState, "on_member_ended_early", count_any_attempt, "wrong samples are read"),
+        (Consumer, "_reset", restart_with_same_members, "wrong samples are read"),
+        (Comparison, "agrees", trust_the_record, "wrong samples are read"),
+        (Roster, "check", trust_the_checkpoint, "wrong samples are read"),
+        (ReaderState, "_destination", reuse_attempt_numbers, "superseded"),
+        (ReaderState, "stop_writers", forget, "hangs"),
+        (KeeperState, "stop_writers", forget, "hangs"),
+        (KeeperState, "on_member_differs", forget, "attempts are spliced"),
+        (KeeperState, "_set_aside", forget, "kept twice"),
+    ],
+)
+def test_the_simulation_finds_a_fault_in_stream_control(monkeypatch, owner, method, fault, finding):
+    monkeypatch.setattr(owner, method, fault)
+    for seed, study in product(range(SEEDS), STUDIES):
+        try:
+            simulate(study, seed, Counter())
+        except (AssertionError, KeyError) as error:  # a fault may also trip stream control itself
+            if finding in str(error):
+                return
+    pytest.fail("no study shows it")
 
 
 def test_stream_control_knows_no_table_thread_clock_or_file():
