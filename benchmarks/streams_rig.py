@@ -6,15 +6,17 @@ import secrets
 import socket
 import statistics
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import numpy as np
 
 from ranktide.streams import Fifo
-from ranktide.streams.endpoints import reading, writing
+from ranktide.streams.endpoints import reading, writing_to
 from ranktide.streams.protocol.host import StreamProgress
+from ranktide.streams.protocol.routes import Route
 from ranktide.streams.protocol.wire import Address
+from ranktide.streams.sending.writer_ranks import WriterRanks
 
 SLAB_BYTES = 64 << 20
 SIZES = {"4 KiB": 4 << 10, "256 KiB": 256 << 10, "4 MiB": 4 << 20}
@@ -31,8 +33,11 @@ class QuietHost:
         assert not complete
 
 
+@contextmanager
 def open_writer(addresses, secret, member=0):
-    return writing("bench", addresses, member=member, attempt=1, secret=secret, host=QuietHost())
+    routes = [Route(addresses, secret, member, attempt=1)]
+    with writing_to("The writer", routes, WriterRanks(), QuietHost(), finite=True) as (out, _):
+        yield out
 
 
 def open_reader(pipe, secret, size, comm=None):

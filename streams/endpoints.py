@@ -19,8 +19,7 @@ from .protocol.routes import Route
 from .reader import Reader
 from .receiving.sample_buffer import SampleBuffer
 from .receiving.server import Receiver
-from .sending.fan_out import FanOut
-from .sending.sinks import Sink
+from .sending.sinks import FanOut
 from .sending.writer_ranks import WriterRanks
 from .sending.writer_state import WriterState
 from .writer import Writer
@@ -85,12 +84,9 @@ def writing_to(
         _check_secret(route.secret)
     timed = TimedHost(host)
     with ExitStack() as stack:
-        fan_out = stack.enter_context(closing(FanOut(label, routes, ranks.rank, ranks.size, timed)))
-        spool = held.add_spool(label, fan_out, timed) if held and routes else None
-        sink = spool or fan_out if routes else Sink()
-        state = WriterState(
-            sink, rank=ranks.rank, size=ranks.size, finite=finite, host=timed, bind=ranks.address
-        )
+        fan_out = stack.enter_context(closing(FanOut(label, routes, ranks, timed)))
+        spool = held.add_spool(fan_out) if held and routes else None
+        state = WriterState(spool or fan_out, ranks, timed, finite)
         ended = f"{label} has ended, and its writer takes no more samples."
         stack.callback(state.refuse, ended)
 
@@ -114,28 +110,8 @@ def writing_to(
             fan_out.finish(last=not any(short))
 
 
-@contextmanager
-def writing(
-    name: str,
-    addresses: Sequence[bytes],
-    *,
-    member: int,
-    attempt: int,
-    secret: bytes,
-    host: EndpointHost,
-    finite: Finite = True,
-) -> Iterator[Writer]:
-    """`writing_to` for one reader, whose ranks are at `addresses`.
-
-    `attempt` counts from 1, and rises with each start of the member.
-    """
-    route = Route(addresses, secret, member, attempt)
-    label = label_of(name, member, attempt)
-    with writing_to(label, [route], WriterRanks(), host, finite=finite) as (out, _):
-        yield out
-
-
 def label_of(name: str, member: int, attempt: int) -> str:
+    """What messages call a writer. `attempt` counts the member's starts from 1."""
     return f"{name_of(member)} of stream {name!r} (attempt {attempt})"
 
 

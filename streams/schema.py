@@ -73,17 +73,16 @@ class Schema:
             arrays[name] = view if view.nbytes >= copy_below and view.flags.aligned else view.copy()
         return arrays
 
-    def difference(self, other: "Schema", whose: str) -> str | None:
-        """How `other` departs from this schema, which is `whose`."""
+    def check_same(self, other: "Schema", whose: str, preface: str = "") -> None:
+        """Raise if `other` departs from this schema, which is `whose`."""
         for name in {**other.fields, **self.fields}:
             ours, theirs = self.fields.get(name), other.fields.get(name)
             if ours != theirs:
-                return (
-                    f"Field {name!r} is {theirs or 'missing'}, but is {ours or 'absent'} in "
-                    f"{whose}. All samples of a stream need the same names, shapes and dtypes; "
+                raise StreamError(
+                    f"{preface}Field {name!r} is {theirs or 'missing'}, but is {ours or 'absent'} "
+                    f"in {whose}. All samples of a stream need the same names, shapes and dtypes; "
                     "convert the value, or use a second stream."
                 )
-        return None
 
     def encode(self) -> bytes:
         encoded = bytearray()

@@ -16,7 +16,9 @@ from .protocol.checkpoint_parts import (
     Parts,
     wrong_format,
 )
+from .protocol.host import NoHost, TimedHost
 from .sending.sinks import Collector
+from .sending.writer_ranks import WriterRanks
 from .sending.writer_state import WriterState
 
 _UNUSUAL = None, None, None
@@ -126,7 +128,8 @@ class CollectingWriter(Writer):
     """Checks samples as a stream would, and keeps them in `samples`."""
 
     def __init__(self, finite: Finite = True) -> None:
-        super().__init__(WriterState(collector := Collector(), finite=finite))
+        collector = Collector()
+        super().__init__(WriterState(collector, WriterRanks(), TimedHost(NoHost()), finite))
         self.samples = collector.samples
 
 

@@ -4,7 +4,7 @@ import io
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
@@ -56,17 +56,17 @@ class SampleFile:
         self._file: IO[bytes] = self._unsaved
         self._nbytes = 0
         self._hash = xxhash.xxh3_64()
-        self._segment: SavedFile | None = None
+        self._last_save: SavedFile | None = None
         self._failure: str | None = None
 
     def write(self, *parts: bytes | bytearray | memoryview) -> None:
         with self._writing():
             self._nbytes += sum(map(len, parts))
-            if self._nbytes > MEMORY_BYTES and self._segment is None:
+            if self._nbytes > MEMORY_BYTES and self._last_save is None:
                 self._unsaved.rollover()  # it would take a large sample into memory first
             for part in parts:
                 self._file.write(part)
-                if self._segment:
+                if self._last_save:
                     self._hash.update(part)
 
     def flush(self) -> None:
@@ -76,12 +76,12 @@ class SampleFile:
     def save(self) -> SavedFile | None:
         """Return once everything written would outlast the loss of this node."""
         with self._writing():
-            if self._nbytes > (self._segment.nbytes if self._segment else 0):
-                name = self._segment.name if self._segment else self._move_to_saved()
+            if self._nbytes > (self._last_save.nbytes if self._last_save else 0):
+                name = self._last_save.name if self._last_save else self._move_to_saved()
                 self._file.flush()
                 os.fsync(self._file.fileno())
-                self._segment = SavedFile(name, self._nbytes, self._hash.intdigest())
-        return self._segment
+                self._last_save = SavedFile(name, self._nbytes, self._hash.intdigest())
+        return self._last_save
 
     def frames(self) -> Iterator[SpoolFrame]:
         self._file.seek(0)
@@ -130,7 +130,7 @@ class SampleFile:
 
 def verify(folder: Path, files: AttemptFiles) -> Schema:
     """Raise unless an attempt's files are intact and make whole samples. Return their schema."""
-    outlines = [SpoolOutline.of(_frames(folder, segment)) for segment in files]
+    outlines = [SpoolOutline.of(_frames(folder, saved)) for saved in files]
     check_outlines(outlines)
     return outlines[0].layouts[0].schema
 
@@ -158,13 +158,13 @@ def _one_by_one(frames: Iterator[SpoolFrame]) -> Iterator[SpoolFrame]:
             yield frame._replace(payloads=frame.payloads[row : row + 1])
 
 
-def _frames(folder: Path, segment: SavedFile | None) -> Iterator[SpoolFrame]:
-    if segment is None:
+def _frames(folder: Path, saved: SavedFile | None) -> Iterator[SpoolFrame]:
+    if saved is None:
         return
-    source = _HashingReader(path := folder / segment.name, segment.nbytes)
+    source = _HashingReader(path := folder / saved.name, saved.nbytes)
     try:
-        yield from read_frames(io.BufferedReader(source, _READ_BYTES), segment.nbytes)
-        if source.hash.intdigest() != segment.checksum:
+        yield from read_frames(io.BufferedReader(source, _READ_BYTES), saved.nbytes)
+        if source.hash.intdigest() != saved.checksum:
             raise StreamError("its checksum is wrong")
     except FileNotFoundError:
         raise StreamError(f"{path} is gone, as it is once its samples have been sent") from None
@@ -190,9 +190,3 @@ class _HashingReader(io.RawIOBase):
         self.hash.update(view[:size])
         self._at += size
         return size
-
-
-def attempts_of(entries: Sequence[SavedSpool]) -> list[AttemptFiles]:
-    """The files of every attempt that a checkpoint refers to, given its ranks' entries."""
-    last = tuple(entry.own for entry in entries)
-    return [*entries[0].earlier, *([last] if any(last) else [])]

@@ -3,18 +3,23 @@
 import heapq
 import shutil
 from collections.abc import Iterator, Mapping
-from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from ..errors import StreamError
 from ..protocol.block_layout import BlockLayout, uneven_text
-from ..protocol.host import TimedHost
-from ..sending.fan_out import FanOut
+from ..protocol.checkpoint_parts import HOLDING_WRITER_FORMAT, Part, Parts, byte_array
+from ..samples import Array, octets
+from ..schema import Schema
+from ..sending.sinks import FanOut, Sink
 from ..sending.writer_ranks import WriterRanks
-from .frames import SpoolFrame, check_outlines
-from .spool import PutOrder, Spool
+from .files import MEMORY_BYTES, AttemptFiles, SampleFile, SavedSpool, verify, whole_samples
+from .frames import SpoolFrame, SpoolOutline, check_outlines, frame_head
+
+_FRAME_BYTES = MEMORY_BYTES // 2
 
 
 class HeldSamples:
@@ -24,8 +29,11 @@ class HeldSamples:
     """
 
     def __init__(self, ranks: WriterRanks, scratch: Path, saved: Path) -> None:
-        self._ranks, self._scratch, self._saved = ranks, scratch, saved
-        self._order = PutOrder()
+        self.ranks, self.scratch, self.saved = ranks, scratch, saved
+        #: The spool that took the latest sample. `place` rises whenever that changes, so that all
+        #: the spools' frames can be sent in the order of putting.
+        self.latest: Spool | None = None
+        self.place = 0
         self._spools: list[Spool] = []
         self._previous_counts: dict[int, int] = {}  # of the rank before this one, by spool
         self._released: bool | None = None
@@ -35,22 +43,20 @@ class HeldSamples:
 
     def __exit__(self, kind: object, *_: object) -> None:
         for spool in self._spools:
-            spool.close()
-        runs_again = kind is not None or self._released is False or self._ranks.cut_short()
-        if self._ranks.rank == 0 and not runs_again:
+            spool.file.close()
+        runs_again = kind is not None or self._released is False or self.ranks.cut_short()
+        if self.ranks.rank == 0 and not runs_again:
             # Every reader has them now. Kept any longer, they would add up to the whole stream.
-            shutil.rmtree(self._saved, ignore_errors=True)
+            shutil.rmtree(self.saved, ignore_errors=True)
 
-    def add_spool(self, label: str, fan_out: FanOut, host: TimedHost) -> Spool:
-        rank, tell = self._ranks.rank, partial(self._tell_count, len(self._spools))
-        spool = Spool(label, fan_out, host, self._order, rank, self._scratch, self._saved, tell)
-        self._spools.append(spool)
+    def add_spool(self, fan_out: FanOut) -> "Spool":
+        self._spools.append(spool := Spool(self, fan_out))
         return spool
 
     def release(self) -> bool:
         """Send every spool, once, unless a rank was cut short. Return whether they were sent."""
         if self._released is None:
-            ranks = self._ranks
+            ranks = self.ranks
             ranks.barrier(check=lambda _: self._check_previous_rank())
             own = ranks.cut_short(), [spool.outline() for spool in self._spools]
             short, outlines = zip(*ranks.allgather(own), strict=True)
@@ -59,18 +65,19 @@ class HeldSamples:
                 for of_one_stream in zip(*outlines, strict=True):
                     check_outlines(of_one_stream)
                 self._send_restored()
-                _send({spool: spool.own_frames() for spool in self._spools})
+                _send({spool: spool.file.frames() for spool in self._spools})
                 for spool in self._spools if ranks.size > 1 else ():
                     spool.fan_out.finish(last=False)
         return self._released
 
-    def _tell_count(self, number: int) -> None:
-        self._ranks.tell_next(number, self._spools[number].count)
-        self._previous_counts |= self._ranks.hear_previous()
+    def tell_count(self, spool: "Spool") -> None:
+        """Tell the next rank how many samples of blocks this one has put."""
+        self.ranks.tell_next(self._spools.index(spool), spool.count)
+        self._previous_counts |= self.ranks.hear_previous()
 
     def _check_previous_rank(self) -> None:
         """Raise if that rank put a sample too many, and so may never come to this wait."""
-        ranks = self._ranks
+        ranks = self.ranks
         self._previous_counts |= ranks.hear_previous()
         for number, count in self._previous_counts.items():
             if count > (spool := self._spools[number]).count and not ranks.cut_short():
@@ -83,13 +90,143 @@ class HeldSamples:
             return
         for spool in spools:
             spool.fan_out.next_turn(spool.sent, solo=True)
-        if self._ranks.rank == 0:
+        if self.ranks.rank == 0:
             _send({spool: spool.restored_frames() for spool in spools})
             for spool in spools:
                 spool.fan_out.finish(last=False)
-        self._ranks.barrier()  # a rank that began the next turn would cut that one off
+        self.ranks.barrier()  # a rank that began the next turn would cut that one off
         for spool in spools:
             spool.fan_out.next_turn(spool.sent + spool.restored, solo=False)
+
+
+class Spool(Sink):
+    """Holds samples back. A member's samples are those sent, those restored, and then its own.
+
+    Some were sent only if the member has gone on from a checkpoint of a stream that was not atomic.
+    """
+
+    def __init__(self, held: HeldSamples, fan_out: FanOut) -> None:
+        self._held, self.fan_out = held, fan_out
+        self.sent = self.restored = self.count = 0
+        self.file = SampleFile(fan_out.label, held.scratch, held.saved)
+        self._earlier: list[AttemptFiles] = []
+        self._verified: dict[AttemptFiles, Schema] = {}
+        self._layouts: dict[int, BlockLayout] = {}
+        self._new_layout: BlockLayout | None = None
+        self._place = 0
+        # Small samples gather here, and are written as one frame.
+        self._pending, self._pending_count = bytearray(), 0
+
+    @property
+    def split_fields(self) -> str:
+        return self._layout.split_fields if self._layouts else "its fields"
+
+    def begin(self, layout: BlockLayout) -> None:
+        for files in self._earlier[:1]:
+            self._verified[files].check_same(layout.schema, "the checkpoint")
+        self._write_pending()
+        self._layouts[self.count] = self._layout = self._new_layout = layout
+
+    def append(self, sample: Mapping[str, Array]) -> None:
+        if self._held.latest is not self:
+            self._take_place()
+        layout = self._layout
+        if layout.payload_bytes >= _FRAME_BYTES:
+            self._write(1, *(octets(sample[piece.name]) for piece in layout.pieces))
+        else:
+            for piece in layout.pieces:
+                self._pending += octets(sample[piece.name])
+            self._pending_count += 1
+            if len(self._pending) >= _FRAME_BYTES:
+                self._write_pending()
+        self.count += 1
+        if layout.boxes:
+            self._held.tell_count(self)
+
+    def extend(self, samples: Mapping[str, Array], count: int) -> None:
+        if self._held.latest is not self:
+            self._take_place()
+        self._write_pending()
+        step = max(1, _FRAME_BYTES // max(1, self._layout.payload_bytes))
+        for start in range(0, count, step):
+            frame = SpoolFrame.empty(self._place, self._layout, min(step, count - start))
+            for name, column in frame.columns().items():
+                column[...] = samples[name][start : start + step]
+            self._write(len(frame.payloads), octets(frame.payloads))
+        self.count += count
+        if self._layout.boxes:
+            self._held.tell_count(self)
+
+    def position(self) -> Part:
+        self._write_pending()
+        entry = SavedSpool(self._held.place, self.file.save(), self._earlier)
+        return {
+            "format": HOLDING_WRITER_FORMAT,
+            "held": byte_array(msgspec.json.encode(entry)),
+            "sent": {"index": self.sent, **self.fan_out.position()},
+        }
+
+    def why_not_resumable(self, parts: Parts) -> str | None:
+        try:
+            for files in self._attempts(parts):
+                if files not in self._verified:
+                    with self.fan_out.host.waiting():
+                        self._verified[files] = verify(self._held.saved, files)
+        except StreamError as error:
+            return f"{self.fan_out.label} cannot use the samples that it held back: {error}"
+        sent, _ = _split(parts)
+        return self.fan_out.why_not_resumable(sent) if sent[0]["index"] else None
+
+    def resume(self, parts: Parts) -> None:
+        sent, entries = _split(parts)
+        self.sent = int(sent[0]["index"])
+        self.restored = int(parts[0]["index"]) - self.sent
+        if self.sent:
+            self.fan_out.resume(sent)
+        if entries:
+            self._held.place = max(self._held.place, entries[0].place)
+        self._earlier = self._attempts(parts)
+
+    def outline(self) -> SpoolOutline:
+        """The outline of this attempt's own samples. Call it once there will be no more."""
+        self._write_pending()
+        self.file.flush()
+        return SpoolOutline(self.count, self._layouts)
+
+    def restored_frames(self) -> Iterator[SpoolFrame]:
+        for files in self._earlier:
+            yield from whole_samples(self._held.saved, files)
+
+    def _attempts(self, parts: Parts) -> list[AttemptFiles]:
+        """The files of every attempt that a checkpoint refers to. Only rank 0 reads them."""
+        _, entries = _split(parts)
+        if self._held.ranks.rank or not entries:
+            return []
+        last = tuple(entry.own for entry in entries)
+        return [*entries[0].earlier, *([last] if any(last) else [])]
+
+    def _take_place(self) -> None:
+        self._write_pending()
+        self._held.latest = self
+        self._place = self._held.place = self._held.place + 1
+
+    def _write_pending(self) -> None:
+        if self._pending_count:
+            count, pending = self._pending_count, self._pending
+            self._pending, self._pending_count = bytearray(), 0
+            self._write(count, pending)
+
+    def _write(self, count: int, *payload: bytearray | memoryview) -> None:
+        self.file.write(frame_head(self._place, count, self._new_layout), *payload)
+        self._new_layout = None
+
+
+def _split(parts: Parts) -> tuple[Parts, list[SavedSpool]]:
+    """The parts that stand for the samples that were sent, and the entries for the others."""
+    if parts[0]["format"] != HOLDING_WRITER_FORMAT:
+        return parts, []
+    entries = [msgspec.json.decode(part["held"].tobytes(), type=SavedSpool) for part in parts]
+    return [part["sent"] for part in parts], entries
 
 
 def _send(frames: Mapping[Spool, Iterator[SpoolFrame]]) -> None:

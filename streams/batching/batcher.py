@@ -5,7 +5,7 @@ from contextlib import closing
 
 from ..buffers import Buffer, Reservoir
 from ..errors import StreamError
-from ..protocol.labels import identify, is_batch
+from ..protocol.labels import LEAST_BATCH_LABEL, identify
 from ..samples import Array, Batch, Sample
 from .distributor import BatchDistributor
 from .planning import RankStatus, expected_samples, last_shares, will_repeat
@@ -33,7 +33,6 @@ class Batcher:
     def __init__(self, name: str, settings: Buffer, distributor: BatchDistributor) -> None:
         self.name, self.settings, self.distributor = name, settings, distributor
         self._buffer, self._group = distributor.buffer, distributor.group
-        self._host = distributor.host
         self.progress = 0.0
         #: Whether the task has begun to use samples up, after which it cannot peek.
         self.consuming = False
@@ -64,7 +63,7 @@ class Batcher:
         if not self._buffer.settled:
             with self._buffer.lock:
                 self._buffer.settle()
-            self._host.announce([])
+            self.distributor.host.announce([])
 
     def begin(self) -> None:
         """Let writers send."""
@@ -75,7 +74,7 @@ class Batcher:
     def as_shown(self, batch: Batch) -> Batch:
         """Give a batch the members and indices that the task knows, in place of the ledger's."""
         # `max` takes several times as long, which shows in a short training step.
-        if len(batch.member) and is_batch(batch.member.item(batch.member.argmax())):
+        if len(batch.member) and batch.member.item(batch.member.argmax()) >= LEAST_BATCH_LABEL:
             batch.member, batch.index = identify(batch.member, batch.index)
         if period := self._buffer.member_period:
             batch.member = batch.member % period
@@ -189,18 +188,12 @@ class Batcher:
     def _warn_of_repeats(self, step: int, steps: int, statuses: Sequence[RankStatus]) -> None:
         reuses_freely = isinstance(self.settings, Reservoir) and self.settings.max_uses is None
         stored = sum(status.stored for status in statuses)
-        if self._group.rank:
-            return
-        if self._buffer.ledger.restored.samples and stored < self._buffer.policy.capacity:
-            self._host.notify(
+        few = self._buffer.ledger.restored.samples and stored < self._buffer.policy.capacity
+        which = f"the {stored} samples that came after its restore" if few else "its last samples"
+        if self._group.rank == 0 and (few or not reuses_freely):
+            self.distributor.host.notify(
                 f"Stream {self.name!r} ran out after {step} of {steps} steps, so the rest repeat "
-                f"the {stored} samples that came after its restore. Ask for fewer steps, or run "
-                "more members."
-            )
-        elif not reuses_freely:
-            self._host.notify(
-                f"Stream {self.name!r} ran out after {step} of {steps} steps, so the rest repeat "
-                "its last samples. Ask for fewer steps, or run more members."
+                f"{which}. Ask for fewer steps, or run more members."
             )
 
     def _nothing_to_repeat(self, step: int, steps: int) -> StreamError:

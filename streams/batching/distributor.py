@@ -1,6 +1,7 @@
 """Waits for samples, and divides them among the ranks of a reader."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from ..protocol.host import EndpointHost, Stopwatch, StreamProgress
 from ..receiving.sample_buffer import SampleBuffer
@@ -12,23 +13,17 @@ from .reader_group import ReaderAction, ReaderGroup, ReaderRequest
 _POLL_S = 0.01
 
 
+@dataclass(eq=False)
 class BatchDistributor:
-    def __init__(
-        self,
-        buffer: SampleBuffer,
-        receive: Callable[[Callable[[], bool], float], bool],
-        group: ReaderGroup,
-        progress: Callable[[], StreamProgress],
-        host: EndpointHost,
-    ) -> None:
-        self.buffer = buffer
-        self.group = group
-        self.host = host
-        self.starved = Stopwatch()
-        #: Called once, on all ranks together, if the allocation is ending while they are starved.
-        self.on_stop: Callable[[], object] | None = None
-        self._receive = receive
-        self._progress = progress
+    buffer: SampleBuffer
+    #: Receives until a condition holds or some seconds have passed, as `Receiver.wait` does.
+    receive: Callable[[Callable[[], bool], float], bool]
+    group: ReaderGroup
+    progress: Callable[[], StreamProgress]
+    host: EndpointHost
+    starved: Stopwatch = field(default_factory=Stopwatch)
+    #: Called once, on all ranks together, if the allocation is ending while they are starved.
+    on_stop: Callable[[], object] | None = None
 
     def await_sample(self) -> bool:
         buffer = self.buffer
@@ -36,12 +31,12 @@ class BatchDistributor:
         def arrived() -> bool:
             return buffer.available() > 0
 
-        if self._receive(arrived, 0):
+        if self.receive(arrived, 0):
             return True
         self._read_progress()
         if not buffer.policy.ended:
             with self.host.waiting(), self.starved.running():
-                while not buffer.policy.ended and not self._receive(arrived, _POLL_S):
+                while not buffer.policy.ended and not self.receive(arrived, _POLL_S):
                     self._read_progress()
                     # Ranks that read by sample have no moment at which to save together.
                     if self.group.size == 1 and self._stopping():
@@ -93,7 +88,6 @@ class BatchDistributor:
         enough_here: Callable[[], bool],
     ) -> list[RankStatus]:
         """The ranks' statuses, once they show `enough` or that the stream has ended for all."""
-
         # No rank gets past this agreement, and so to its next checkpoint, before this one is here.
         with self.buffer.lock:
             self.buffer.ledger.seal()
@@ -101,7 +95,7 @@ class BatchDistributor:
         if not self._settled(statuses, enough):
             with self.host.waiting(), self.starved.running():
                 while True:
-                    self._receive(enough_here, _POLL_S)
+                    self.receive(enough_here, _POLL_S)
                     statuses = self.group.agree(call, self.status(self._stopping()))
                     if self._settled(statuses, enough):
                         break
@@ -129,7 +123,7 @@ class BatchDistributor:
             callback()
 
     def _read_progress(self) -> StreamProgress:
-        progress = self._progress()
+        progress = self.progress()
         if progress.ended:
             with self.buffer.lock:
                 self.buffer.end()

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from ..errors import StreamError
 from ..protocol.labels import label_for
 from ..samples import Array, octets
 from ..schema import Schema
@@ -136,8 +135,7 @@ class Catalogue:
             member, its = ours["member"][ours["length"] > 0][0], Schema(list(fields.values()))
             if schema is None:
                 schema, first = its, member
-            elif difference := schema.difference(its, f"member {first}"):
-                raise StreamError(f"Member {member} does not fit {folder}. {difference}")
+            schema.check_same(its, f"member {first}", f"Member {member} does not fit {folder}. ")
             bounds |= {f: max(bound, bounds.get(f, 0)) for f, bound in its_bounds.items()}
         parameters = rows_of(tables.join_columns(parts), np.argsort(by_shard, kind="stable"))
         sizes = [(folder / SHARDS / name).stat().st_size for name in shards]

@@ -77,7 +77,10 @@ def reading(path: Path) -> Iterator[h5py.File]:
     except (OSError, KeyError, RuntimeError) as error:
         code = getattr(error, "errno", None)
         if code == errno.ENOENT:
-            raise _vanished(path) from None
+            raise DatasetDamaged(
+                f"{path} is missing. The dataset has been changed or moved since it was opened, "
+                "perhaps by a later start of its workflow. Open it again."
+            ) from None
         if code:  # no fault of the file's, so no reason to give up its members
             raise StreamError(f"Cannot read {path}: {os.strerror(code)}.") from error
         raise damage(path, f"is damaged ({error})") from error
@@ -106,11 +109,4 @@ def damage(path: Path, what: str) -> DatasetDamaged:
     return DatasetDamaged(
         f"{path} {what}. Restore it from a copy, or remove it and run the workflow again to make "
         "its members anew. open_dataset(..., partial=True) then gives the members that remain."
-    )
-
-
-def _vanished(path: Path) -> DatasetDamaged:
-    return DatasetDamaged(
-        f"{path} is missing. The dataset has been changed or moved since it was opened, perhaps by "
-        "a later start of its workflow. Open it again."
     )

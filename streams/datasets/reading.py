@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,6 @@ from ..schema import Field
 from . import tables
 from .catalogue import SHARDS, Catalogue, Kept
 from .files import link_name, reading
-
-if TYPE_CHECKING:
-    import h5py
-
-    from .writing.columns import Column
 
 PIECE_BYTES = 4 << 20
 _WINDOW_BYTES = 256 << 10
@@ -61,6 +56,8 @@ class RowLayout:
         return RowLayout(self.folder, [self.shards[n] for n in used], shard, start, edges - low)
 
     def read(self, field: Field, rows: Array | None = None) -> Array:
+        from .writing.columns import Column  # it brings h5py, which naming `Dataset` must not
+
         rows = np.arange(len(self)) if rows is None else rows
         out = np.empty((len(rows), *field.shape), field.dtype)
         runs = np.searchsorted(self.edges, rows, "right") - 1
@@ -71,7 +68,7 @@ class RowLayout:
             places = order[low:high]
             path = self.folder / SHARDS / self.shards[shards[places[0]]]
             with reading(path) as file:
-                _column(path, file, field).take(within[places], out, places)
+                Column(path, file, field).take(within[places], out, places)
         return out
 
 
@@ -117,31 +114,13 @@ def read_member(folder: Path, kept: Kept) -> Iterator[dict[str, Array]]:
     if not kept.length:
         return
     path, stop = folder / SHARDS / kept.shard, kept.start + kept.length
-    if kept.width > 1:
-        yield from _read_batch(path, kept)
-        return
-    if kept.length >= (length := _WINDOW_BYTES // _sample_bytes(path)):
-        yield from _read_rows(path, kept.start, stop)
+    if kept.width > 1 or kept.length >= (length := _WINDOW_BYTES // _sample_bytes(path)):
+        yield from _read_rows(path, kept.start, kept.length, kept.width)
         return
     # Opening a shard costs far more than a small member, so its neighbours are read with it.
     for first in range(kept.start - kept.start % length, stop, length):
         rows = slice(max(0, kept.start - first), stop - first)
         yield {name: array[rows].copy() for name, array in _window(path, first).items()}
-
-
-def _column(path: Path, file: "h5py.File", field: Field) -> "Column":
-    from .writing.columns import Column  # it brings h5py, which naming `Dataset` must not
-
-    return Column(path, file, field)
-
-
-def _read_batch(path: Path, kept: Kept) -> Iterator[dict[str, Array]]:
-    """Read a batch of members in large pieces, as each may take a pass over all its chunks."""
-    with reading(path) as file:
-        columns, step = _columns(path, file), max(1, _BATCH_BYTES // _sample_bytes(path))
-        for low in range(0, count := kept.width * kept.length, step):
-            index, member = np.divmod(np.arange(low, min(low + step, count)), kept.width)
-            yield _take(columns, kept.start + member * kept.length + index)
 
 
 @lru_cache(maxsize=1024)
@@ -152,25 +131,26 @@ def _sample_bytes(path: Path) -> int:
 
 @lru_cache(maxsize=256)  # a shard never changes, and no other takes its name
 def _window(path: Path, first: int) -> dict[str, Array]:
-    [piece] = _read_rows(path, first, first + _WINDOW_BYTES // _sample_bytes(path))
+    [piece] = _read_rows(path, first, _WINDOW_BYTES // _sample_bytes(path))
     return piece
 
 
-def _read_rows(path: Path, start: int, stop: int) -> Iterator[dict[str, Array]]:
+def _read_rows(path: Path, start: int, length: int, width: int = 1) -> Iterator[dict[str, Array]]:
+    """Read `width` runs of `length` rows: all their first rows, then their second, and so on."""
+    from .writing.columns import Column
+
     with reading(path) as file:
-        columns, step = _columns(path, file), max(1, PIECE_BYTES // _sample_bytes(path))
-        stop = min(stop, len(file["fields"][link_name(next(iter(columns)).name)]))
-        for low in range(start, stop, step):
-            yield _take(columns, np.arange(low, min(low + step, stop)))
-
-
-def _take(columns: dict[Field, "Column"], rows: Array) -> dict[str, Array]:
-    order, piece = np.argsort(rows, kind="stable"), {}
-    for field, column in columns.items():
-        piece[field.name] = np.empty((len(rows), *field.shape), field.dtype)
-        column.take(rows[order], piece[field.name], order)
-    return piece
-
-
-def _columns(path: Path, file: "h5py.File") -> dict[Field, "Column"]:
-    return {field: _column(path, file, field) for field in tables.read_fields(file)[0].values()}
+        fields, _ = tables.read_fields(file)
+        columns = {name: Column(path, file, field) for name, field in fields.items()}
+        # A window may reach past the shard's end.
+        length = min(length, len(file["fields"][link_name(next(iter(fields)))]) - start)
+        # A batch's pieces are large, as each may take a pass over all its chunks.
+        step = max(1, (_BATCH_BYTES if width > 1 else PIECE_BYTES) // _sample_bytes(path))
+        for low in range(0, width * length, step):
+            index, member = np.divmod(np.arange(low, min(low + step, width * length)), width)
+            rows = start + member * length + index
+            order, piece = np.argsort(rows, kind="stable"), {}
+            for name, field in fields.items():
+                piece[name] = np.empty((len(rows), *field.shape), field.dtype)
+                columns[name].take(rows[order], piece[name], order)
+            yield piece

@@ -63,10 +63,8 @@ def read_finite(folder: Path) -> Finite:
 
 
 def write_finite(folder: Path, finite: Finite) -> None:
-    path, text = (
-        folder / _FINITE_NOTE,
-        json.dumps({"version": _NOTE_VERSION, "finite": finite}).encode(),
-    )
+    path = folder / _FINITE_NOTE
+    text = json.dumps({"version": _NOTE_VERSION, "finite": finite}).encode()
     with writing_to(folder):
         found = path.read_bytes() if path.exists() else None
         if finite is True and found is not None:

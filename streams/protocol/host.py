@@ -72,11 +72,11 @@ class NoHost(EndpointHost):
 class TimedHost:
     """A writer's view of its host, which also adds up how long the writer is blocked."""
 
-    def __init__(self, host: EndpointHost | None = None) -> None:
+    def __init__(self, host: EndpointHost) -> None:
         self.blocked = Stopwatch()
         #: How this rank was first found to differ from an earlier attempt.
         self.difference: str | None = None
-        self._host = host or NoHost()
+        self._host = host
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

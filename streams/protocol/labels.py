@@ -30,10 +30,6 @@ def width_of(label: Numbers) -> Numbers:
     return (label >> _NUMBER_BITS) + 1
 
 
-def is_batch(label: int) -> bool:
-    return label >= LEAST_BATCH_LABEL
-
-
 def identify(label: Numbers, place: Numbers) -> tuple[Numbers, Numbers]:
     """The member and index of the sample at that place among those of a label."""
     width = width_of(label)

@@ -62,7 +62,7 @@ class ReaderConnection:
         self._credit = credit
         self._session_of = session_of
         self._unsent = b""
-        self._dialogue = self._begin_dialogue()
+        self._dialogue = self._serve()
         self._unfilled = next(self._dialogue)
 
     def receive(self, enough: Callable[[], bool]) -> bool:
@@ -122,22 +122,20 @@ class ReaderConnection:
         self._poller.unregister(self.connection)
         hang_up(self.connection)
 
-    def _begin_dialogue(self) -> Dialogue[None]:
-        kind, length, a, b = wire.HEADER.unpack((yield from _read(wire.HEADER.size)))
+    def _serve(self) -> Dialogue[None]:
+        header = memoryview(bytearray(wire.HEADER.size))
+        yield header
+        kind, length, a, b = wire.HEADER.unpack(header)
         if kind != FrameKind.OPEN:
             raise StreamError("The first frame is not a valid OPEN.")
         writer_id, layout = yield from _read_opening(length, a, b)
-        session = self._session_of(writer_id)
-        session.join(self, writer_id.rank, writer_id.size)
-        self.session, self.rank = session, writer_id.rank
+        session, rank = self._session_of(writer_id), writer_id.rank
+        session.join(self.account, rank, writer_id.size)
+        self.session, self.rank = session, rank
         if layout:
-            session.describe(self.rank, layout)
+            session.describe(rank, layout)
         ledger = self.ledger_frame() if self._buffer.settled else b""
-        self.send(session.welcome(self.rank) + ledger)
-        yield from self._serve(session, writer_id)
-
-    def _serve(self, session: MemberSession, writer_id: WriterId) -> Dialogue[None]:
-        header, rank = memoryview(bytearray(wire.HEADER.size)), writer_id.rank
+        self.send(session.welcome(rank) + ledger)
         while True:
             yield header
             kind, length, a, b = wire.HEADER.unpack(header)
@@ -198,21 +196,16 @@ def _read_opening(
 ) -> Dialogue[tuple[WriterId, BlockLayout | None]]:
     if not wire.OPENING.size <= length <= _MAX_OPENING_BYTES or member > _MAX_NUMBER:
         raise StreamError(f"An OPEN of {length} bytes for member {member} is malformed.")
-    payload = yield from _read(length)
+    payload = bytearray(length)
+    yield memoryview(payload)
     turn, rank, size, schema_bytes = wire.OPENING.unpack_from(payload)
     if not rank < size <= wire.MAX_RANKS:
         raise StreamError(
             f"A writer has 1 to {wire.MAX_RANKS:,} ranks, counted from 0, so it cannot be rank "
             f"{rank} of {size}."
         )
-    rest = payload[wire.OPENING.size :]
+    rest = bytes(payload[wire.OPENING.size :])
     if schema_bytes > len(rest):
         raise StreamError("The description of the fields is longer than its frame.")
     layout = BlockLayout.decode(rest[:schema_bytes], rest[schema_bytes:]) if rest else None
     return WriterId(member, attempt, turn, rank, size), layout
-
-
-def _read(size: int) -> Dialogue[bytes]:
-    buffer = bytearray(size)
-    yield memoryview(buffer)
-    return bytes(buffer)

@@ -29,7 +29,8 @@ class Credit:
         self._buffer = buffer
         self._queue: dict[CreditAccount, None] = {}
         self._reserved = 0
-        self._stopped = False
+        #: Once it is set, nothing more is granted.
+        self.stopped = False
 
     def ask(self, account: CreditAccount, count: int) -> None:
         account.wanted += count
@@ -69,7 +70,7 @@ class Credit:
 
     def grant(self, urgent: bool = False) -> None:
         """Serve writers in turn. Unless `urgent`, wait for enough room to be worth a frame."""
-        if not self._queue or not self._buffer.started or self._stopped:
+        if not self._queue or not self._buffer.started or self.stopped:
             return
         room = self._buffer.room() - self._reserved
         # With many writers, each small grant wakes a process. More room will come of those out.
@@ -89,9 +90,6 @@ class Credit:
             del self._queue[account]
             self._enqueue(account)
             account.send(wire.frame(wire.FrameKind.GRANT, count, account.releases))
-
-    def stop(self) -> None:
-        self._stopped = True
 
     def _enqueue(self, account: CreditAccount) -> None:
         if account.wanted:

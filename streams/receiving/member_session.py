@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 
@@ -19,14 +18,6 @@ from .sample_buffer import SampleBuffer
 RANK_PATIENCE_S = 600.0
 #: How long they go on after one has hung up, so that its own error is the first to be reported.
 HANG_UP_GRACE_S = 5.0
-
-
-class RankLink(Protocol):
-    """The connection of one of the member's ranks."""
-
-    account: CreditAccount
-
-    def send(self, data: bytes) -> None: ...
 
 
 class Arrival:
@@ -75,10 +66,11 @@ class MemberSession:
         self, buffer: SampleBuffer, credit: Credit, member: int, entry: MemberEntry, size: int
     ) -> None:
         self.member, self.entry, self.size = member, entry, size
-        self.connections: dict[int, RankLink] = {}
         #: Why all its ranks are to be refused.
         self.failure: str | None = None
         self._buffer, self._credit = buffer, credit
+        # The accounts of the ranks that are connected, through which they are also answered.
+        self._accounts: dict[int, CreditAccount] = {}
         self._joined: set[int] = set()
         self._layouts: dict[int, BlockLayout] = {}
         self._covers = False
@@ -92,7 +84,7 @@ class MemberSession:
         self._room = CreditAccount(lambda frame: None)
         self._hung_up: tuple[int, float] | None = None
 
-    def join(self, connection: RankLink, rank: int, size: int) -> None:
+    def join(self, account: CreditAccount, rank: int, size: int) -> None:
         if size != self.size:
             self.failure = f"Ranks of one writer give its size as both {self.size} and {size}."
         elif rank in self._joined:
@@ -100,13 +92,13 @@ class MemberSession:
         if self.failure:
             raise StreamError(self.failure)
         self._joined.add(rank)
-        self.connections[rank] = connection
+        self._accounts[rank] = account
 
     def leave(self, rank: int) -> None:
-        del self.connections[rank]
+        del self._accounts[rank]
         if rank not in self._ended:
             self._hung_up = self._hung_up or (rank, time.monotonic())
-        if not self.connections and self._assemblies:
+        if not self._accounts and self._assemblies:
             while self._assemblies:
                 self._assemblies.popitem()[1].abandon()
             self._credit.release(self._room)
@@ -120,14 +112,12 @@ class MemberSession:
         return wire.frame(FrameKind.WELCOME, hashed, digest, entry.entered.encode())
 
     def describe(self, rank: int, layout: BlockLayout) -> None:
-        buffer = self._buffer
         if rank and not layout.boxes:
             raise StreamError(f"Rank {rank} puts no block, and only rank 0 puts whole samples.")
-        if rank == 0 and buffer.schema is None:
-            buffer.adopt(layout.schema)
-        elif rank == 0 and buffer.schema:
-            if difference := buffer.schema.difference(layout.schema, "the stream's first sample"):
-                raise StreamError(difference)
+        if rank == 0 and (schema := self._buffer.schema):
+            schema.check_same(layout.schema, "the stream's first sample")
+        elif rank == 0:
+            self._buffer.adopt(layout.schema)
         self._layouts[rank], self._covers = layout, False
         # No offer need follow: the other ranks would skip whatever rank 0 had sent whole by then.
         if 0 in self._layouts and not self._splits(0):
@@ -139,7 +129,7 @@ class MemberSession:
         if 0 in self._offers:
             self._held_request += count
         else:
-            self._credit.ask(self.connections[0].account, count)
+            self._credit.ask(self._accounts[0], count)
 
     def offer(self, rank: int, index: int) -> None:
         if not self._splits(rank):
@@ -153,7 +143,7 @@ class MemberSession:
         if len(self._offers) == self.size:
             self._offers.clear()
             held, self._held_request = self._held_request, 0
-            if held and 0 in self.connections:
+            if held and 0 in self._accounts:
                 self.ask(0, held)
 
     def end(self, rank: int, index: int) -> None:
@@ -162,7 +152,7 @@ class MemberSession:
         if rank == 0 and self._assemblies:
             self._ack_due = True
         else:
-            self.connections[rank].send(wire.frame(FrameKind.ACK))
+            self._accounts[rank].send(wire.frame(FrameKind.ACK))
 
     def check_new(self, account: CreditAccount, first: int, count: int) -> None:
         if count > account.credit:
@@ -195,15 +185,15 @@ class MemberSession:
             del self._assemblies[index]
             self.entry.record(index, index + 1, assembly.digests[0], assembly.digests)
             self._credit.spend(self._room, 1)
-            if self._ack_due and not self._assemblies and 0 in self.connections:
+            if self._ack_due and not self._assemblies and 0 in self._accounts:
                 self._ack_due = False
-                self.connections[0].send(wire.frame(FrameKind.ACK))
+                self._accounts[0].send(wire.frame(FrameKind.ACK))
 
     def tick(self, now: float) -> None:
         """Let idle room lapse, and set `failure` if a rank has been missed for too long."""
-        for connection in self.connections.values():
-            self._credit.lapse_if_idle(connection.account, now)
-            self._room.active_at = max(self._room.active_at, connection.account.active_at)
+        for account in self._accounts.values():
+            self._credit.lapse_if_idle(account, now)
+            self._room.active_at = max(self._room.active_at, account.active_at)
         self._credit.lapse_if_idle(self._room, now)
         if self._hung_up and now - self._hung_up[1] > HANG_UP_GRACE_S:
             if fields := self._split_fields():
@@ -240,22 +230,18 @@ class MemberSession:
                     uneven_text(self._layouts[ahead].split_fields, ahead, behind, count)
                 )
 
-    def _check_cover(self) -> None:
+    def _begin(self, index: int) -> None:
+        self.check_new(self._accounts[0], index, 1)
         if not self._covers:
             if len(self._layouts) < self.size:
                 raise StreamError("Blocks came before all ranks had offered theirs.")
             check_together(self._layouts)
             self._covers = True
-
-    def _begin(self, index: int) -> None:
-        account = self.connections[0].account
-        self.check_new(account, index, 1)
-        self._check_cover()
         self._assemblies[index] = _Assembly(self._buffer, dict(self._layouts))
-        self._credit.transfer(account, self._room)
-        for rank, connection in self.connections.items():
+        self._credit.transfer(self._accounts[0], self._room)
+        for rank, account in self._accounts.items():
             if rank:
-                connection.send(wire.frame(FrameKind.PULL, index))
+                account.send(wire.frame(FrameKind.PULL, index))
 
     def _targets(self, layout: BlockLayout, record: Array) -> Iterator[Array]:
         schema = self._buffer.schema

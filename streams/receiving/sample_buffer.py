@@ -95,8 +95,8 @@ class SampleBuffer:
         """Adopt a checkpoint's schema, which a writer that came early must share."""
         if self.schema is None:
             self.adopt(schema)
-        elif difference := schema.difference(self.schema, "the checkpoint"):
-            raise StreamError(difference)
+        else:
+            schema.check_same(self.schema, "the checkpoint")
 
     def room(self) -> int:
         return self.policy.room() - self._overflowing

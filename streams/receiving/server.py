@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from typing import cast
 
 from ranktide.common.sockets import Listener, bind_tcp
 
@@ -55,7 +54,7 @@ class Receiver:
 
     def stop_granting(self) -> None:
         with self._buffer.lock:
-            self._credit.stop()
+            self._credit.stopped = True
 
     def refuse_all(self, reason: str) -> None:
         """Fail every writer, now and from now on."""
@@ -174,7 +173,7 @@ class Receiver:
 
     def _fail(self, session: MemberSession, reason: str) -> None:
         session.failure = None
-        for link in _links_of(session):
+        for link in [link for link in self._links.values() if link.session is session]:
             link.refuse(reason)
             self._drop(link)
         session.failure = reason
@@ -204,7 +203,3 @@ class Receiver:
                 del self._sessions[session.member]
             if session.failure:
                 self._fail(session, session.failure)
-
-
-def _links_of(session: MemberSession) -> list[ReaderConnection]:
-    return cast("list[ReaderConnection]", list(session.connections.values()))

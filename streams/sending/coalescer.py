@@ -91,7 +91,8 @@ class Coalescer:
         self._label = label
         self._sender = sender
         self._host = host
-        self._large = self._staging_small = False
+        # Whether samples are staged. Until `begin` there is no stage.
+        self._small = False
         self._staging = threading.Lock()
         self._sending = _SenderLock(label, host)
         self._pending = threading.Event()
@@ -100,18 +101,17 @@ class Coalescer:
         self._put_at = self._sent_at = -_SLOW_S
 
     def begin(self, layout: BlockLayout) -> None:
-        if self._staging_small:
+        if self._small:
             return  # the layout of whole samples cannot change, and some may be staged
         self._layout, schema = layout, layout.schema
-        self._large = bool(layout.boxes) or schema.record_bytes >= wire.LARGE_SAMPLE_BYTES
-        if not self._large:
+        if not layout.boxes and schema.record_bytes < wire.LARGE_SAMPLE_BYTES:
             self._stage, self._spare = _StagedSamples(schema), _StagedSamples(schema)
-            self._staging_small = True
+            self._small = True
         with self._sending:
             self._sender.open(layout, self._host.waiting)
 
     def append(self, sample: Mapping[str, Array]) -> None:
-        if self._large:
+        if not self._small:
             self._send_large(sample)
             return
         with self._staging:
@@ -123,7 +123,7 @@ class Coalescer:
         self._staged(row + 1 == stage.limit)
 
     def extend(self, samples: Mapping[str, Array], count: int) -> None:
-        if self._large:
+        if not self._small:
             for row in range(count):
                 self._send_large({name: array[row, ...] for name, array in samples.items()})
             return
@@ -172,7 +172,7 @@ class Coalescer:
         with self._sending:
             if self._sender.opened:
                 self._send_staged(self._host.waiting, flowing=False)
-            elif self._sender.is_missed(last=last):
+            elif self._sender.must_report_end(last=last):
                 self._sender.open(None, self._host.waiting)
             else:
                 return
@@ -204,7 +204,7 @@ class Coalescer:
         self._report_difference()
 
     def _send_staged(self, waiting: Waiting, flowing: bool) -> None:
-        if self._staging_small and self._stage.count:
+        if self._small and self._stage.count:
             with self._staging:
                 stage, self._stage, self._spare = self._stage, self._spare, self._stage
             self._sender.send(stage.count, stage.records, waiting, flowing=flowing)

@@ -26,6 +26,8 @@ def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) ->
     secret = secrets.token_bytes(wire.SECRET_BYTES)
     if schema:
         buffer.adopt(schema)
+    buffer.settle()
+    buffer.start()
     over = threading.Event()
     failures: list[Exception] = []
 
@@ -44,9 +46,6 @@ def relaying(bind: str, schema: Schema | None, take: Callable[[Batch], None]) ->
             receiver.refuse_all(str(error))
 
     with closing(Receiver(buffer, secret, bind)) as receiver:
-        with buffer.lock:
-            buffer.settle()
-            buffer.start()
         thread = threading.Thread(target=drain, name="stream-relay", daemon=True)
         thread.start()
         try:

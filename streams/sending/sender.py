@@ -84,7 +84,7 @@ class Sender:
             self._window = max(4, min(_WINDOW_BYTES // self._record_bytes, 1 << 18))
         self.opened = True
 
-    def is_missed(self, *, last: bool) -> bool:
+    def must_report_end(self, *, last: bool) -> bool:
         """Whether the reader must be told of this turn's end, though the turn sent no samples."""
         return not self._only_rank or (last and (self._index > 0 or self._route.attempt > 1))
 

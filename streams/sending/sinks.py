@@ -1,18 +1,21 @@
 """Where a writer's samples go, once it has checked them."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 
 from ..protocol.block_layout import BlockLayout
 from ..protocol.checkpoint_parts import Part, Parts
+from ..protocol.digest import Digest
+from ..protocol.host import TimedHost
 from ..protocol.routes import Route, Turn
 from ..samples import Array, Sample
+from .coalescer import Coalescer, difference_notice
+from .sender import Sender
+from .writer_ranks import WriterRanks
 
 
 class Sink:
-    """Takes samples that fit the latest layout, and keeps no reference to their arrays.
-
-    This base class drops them, which serves a member that no reader needs.
-    """
+    """Takes samples that fit the latest layout, and keeps no reference to their arrays."""
 
     def begin(self, layout: BlockLayout) -> None:
         """Called before the first sample of each turn, and whenever blocks move."""
@@ -36,13 +39,15 @@ class Sink:
 
     def lend_routes(self) -> tuple[Sequence[Route], int] | None:
         """Where a program may write instead, and its digests' seed. None asks for a relay."""
-        return [], 0
+        return None
 
     def resume_after(self, ended: Turn, index: int) -> None:
         """Go on from `index`, after a program that wrote to the routes."""
 
 
 class Collector(Sink):
+    """Keeps copies of the samples in a list, for `Writer.collect`."""
+
     def __init__(self) -> None:
         self.samples: list[Sample] = []
         self._index, self._width = 0, 1
@@ -63,5 +68,81 @@ class Collector(Sink):
     def why_not_resumable(self, parts: Parts) -> str | None:
         return f"Writer.collect() does not have the {parts[0]['index']} samples put before it"
 
-    def lend_routes(self) -> None:
-        return None
+
+class FanOut(Sink):
+    """Sends to each reader, and so drops the samples of a member that no reader needs.
+
+    All ranks serve the readers in one order, so they cannot deadlock.
+    """
+
+    def __init__(
+        self, label: str, routes: Sequence[Route], ranks: WriterRanks, host: TimedHost
+    ) -> None:
+        self.label, self.host = label, host
+        self._routes, self._rank, self._size = routes, ranks.rank, ranks.size
+        self.begin_turn(0, 0, Digest())
+
+    def begin(self, layout: BlockLayout) -> None:
+        for coalescer in self._coalescers:
+            coalescer.begin(layout)
+
+    def append(self, sample: Mapping[str, Array]) -> None:
+        for coalescer in self._coalescers:
+            coalescer.append(sample)
+
+    def extend(self, samples: Mapping[str, Array], count: int) -> None:
+        for coalescer in self._coalescers:
+            coalescer.extend(samples, count)
+
+    def position(self) -> Part:
+        positions = [coalescer.position() for coalescer in self._coalescers]
+        return positions[0] if positions else {}  # each has hashed the same samples
+
+    def why_not_resumable(self, parts: Parts) -> str | None:
+        reasons = (each.why_not_resumable(parts[0]) for each in self._coalescers if not self._rank)
+        return next(filter(None, reasons), None)
+
+    def resume(self, parts: Parts) -> None:
+        own = parts[self._rank if len(parts) == self._size else 0]
+        for coalescer in self._coalescers:
+            # If rank 0 puts alone, the others have counted nothing.
+            coalescer.resume({**own, "index": parts[0]["index"]})
+
+    def lend_routes(self) -> tuple[Sequence[Route], int]:
+        self.finish(last=False)
+        self.close()
+        return self._routes, self.digest.whole()
+
+    def resume_after(self, ended: Turn, index: int) -> None:
+        if ended.difference:
+            self.host.differs(difference_notice(self.label, ended.difference))
+        self.begin_turn(ended.number + 1, index, self.digest.after_program(ended.digests))
+
+    def next_turn(self, index: int, *, solo: bool) -> None:
+        """Go on from `index`, with all the member's ranks or as its only one."""
+        self.close()
+        self.begin_turn(self._turn + 1, index, self.digest, solo=solo)
+
+    def begin_turn(self, number: int, index: int, digest: Digest, *, solo: bool = False) -> None:
+        rank, size = (0, 1) if solo else (self._rank, self._size)
+        self._turn = number
+        self._senders = [
+            Sender(route, number, rank, size, index, deepcopy(digest)) for route in self._routes
+        ]
+        self._coalescers = [Coalescer(self.label, sender, self.host) for sender in self._senders]
+        # A loop over a lone reader would be a twentieth of a small sample's cost.
+        if len(self._routes) == 1:
+            self.append = self._coalescers[0].append  # type: ignore[method-assign]
+
+    @property
+    def digest(self) -> Digest:
+        return self._senders[0].digest if self._senders else Digest()
+
+    def finish(self, *, last: bool) -> None:
+        """Wait until every reader has everything. `last` says that the member has no more."""
+        for coalescer in self._coalescers:
+            coalescer.finish(last=last)
+
+    def close(self) -> None:
+        while self._coalescers:
+            self._coalescers.pop().close()

@@ -17,24 +17,15 @@ from ..samples import Array, Batch
 from ..schema import Field, Schema
 from .relay import relaying
 from .sinks import Collector, Sink
+from .writer_ranks import WriterRanks
 
 
 class WriterState:
     """The runtime uses it directly, and the task through its `Writer`."""
 
-    def __init__(
-        self,
-        sink: Sink,
-        *,
-        rank: int = 0,
-        size: int = 1,
-        finite: Finite = False,
-        host: TimedHost | None = None,
-        bind: str = "127.0.0.1",
-    ) -> None:
-        self.sink = sink
-        self._rank, self._size, self._finite = rank, size, finite
-        self.host, self._bind = host or TimedHost(), bind
+    def __init__(self, sink: Sink, ranks: WriterRanks, host: TimedHost, finite: Finite) -> None:
+        self.sink, self.host, self._finite = sink, host, finite
+        self._rank, self._size, self._bind = ranks.rank, ranks.size, ranks.address
         self.index = self.turn = 0
         self.width = 0  # the items of its task's batch, if it has one
         self.schema: Schema | None = None
@@ -157,13 +148,14 @@ class WriterState:
     def admit(
         self, fields: Mapping[str, Any], arrays: dict[str, Array], leading_axes: int
     ) -> dict[str, Array]:
+        """Make every check of a sample's `arrays`, prepare the sink for them, and return them."""
         layout = _layout_of(fields, arrays, leading_axes)
         schema, last = layout.schema, self._layout
         if self._size == 1 and layout.boxes:
             check_together({0: layout})
             layout = BlockLayout(schema)
-        if self.schema and (odd := self.schema.difference(schema, "this writer's first sample")):
-            raise StreamError(odd)
+        if self.schema:
+            self.schema.check_same(schema, "this writer's first sample")
         if last and (changed := last.boxes.keys() ^ layout.boxes.keys()):
             raise StreamError(
                 f"Field {min(changed)!r} is a Block in some samples and whole in others; keep to "

@@ -51,9 +51,7 @@ def live(comm, ends, case, parts, last):
         if fed:
             fed.add_done_callback(lambda _: (FOLDER / case).touch())
         else:
-            reader._distributor._progress = lambda: StreamProgress(
-                0, None, (FOLDER / case).exists()
-            )
+            reader._distributor.progress = lambda: StreamProgress(0, None, (FOLDER / case).exists())
     record["peeked"] = identities(reader.peek(3))
     record["seen"] = []
     for _ in range(1 if last else 3):

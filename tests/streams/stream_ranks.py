@@ -13,7 +13,16 @@ import numpy as np
 import pytest
 import stream_rig
 from mpi4py import MPI
-from stream_rig import LARGE, SMALL, Host, check, identities, open_writer, put_range, run_member
+from stream_rig import (
+    LARGE,
+    SMALL,
+    RecordingHost,
+    check,
+    identities,
+    open_writer,
+    put_range,
+    run_member,
+)
 
 from ranktide.streams import Fifo, Firo, Reservoir, StreamError
 from ranktide.streams.protocol.host import StreamProgress
@@ -107,7 +116,7 @@ def iteration_gives_each_sample_to_one_rank():
         ended = comm.irecv(source=0) if comm.rank else None
         fed = rig.members(counts) if comm.rank == 0 else None
         if ended:
-            rig.reader._distributor._progress = lambda: StreamProgress(
+            rig.reader._distributor.progress = lambda: StreamProgress(
                 0, None, not ended or ended.test()[0]
             )
         seen = [check(sample.member, sample.index, sample) for sample in rig.reader]
@@ -185,7 +194,7 @@ stream_rig.run_member([a.encode() for a in sys.argv[2:]], 0, 3000, attempt=int(s
 
 def members_that_race_with_different_shapes_leave_one_schema():
     def member(rig, number):
-        with open_writer(rig.addresses, number, host=Host()) as out:
+        with open_writer(rig.addresses, number, host=RecordingHost()) as out:
             put_range(out, number, range(30), width=2 + number)
 
     def race(rig):

@@ -10,11 +10,14 @@ import numpy as np
 
 from ranktide.streams.atomic.held_samples import HeldSamples
 from ranktide.streams.blocks import Block
-from ranktide.streams.endpoints import reading, writing, writing_to
-from ranktide.streams.protocol.host import StreamProgress
+from ranktide.streams.endpoints import label_of, reading, writing_to
+from ranktide.streams.protocol.host import StreamProgress, TimedHost
 from ranktide.streams.protocol.routes import Route
 from ranktide.streams.protocol.wire import Address
+from ranktide.streams.sending.sinks import FanOut
 from ranktide.streams.sending.writer_ranks import WriterRanks
+from ranktide.streams.sending.writer_state import WriterState
+from ranktide.streams.writer import Writer
 
 SECRET = bytes(range(32))
 SMALL, LARGE = 4, 32_768  # float32 values: one size is coalesced, the other goes straight through
@@ -23,7 +26,7 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["ranktide.streams.endpoints", "pytest"])
 
 
-class Host:
+class RecordingHost:
     def __init__(self):
         self.notices = []
         self.waits = 0
@@ -85,10 +88,17 @@ def identities(batch):
     ]
 
 
+@contextmanager
 def open_writer(addresses, member=0, attempt=1, host=None, secret=SECRET):
-    return writing(
-        "s", addresses, member=member, attempt=attempt, secret=secret, host=host or Host()
-    )
+    label, routes = label_of("s", member, attempt), [Route(addresses, secret, member, attempt)]
+    with writing_to(label, routes, WriterRanks(), host or RecordingHost(), finite=True) as (out, _):
+        yield out
+
+
+def unread_writer(rank=0, size=1):
+    """The writer of a member that no reader needs."""
+    ranks, host = ThreadRanks(rank, size), TimedHost(RecordingHost())
+    return Writer(WriterState(FanOut("The member", [], ranks, host), ranks, host, finite=False))
 
 
 class ThreadRanks(WriterRanks):
@@ -104,7 +114,7 @@ class ThreadRanks(WriterRanks):
 
 @contextmanager
 def open_second_rank(rig):
-    with writing_to("The member", [route(rig)], ThreadRanks(1, 2), Host()) as (out, _):
+    with writing_to("The member", [route(rig)], ThreadRanks(1, 2), RecordingHost()) as (out, _):
         yield out
 
 
@@ -114,7 +124,7 @@ def put_range(out, member, indices, width=SMALL):
 
 
 def run_member(addresses, member, count, width=SMALL, attempt=1):
-    host = Host()
+    host = RecordingHost()
     with open_writer(addresses, member, attempt, host) as out:
         put_range(out, member, range(count), width)
     assert not host.notices
@@ -149,7 +159,7 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
 
         ranks = ThreadRanks(rank, size, gather, cut_short)
         held = spool_folder and HeldSamples(ranks, spool_folder, spool_folder / "saved")
-        end = writing_to("The member", routes, ranks, host or Host(), held=held, **options)
+        end = writing_to("The member", routes, ranks, host or RecordingHost(), held=held, **options)
         try:
             with held or nullcontext(), end as (out, _):
                 work(out, rank)
@@ -164,7 +174,7 @@ def run_ranks(size, routes, work, host=None, cut_short=False, spool_folder=None,
 class Rig:
     def __init__(self):
         self.progress = StreamProgress(0, None, False)
-        self.host = Host()
+        self.host = RecordingHost()
         self.threads = ThreadPoolExecutor(16)
         self.processes = []
 

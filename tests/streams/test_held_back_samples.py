@@ -13,7 +13,7 @@ import pytest
 from stream_rig import (
     LARGE,
     SMALL,
-    Host,
+    RecordingHost,
     open_writer,
     put_blocks,
     put_range,
@@ -160,7 +160,7 @@ def test_a_later_sample_is_held_to_the_saved_ones_before_any_is_sent(tmp_path):
 def test_a_stream_that_is_not_atomic_cannot_skip_held_back_samples(tmp_path):
     with stream(Fifo(4)) as rig:
         parts = save_and_die(rig, tmp_path, [], range(3))
-        with open_writer(rig.addresses, host=Host()) as out:
+        with open_writer(rig.addresses, host=RecordingHost()) as out:
             assert "sent its first 3 samples to no reader" in out.accepts_parts(parts)
 
 

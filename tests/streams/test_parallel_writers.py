@@ -15,7 +15,7 @@ from stream_rig import (
     LARGE,
     SECRET,
     SMALL,
-    Host,
+    RecordingHost,
     ThreadRanks,
     field,
     identities,
@@ -236,7 +236,7 @@ def test_many_members_share_one_place_at_each_of_two_readers():
 
 
 def test_a_member_with_a_late_rank_holds_no_room_and_its_clock_runs():
-    released, host = threading.Event(), Host()
+    released, host = threading.Event(), RecordingHost()
 
     def late(out, rank):
         put_blocks(out, 1, [0], rank, 2)
@@ -284,7 +284,7 @@ def test_a_rank_that_never_puts_is_named_in_the_end(leaves, monkeypatch):
 
 def one_rank(addresses, attempt, rank, size, count, width):
     routes, ranks = [Route(addresses, SECRET, 0, attempt)], ThreadRanks(rank, size)
-    with writing_to("The member", routes, ranks, Host()) as (out, _):
+    with writing_to("The member", routes, ranks, RecordingHost()) as (out, _):
         put_blocks(out, 0, range(count), rank, size, width)
 
 
@@ -353,7 +353,7 @@ def test_a_half_sent_sample_is_dropped_and_its_room_returned():
 
 @pytest.mark.parametrize(("size", "odd_one"), [(2, None), (2, (0, 6)), (2, (1, 6)), (3, None)])
 def test_ranks_go_on_from_a_checkpoint(size, odd_one):
-    parts, host = [None] * 2, Host()
+    parts, host = [None] * 2, RecordingHost()
 
     def save_and_fail(out, rank):
         put_blocks(out, 0, range(5), rank, 2)

@@ -17,7 +17,7 @@ from stream_rig import (
     LARGE,
     PROCESSES,
     SMALL,
-    Host,
+    RecordingHost,
     check,
     identities,
     open_second_rank,
@@ -25,14 +25,13 @@ from stream_rig import (
     put_range,
     run_member,
     stream,
+    unread_writer,
 )
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.receiving.ledger import RestoredLedger, SampleLedger
 from ranktide.streams.sending import coalescer
-from ranktide.streams.sending.sinks import Sink
-from ranktide.streams.sending.writer_state import WriterState
 
 from support import mpi_run, wait_until
 
@@ -179,7 +178,7 @@ def test_members_that_connect_before_the_restore_send_only_the_rest(width):
 
 def test_a_member_that_differs_from_its_ledgered_samples_says_so():
     _, parts = parts_after(Fifo(4), [40], 10)
-    host = Host()
+    host = RecordingHost()
 
     def rerun():
         with open_writer(rig.addresses, attempt=2, host=host) as out:
@@ -280,7 +279,7 @@ def save_and_hang(addresses, width, pipe):
 @pytest.mark.parametrize("odd_one", [None, 15])
 def test_a_killed_writer_goes_on_from_its_index_and_digest(width, odd_one):
     ours, theirs = PROCESSES.Pipe()
-    host = Host()
+    host = RecordingHost()
 
     def attempts():
         member = rig.spawn(save_and_hang, rig.addresses, width, theirs)
@@ -375,7 +374,7 @@ def test_ends_that_need_no_run():
     parts = [collecting.checkpoint_part()]
     assert "does not have the 3 samples" in Writer.collect().accepts_parts(parts)
 
-    dropping = Writer(WriterState(Sink()))
+    dropping = unread_writer()
     dropping.restore_parts(parts)
     dropping.put(t=4)
     parts = [dropping.checkpoint_part()]

@@ -15,7 +15,7 @@ from stream_rig import (
     PROCESSES,
     SECRET,
     SMALL,
-    Host,
+    RecordingHost,
     check,
     field,
     open_writer,
@@ -95,7 +95,7 @@ def test_a_frozen_attempt_is_fenced_off():
     ],
 )
 def test_a_rerun_reports_a_difference(rerun, notice, width):
-    host = Host()
+    host = RecordingHost()
 
     def attempts():
         with suppress(ZeroDivisionError), open_writer(rig.addresses) as out:
@@ -124,7 +124,7 @@ def read_for_ever(addresses, tcp):
 def test_a_writer_waits_to_be_ended_before_it_blames_a_dead_reader(tcp, monkeypatch):
     monkeypatch.setattr(coalescer, "ORPHAN_PATIENCE_S", 0.3)
     ours, theirs = PROCESSES.Pipe()
-    host = Host()
+    host = RecordingHost()
 
     def member(addresses):
         with open_writer(addresses, host=host) as out:

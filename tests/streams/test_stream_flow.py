@@ -12,7 +12,7 @@ import pytest
 from stream_rig import (
     LARGE,
     SMALL,
-    Host,
+    RecordingHost,
     check,
     identities,
     open_second_rank,
@@ -20,13 +20,12 @@ from stream_rig import (
     put_range,
     run_member,
     stream,
+    unread_writer,
 )
 
 from ranktide.streams import Fifo, Firo, Reader, Reservoir, StreamError, Writer
 from ranktide.streams.protocol.host import StreamProgress
 from ranktide.streams.schema import DTYPES
-from ranktide.streams.sending.sinks import Sink
-from ranktide.streams.sending.writer_state import WriterState
 
 from support import wait_until
 
@@ -126,7 +125,7 @@ def test_put_many_may_exceed_every_buffer_on_the_way():
 
 
 def test_no_credit_before_the_reader_starts_and_none_beyond_its_capacity():
-    host = Host()
+    host = RecordingHost()
 
     def member():
         with open_writer(rig.addresses, host=host) as out:
@@ -148,7 +147,7 @@ def test_no_credit_before_the_reader_starts_and_none_beyond_its_capacity():
 
 
 def test_the_fast_paths_never_count_as_waiting():
-    host = Host()
+    host = RecordingHost()
     with stream(Fifo(2000)) as rig:
         peeked = rig.threads.submit(rig.reader.peek, 1)
         with open_writer(rig.addresses, host=host) as out:
@@ -256,12 +255,12 @@ def test_only_rank_0_puts_and_only_during_its_task():
 
 
 def test_a_discarding_writer_refuses_what_a_real_one_would():
-    out = Writer(WriterState(Sink()))
+    out = unread_writer()
     out.put_many(t=[0, 1])
     with pytest.raises(StreamError, match="'t' is float64"):
         out.put(t=0.5)
     with pytest.raises(StreamError, match="rank 0"):
-        Writer(WriterState(Sink(), rank=1, size=2)).put(t=0)
+        unread_writer(rank=1, size=2).put(t=0)
 
 
 def test_a_crowd_of_members_outnumbers_the_room_and_the_handshakes():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from stream_rig import Host, identities, open_writer, put_range, run_member, stream
+from stream_rig import RecordingHost, identities, open_writer, put_range, run_member, stream
 
 from ranktide.streams import Fifo, Reader
 from ranktide.streams.moments import Moments
@@ -59,7 +59,7 @@ def stored(name):
 
 @pytest.mark.parametrize("sixth", [5, 99])
 def test_a_reader_and_a_writer_go_on_and_a_difference_is_noticed(sixth):
-    host = Host()
+    host = RecordingHost()
 
     def second_attempt():
         with open_writer(rig.addresses, member=1, attempt=2, host=host) as out:

@@ -14,7 +14,7 @@ from stream_rig import (
     LARGE,
     PROCESSES,
     SMALL,
-    Host,
+    RecordingHost,
     check,
     field,
     put_range,
@@ -28,7 +28,8 @@ from stream_rig import (
 from ranktide.streams import Block, Fifo, StreamError, Writer
 from ranktide.streams.protocol.digest import Digest
 from ranktide.streams.protocol.host import TimedHost
-from ranktide.streams.sending.fan_out import FanOut
+from ranktide.streams.sending.sinks import FanOut
+from ranktide.streams.sending.writer_ranks import WriterRanks
 from ranktide.streams.sending.writer_state import WriterState
 
 
@@ -161,11 +162,11 @@ def test_a_bad_value_in_a_block_is_placed_in_the_global_field():
 
 def program(turn, count, width=SMALL):
     """Does what a C program does with its turn."""
-    with closing(FanOut("The program", turn.routes, 0, 1, TimedHost())) as sink:
+    ranks, host = WriterRanks(), TimedHost(RecordingHost())
+    with closing(FanOut("The program", turn.routes, ranks, host)) as sink:
         sink.begin_turn(turn.number, turn.first_index, Digest(turn.seed))
-        put_range(
-            Writer(WriterState(sink)), 0, range(turn.first_index, turn.first_index + count), width
-        )
+        out = Writer(WriterState(sink, ranks, host, finite=False))
+        put_range(out, 0, range(turn.first_index, turn.first_index + count), width)
         sink.finish(last=False)
     turn.report(turn.first_index + count, [sink.digest.value])
 
@@ -187,7 +188,7 @@ def take_turns(out, rank=0):
 
 @pytest.mark.parametrize("atomic", [False, True])
 def test_programs_and_python_number_their_samples_on(atomic, tmp_path):
-    host, folder = Host(), tmp_path if atomic else None
+    host, folder = RecordingHost(), tmp_path if atomic else None
 
     def attempts():
         return [

@@ -16,11 +16,10 @@ from ranktide.streams.datasets.writing.shard_writer import SHARD_BYTES, ShardWri
 from ranktide.streams.receiving.array_pool import ArrayPool
 from ranktide.streams.receiving.sample_buffer import SampleBuffer
 from ranktide.streams.receiving.server import Receiver
-from ranktide.streams.samples import Batch
 
 from ..protocol import messages as p
 from ..protocol import stream_messages as sm
-from ..rank.runtime import RankRuntime, current_runtime
+from ..rank.runtime import current_runtime
 
 BUFFER = Fifo(1 << 16)
 BUFFER_BYTES = 96 << 20
@@ -34,100 +33,79 @@ STOPPING_SEAL_S = 0.5
 def keep(
     stream: str, folder: Path, settings: Keep, finite: Finite, secret: bytes, first_seal_s: float
 ) -> None:
-    runtime = current_runtime()
     write_finite(folder, finite)
-    store = SampleBuffer(BUFFER, 0, most_bytes=BUFFER_BYTES)
-    with (
-        closing(Receiver(store, secret, runtime.address)) as receiver,
-        closing(ShardWriter(folder, settings)) as shards,
-    ):
-        with store.lock:
-            store.settle()
-            store.start()
-        Keeper(runtime, stream, folder, store, shards, first_seal_s).serve(receiver)
+    with closing(ShardWriter(folder, settings)) as shards:
+        Keeper(stream, folder, shards, first_seal_s).serve(secret)
 
 
 class Keeper:
-    def __init__(
-        self,
-        runtime: RankRuntime,
-        stream: str,
-        folder: Path,
-        store: SampleBuffer,
-        shards: ShardWriter,
-        first_seal_s: float,
-    ) -> None:
+    def __init__(self, stream: str, folder: Path, shards: ShardWriter, first_seal_s: float) -> None:
+        self._runtime = runtime = current_runtime()
         assert runtime.call is not None
-        self._runtime, self._subject = runtime, (runtime.call.ticket, stream)
-        self._folder, self._store, self._shards = folder, store, shards
-        self._first_seal_s = first_seal_s
+        self._channel, self._subject = runtime.channel, (runtime.call.ticket, stream)
+        self._folder, self._shards, self._first_seal_s = folder, shards, first_seal_s
+        self._buffer = SampleBuffer(BUFFER, 0, most_bytes=BUFFER_BYTES)
+        self._buffer.settle()
+        self._buffer.start()
         self._began = self._waiting_since = time.monotonic()
-        self._recycler = ArrayPool(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
+        self._pool = ArrayPool(most_idle=PIECES * SHARD_BYTES // BUFFER_BYTES + PIECES // 3)
         self._keys: dict[int, str] = {}
         self._widths: dict[int, int] = {}
         self._known_shards: set[str] = set()
         self._outdated: list[int] = []
         self._dropped: set[int] = set()
 
-    def serve(self, receiver: Receiver) -> None:
-        store = self._store
-        self._survey(receiver.address.encode())
-        while True:
-            flowing = receiver.wait(lambda: store.available() >= self._piece, POLL_S)
-            # Commands first: a delivery that they accept has then entered the store whole.
-            commands = self._new_commands()
-            self._take_samples(leave_rest=flowing and not commands)
-            if commands:
-                self._obey(commands)
-                if commands.end:
-                    return
-            if self._shards.waiting and self._has_waited_enough():
-                self._seal()
+    def serve(self, secret: bytes) -> None:
+        buffer, channel = self._buffer, self._channel
+        with closing(Receiver(buffer, secret, self._runtime.address)) as receiver:
+            self._scan(receiver.address.encode())
+            while True:
+                flowing = receiver.wait(lambda: buffer.available() >= self._piece, POLL_S)
+                # Commands first: a delivery that they accept has then entered the buffer whole.
+                channel.poll()
+                commands = channel.keeper_commands.popleft() if channel.keeper_commands else None
+                self._take_samples(leave_rest=flowing and not commands)
+                if commands:
+                    self._perform(commands)
+                    if commands.end:
+                        return
+                if self._shards.waiting and self._has_waited_enough():
+                    self._seal()
 
-    def _survey(self, address: bytes) -> None:
+    def _scan(self, address: bytes) -> None:
         with writing_to(self._folder):
             (self._folder / SHARDS).mkdir(parents=True, exist_ok=True)
         found = folders.scan(self._folder)
         self._known_shards.update(found.shards, found.damaged)
         for name in found.damaged:
             text = f"{self._folder / SHARDS / name} cannot be read, so its members run again."
-            self._runtime.channel.send(p.Notice(text))
-        self._runtime.channel.send(
-            sm.DatasetScanned(*self._subject, address, self._note(found.kept))
-        )
-
-    def _new_commands(self) -> sm.KeeperCommands | None:
-        channel = self._runtime.channel
-        channel.poll()
-        return channel.keeper_commands.popleft() if channel.keeper_commands else None
+            self._channel.send(p.Notice(text))
+        self._channel.send(sm.DatasetScanned(*self._subject, address, self._note(found.kept)))
 
     @property
     def _piece(self) -> int:
-        return max(1, self._store.policy.capacity // PIECES)
+        return max(1, self._buffer.policy.capacity // PIECES)
 
     def _take_samples(self, leave_rest: bool) -> None:
-        """In pieces, since each stays in memory until all of its members are sealed."""
-        store = self._store
-        with store.lock:
-            count, piece = store.available(), self._piece
+        """Take samples in pieces, since each stays in memory until all its members are sealed."""
+        with self._buffer.lock:
+            count, piece = self._buffer.available(), self._piece
         pieces, rest = divmod(count, piece)
         for _ in range(pieces):
-            with store.lock:
-                batch = store.take(piece, self._recycler)
-            self._add(batch)
+            self._take(piece, self._pool)
         if rest and not leave_rest:
-            with store.lock:
-                batch = store.take(rest)
-            self._add(batch)
+            self._take(rest, pool=None)
 
-    def _add(self, batch: Batch) -> None:
+    def _take(self, count: int, pool: ArrayPool | None) -> None:
+        with self._buffer.lock:
+            batch = self._buffer.take(count, pool)
         # The last samples of a dead writer can come after the report of its death.
         if self._dropped and (late := self._dropped.intersection(batch.member.tolist())):
             wanted = [delivery not in late for delivery in batch.member.tolist()]
             batch = batch.converted(lambda array: array[wanted])
         self._shards.add(batch)
 
-    def _obey(self, commands: sm.KeeperCommands) -> None:
+    def _perform(self, commands: sm.KeeperCommands) -> None:
         shards = self._shards
         if commands.reopen:
             folders.reopen(self._folder)
@@ -140,18 +118,14 @@ class Keeper:
         for delivery, member, width, key, packed in commands.accept:
             if not shards.waiting:
                 self._waiting_since = time.monotonic()
-            parameters = msgspec.msgpack.decode(packed)
-            if width:
-                shards.accept_batch(delivery, range(member, member + width), key.hex(), parameters)
-            else:
-                shards.accept(delivery, member, key.hex(), parameters)
+            shards.accept(delivery, member, key.hex(), msgspec.msgpack.decode(packed), width)
             if shards.full:
                 self._seal()
         if commands.seal or commands.end:
             self._seal()
         if commands.end is sm.Ending.COMPLETE:
             folders.finish(self._folder, self._keys, self._widths, self._known_shards)
-        self._runtime.channel.send(sm.CommandsAck(*self._subject))
+        self._channel.send(sm.CommandsAck(*self._subject))
 
     def _has_waited_enough(self) -> bool:
         """The wait grows with the run, so that a slow solver does not get a file per member."""
@@ -168,7 +142,7 @@ class Keeper:
         if sealed := self._shards.seal():
             self._known_shards.add(sealed[0].shard)
             members = self._note({kept.member: kept for kept in sealed})
-            self._runtime.channel.send(sm.Sealed(*self._subject, members))
+            self._channel.send(sm.Sealed(*self._subject, members))
 
     def _note(self, members: dict[int, Kept]) -> list[sm.KeptRow]:
         self._keys |= {number: kept.key for number, kept in members.items()}

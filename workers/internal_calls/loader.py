@@ -10,9 +10,11 @@ from ranktide.streams.checks.finite import REMEDY, BadValue, first_bad_value
 from ranktide.streams.datasets.catalogue import Kept
 from ranktide.streams.datasets.dataset import Dataset, catalogue_of
 from ranktide.streams.datasets.reading import read_member
-from ranktide.streams.endpoints import writing
+from ranktide.streams.endpoints import label_of, writing_to
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol.labels import first_of, identify, label_for, width_of
+from ranktide.streams.protocol.routes import Route
+from ranktide.streams.sending.writer_ranks import WriterRanks
 
 from ..calls.stream_host import StreamHost
 from ..protocol import stream_messages as sm
@@ -38,15 +40,9 @@ def load(
     host = StreamHost(runtime, runtime.call.ticket, stream, 0)
     folder, find = _unpickle(source)
     for to in destinations:
-        with writing(
-            stream,
-            to.addresses,
-            member=to.member,
-            attempt=to.attempt,
-            secret=to.secret,
-            host=host,
-            finite=False,
-        ) as out:
+        label = label_of(stream, to.member, to.attempt)
+        route = Route(to.addresses, to.secret, to.member, to.attempt)
+        with writing_to(label, [route], WriterRanks(), host) as (out, _):
             first, width = first_of(to.member), width_of(to.member)
             first, place = first % period if period else first, 0
             kept = find(first, width)

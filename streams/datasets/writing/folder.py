@@ -38,7 +38,6 @@ class FolderScan:
     kept: dict[int, Kept]
     #: Shards that cannot be read, and whose members therefore are not kept.
     damaged: list[str]
-    complete: bool
     shards: list[str]
 
 
@@ -53,7 +52,7 @@ def scan(folder: Path) -> FolderScan:
         member: Kept(member, key.decode(), length, copies.shards[shard], start, width)
         for member, key, length, shard, start, width in zip(*columns, strict=True)
     }
-    return FolderScan(kept, list(copies.damaged), (folder / VIRTUAL_FILE).exists(), copies.shards)
+    return FolderScan(kept, list(copies.damaged), copies.shards)
 
 
 def reopen(folder: Path) -> None:
@@ -77,8 +76,8 @@ def finish(
     keys: Mapping[int, str],
     widths: Mapping[int, int] | None = None,
     known: Container[str] | None = None,
-) -> str:
-    """Make the folder a complete dataset of exactly these members, and return its identity.
+) -> None:
+    """Make the folder a complete dataset of exactly these members.
 
     A batch is given by its first member, with an entry in `widths`.
     """
@@ -87,9 +86,8 @@ def finish(
     held = zip(*(copies.table[name][firsts].tolist() for name in ("member", "key")), strict=True)
     wanted = np.array([keys.get(member) == key.decode() for member, key in held], bool)
     if known is not None:
-        wanted &= np.array([name in known for name in copies.shards], bool)[
-            copies.table["shard"][firsts]
-        ]
+        is_known = np.array([name in known for name in copies.shards], bool)
+        wanted &= is_known[copies.table["shard"][firsts]]
     rows = copies.newest(wanted.repeat(np.diff(firsts, append=len(copies.table["member"]))))
     if len(rows) < sum(widths.get(first, 1) for first in keys):
         members = {n for first in keys for n in range(first, first + widths.get(first, 1))}
@@ -109,7 +107,6 @@ def finish(
             draft.unlink(missing_ok=True)
         if not described:
             write_virtual_file(folder, catalogue)
-    return catalogue.identity()
 
 
 def _is_described(folder: Path, catalogue: Catalogue) -> bool:

@@ -17,13 +17,8 @@ _PIECE_OVERHEAD_BYTES = 200
 _READ_BYTES = 4 << 20
 
 
-class _ArrivedBatch:
+class _ArrivedBatch(dict[str, Array]):
     """One batch's fields. Its bytes count for as long as a piece refers to it."""
-
-    __slots__ = ("__weakref__", "fields")
-
-    def __init__(self, fields: Mapping[str, Array]) -> None:
-        self.fields = fields
 
 
 class _SpoolExtent:
@@ -33,11 +28,11 @@ class _SpoolExtent:
 class DeliveryRows:
     """One delivery's rows in order: the spooled ones, and then those in memory."""
 
-    __slots__ = ("__weakref__", "count", "held", "spooled")
+    __slots__ = ("count", "held", "spooled")
 
     def __init__(self) -> None:
         self.count = 0
-        #: (region, offset, rows), with one field after the other at the offset.
+        #: (extent, offset, rows), with one field after the other at the offset.
         self.spooled: list[tuple[_SpoolExtent, int, int]] = []
         self.held: list[tuple[_ArrivedBatch, int, int]] = []
 
@@ -58,12 +53,12 @@ class RowStore:
         return self._bytes > self._limit
 
     def hold(self, fields: Mapping[str, Array], runs: list[tuple[DeliveryRows, int, int]]) -> None:
-        block = _ArrivedBatch(fields)
+        batch = _ArrivedBatch(fields)
         size = sum(array.nbytes + _PIECE_OVERHEAD_BYTES for array in fields.values())
         self._count(size := size + _PIECE_OVERHEAD_BYTES * len(runs))
-        weakref.finalize(block, self._count, -size)
+        weakref.finalize(batch, self._count, -size)
         for rows, start, stop in runs:
-            rows.held.append((block, start, stop))
+            rows.held.append((batch, start, stop))
             rows.count += stop - start
 
     def spill(self, deliveries: list[DeliveryRows]) -> None:
@@ -72,18 +67,17 @@ class RowStore:
             # It has no name, so a keeper that is killed leaves nothing.
             self._spool = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
         counts = [sum(stop - start for _, start, stop in rows.held) for rows in deliveries]
-        region, at = self._allocate(sum(counts) * self._record_bytes)
+        extent, at = self._allocate(sum(counts) * self._record_bytes)
         for rows, count in zip(deliveries, counts, strict=True):
             if not count:
                 continue
             first = at
             for name in self._fields:
-                for block, start, stop in rows.held:
-                    write_at(
-                        self._spool.fileno(), data := octets(block.fields[name][start:stop]), at
-                    )
+                for batch, start, stop in rows.held:
+                    data = octets(batch[name][start:stop])
+                    write_at(self._spool.fileno(), data, at)
                     at += len(data)
-            rows.spooled.append((region, first, count))
+            rows.spooled.append((extent, first, count))
             rows.held.clear()
 
     def read(self, rows: DeliveryRows, field: Field) -> Iterator[Array]:
@@ -99,8 +93,8 @@ class RowStore:
                     if os.preadv(self._spool.fileno(), [octets(piece)], at) != piece.nbytes:
                         raise OSError("the file system lost part of a temporary file")
                     yield piece
-        for block, start, stop in rows.held:
-            yield block.fields[field.name][start:stop]
+        for batch, start, stop in rows.held:
+            yield batch[field.name][start:stop]
 
     def close(self) -> None:
         if self._spool:
@@ -117,6 +111,6 @@ class RowStore:
             # Stretches of a few sizes suit later spills. What is not written takes no space.
             stretch = self._spool_bytes, 1 << size.bit_length()
             self._spool_bytes += stretch[1]
-        region = _SpoolExtent()
-        weakref.finalize(region, self._free.append, stretch)
-        return region, stretch[0]
+        extent = _SpoolExtent()
+        weakref.finalize(extent, self._free.append, stretch)
+        return extent, stretch[0]

@@ -31,7 +31,7 @@ class _AcceptedMember(NamedTuple):
     parameters: dict[str, Any]
     rows: DeliveryRows
     #: For a batch, its number of members. Its parameters are then columns.
-    width: int = 0
+    width: int
 
 
 class ShardWriter:
@@ -63,10 +63,6 @@ class ShardWriter:
         size = self._accepted_rows * self._schema.record_bytes if self._schema else 0
         return size >= self._shard_bytes or self.waiting >= SHARD_MEMBERS
 
-    def rows(self, delivery: int) -> int:
-        rows = self._deliveries.get(delivery)
-        return rows.count if rows else 0
-
     def add(self, batch: Batch) -> None:
         """Take rows, whose `member` numbers their delivery. The arrays must not change later."""
         if not len(batch.member):
@@ -93,24 +89,28 @@ class ShardWriter:
             with writing_to(self._folder):
                 self._row_store.spill([*self._deliveries.values(), *accepted])
 
-    def accept(self, delivery: int, member: int, key: str, parameters: Any = None) -> None:
-        """Put a delivery in the next shard. All of its rows must have been added."""
-        rows = self._deliveries.pop(delivery, None) or DeliveryRows()
-        self._admit(member, _AcceptedMember(key, describe(parameters), rows))
-
-    def accept_batch(
-        self, delivery: int, members: range, key: str, parameters: dict[str, Any]
+    def accept(
+        self, delivery: int, member: int, key: str, parameters: Any = None, width: int = 0
     ) -> None:
-        """The delivery has the members' first samples, then their second ones, and so on.
+        """Put a delivery in the next shard. All of its rows must have been added.
 
-        `parameters` is what `describe_batch` gives.
+        With a `width`, it is the batch of that many members from `member` on: their first samples,
+        then their second ones, and so on. `parameters` is then what `describe_batch` gives.
         """
+        if width:
+            described = {
+                name: tables.as_column(values) if type(values) is list else unpack_floats(values)
+                for name, values in parameters.items()
+            }
+        else:
+            described = describe(parameters)
+        if earlier := self._accepted.get(member):
+            self._accepted_rows -= earlier.rows.count
+            self.waiting -= earlier.width or 1
         rows = self._deliveries.pop(delivery, None) or DeliveryRows()
-        columns = {
-            name: tables.as_column(values) if type(values) is list else unpack_floats(values)
-            for name, values in parameters.items()
-        }
-        self._admit(members.start, _AcceptedMember(key, columns, rows, len(members)))
+        self._accepted[member] = _AcceptedMember(key, described, rows, width)
+        self._accepted_rows += rows.count
+        self.waiting += width or 1
 
     def drop(self, delivery: int) -> None:
         self._deliveries.pop(delivery, None)
@@ -155,14 +155,6 @@ class ShardWriter:
         self._deliveries, self._accepted, self._accepted_rows, self.waiting = {}, {}, 0, 0
         self._row_store.close()
 
-    def _admit(self, number: int, member: _AcceptedMember) -> None:
-        if earlier := self._accepted.get(number):
-            self._accepted_rows -= earlier.rows.count
-            self.waiting -= earlier.width or 1
-        self._accepted[number] = member
-        self._accepted_rows += member.rows.count
-        self.waiting += member.width or 1
-
     def _pieces(
         self, members: list[_AcceptedMember], field: Field, digests: list[int]
     ) -> Iterator[Array]:
@@ -201,8 +193,7 @@ class ShardWriter:
 
     def _check_schema(self, schema: Schema) -> None:
         if self._schema:
-            if difference := self._schema.difference(schema, "the first sample"):
-                raise StreamError(difference)
+            self._schema.check_same(schema, "the first sample")
             return
         for name in self._keep.error:
             if name not in schema.fields:

@@ -73,15 +73,12 @@ def _map(group: h5py.Group, layout: RowLayout, field: Field) -> None:
     if field.dtype.kind == "f":
         mappings.set_fill_value(np.array(np.nan, field.dtype))
     whole = h5py.h5s.create_simple((len(layout), *field.shape))
+    one_block = (1,) * (1 + len(field.shape))
     runs = layout.shard, layout.start, layout.edges[:-1], np.diff(layout.edges)
     for shard, start, row, count in zip(*(column.tolist() for column in runs), strict=True):
         source = h5py.h5s.create_simple((start + count, *field.shape))
-        source.select_hyperslab(
-            (start, *corner), (1, *(1 for _ in corner)), block=(count, *field.shape)
-        )
-        whole.select_hyperslab(
-            (row, *corner), (1, *(1 for _ in corner)), block=(count, *field.shape)
-        )
+        for space, first in (source, start), (whole, row):
+            space.select_hyperslab((first, *corner), one_block, block=(count, *field.shape))
         # HDF5 looks for a relative name beside the virtual file, so the folder may move.
         mappings.set_virtual(
             whole, f"{SHARDS}/{layout.shards[shard]}".encode(), source_name, source

@@ -248,7 +248,7 @@ def test_a_batch_larger_than_memory_is_put_in_order_and_read_back(tmp_path, monk
     writer = shard_writer.ShardWriter(tmp_path, Keep(), memory_bytes=1500)
     for rows in np.array_split(np.arange(len(values)), 9):
         writer.add(Batch.of({"u": values[rows]}, np.ones_like(rows), rows))
-    writer.accept_batch(1, range(5, 16), "key", {})
+    writer.accept(1, 5, "key", {}, width=11)
     [batch] = writer.seal()
     writer.close()
     by_member = values.reshape(4, 11, 2).swapaxes(0, 1).reshape(-1, 2)
