@@ -71,7 +71,7 @@ def writing_to(
     finite: Finite = False,
     held: HeldSamples | None = None,
 ) -> Iterator[tuple[Writer, Callable[[], None]]]:
-    """Give a writer to all the `routes`, which is atomic if it has a `held`.
+    """Give a writer to all the `routes`, which holds its samples back in `held` if given.
 
     Nothing connects until the first sample. A normal exit is collective, and returns once the
     readers have every sample. A rank that leaves by an exception tells nobody, so the caller must

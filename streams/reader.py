@@ -108,14 +108,8 @@ class Reader:
             )
         with self._buffer.lock:
             self._buffer.hold_at_least(size)
-        batcher, skipped = self._batcher, list[int]()
-        batches = batcher.batches(size, steps, delivery_to(device), skipped)
-        if steps is None:
-            return batches
-        # A restore may come between this call and the loop.
-        return Steps(
-            batches, lambda: max(0, steps - (skipped[0] if skipped else batcher.resume_at))
-        )
+        batches = self._batcher.batches(size, steps, delivery_to(device))
+        return batches if steps is None else Steps(self._batcher, batches, steps)
 
     def dataset(
         self, size: int, *, device: Any = "cpu", steps: int | None = None

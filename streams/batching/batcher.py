@@ -1,6 +1,6 @@
 """The loops that give a reader's samples and batches, and how far they have come."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from ..buffers import Buffer, Reservoir
@@ -12,19 +12,6 @@ from .planning import RankStatus, expected_samples, last_shares, will_repeat
 from .prefetch import Prefetcher
 from .reader_group import ReaderAction
 from .to_device import Delivery
-
-
-class Steps(Iterator[Batch]):
-    """A fixed number of batches."""
-
-    def __init__(self, batches: Iterator[Batch], length: Callable[[], int]) -> None:
-        self._batches, self._length = batches, length
-
-    def __next__(self) -> Batch:
-        return next(self._batches)
-
-    def __len__(self) -> int:
-        return self._length()
 
 
 class Batcher:
@@ -105,12 +92,8 @@ class Batcher:
             statuses, size, draws_left, buffer.ledger.restored.samples, buffer.policy
         )
 
-    def batches(
-        self, size: int, steps: int | None, deliver: Delivery, skipped: list[int]
-    ) -> Iterator[Batch]:
-        """The loop of batches. As it begins, it adds the steps before a restore to `skipped`."""
+    def batches(self, size: int, steps: int | None, deliver: Delivery) -> Iterator[Batch]:
         buffer, step, warned = self._buffer, self.resume_at, False
-        skipped.append(step)
         self.resume_at, self.consuming = 0, True
         buffer.by_sample, buffer.may_repeat = False, steps is not None
         self.begin()
@@ -207,3 +190,22 @@ class Batcher:
             f"Stream {self.name!r} ended with no samples, so it cannot give {steps} "
             "batches; check that its writers put something."
         )
+
+
+class Steps(Iterator[Batch]):
+    """A fixed number of batches, less those that came before a restore."""
+
+    def __init__(self, batcher: Batcher, batches: Iterator[Batch], steps: int) -> None:
+        self._batcher, self._batches, self._steps = batcher, batches, steps
+        # It is fixed only at the first batch, since a restore may come until then.
+        self._length: int | None = None
+
+    def __next__(self) -> Batch:
+        if self._length is None:
+            self._length = len(self)
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        if self._length is None:
+            return max(0, self._steps - self._batcher.resume_at)
+        return self._length

@@ -65,7 +65,7 @@ class IndexSet:
             self._bounds[low:high] = array("Q", bounds)
 
 
-# A run table has rows of (start, stop, label).
+# A run table has rows of (start, stop, label). Each gives one label to a range of numbers.
 
 
 def table(rows: Sequence[Sequence[int]], columns: int = 3) -> Array:

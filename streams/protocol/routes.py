@@ -19,7 +19,10 @@ class Route:
 
 @dataclass
 class Turn:
-    """What a program needs to write as a member, and what came of it."""
+    """What a program needs to write as a member, and what came of it.
+
+    An attempt's samples come in numbered turns: a new one begins whenever another process writes.
+    """
 
     #: With none, the program only counts its samples.
     routes: Sequence[Route]

@@ -25,6 +25,8 @@ class CreditAccount:
 
 
 class Credit:
+    """Credit is a writer's right to send so many samples. Room is set aside for what is granted."""
+
     def __init__(self, buffer: SampleBuffer) -> None:
         self._buffer = buffer
         self._queue: dict[CreditAccount, None] = {}

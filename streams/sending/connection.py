@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from ranktide.common.handshake import CHALLENGE_BYTES, ClientHandshake, HandshakeError
+from ranktide.common.sockets import hang_up
 
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire
@@ -149,9 +150,8 @@ class WriterConnection:
                 self.connection.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
-        self.interrupt()
         if self.connection:
-            self.connection.close()
+            hang_up(self.connection)
 
     def _connect(self) -> socket.socket:
         connection = self._connect_locally()
