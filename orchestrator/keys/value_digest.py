@@ -266,18 +266,33 @@ class _Sorter(Walker):
         return items
 
 
+class _IdentityWalker(Walker):
+    """Also counts which parts of a value are one object, and which sentinel is which."""
+
+    def __init__(self) -> None:
+        super().__init__(lenient=True)
+        self._numbers: dict[int, int] = {}
+
+    def _walk(self, value: Any) -> None:
+        if type(value) is object:
+            self._tokens.append(hex(id(value)))
+        elif type(value) not in _FLAT and type(value) is not tuple:
+            self._tokens.append(str(self._numbers.setdefault(id(value), len(self._numbers))))
+        super()._walk(value)
+
+
 def _is_flat(value: Any) -> bool:
     return type(value) in _FLAT or (type(value) is tuple and all(map(_is_flat, value)))
 
 
-def describe(value: Any, as_format_1: bool = False) -> object:
-    """Something that is equal for equal values in this process, with the same code in them."""
-    walker = Walker(True, as_format_1)
+def describe(value: Any, with_caches: bool = False) -> object:
+    """Something that is equal for values in this process that no code could tell apart."""
+    walker = Walker(lenient=True, as_format_1=True) if with_caches else _IdentityWalker()
     digest = walker.digest(value)
     return digest, digest_additions(walker.additions), *walker.code, *walker.code_in_options
 
 
-_with_caches = functools.partial(describe, as_format_1=True)
+_with_caches = functools.partial(describe, with_caches=True)
 
 
 def qualname_of(code: Any) -> str:

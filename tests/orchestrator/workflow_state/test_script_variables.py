@@ -62,6 +62,8 @@ def run(tmp_path_factory):
         "def member(_, given=[1], *, named=[1]): return grown(given), grown(named)",
         "def member(_, mode=FAST): return grown(ALIAS), mode is FAST",
         "def member(_): member.count += 1; return member.count\nmember.count = 1",
+        "M = [FAST]\ndef member(_): was = M[0] is FAST; M[0] = object(); return was",
+        "M = [SOLVER]\ndef member(_): was = M[0] is SOLVER; M[0] = Solver(); return was",
         "member = (lambda held: lambda _: grown(held))([1])",
     ],
 )
