@@ -75,13 +75,8 @@ class ObjectRestorer:
         self._changes.append(partial(value.restore_parts, self._builder.parts(node.name, wanted)))
 
     def optimizer_state(self, node: tree.Node, rank: int, like: Any, name: str) -> Any:
-        """The saved state for `like`, which is an optimizer or an optimizer's state dict."""
-        optimizer = like if is_optimizer(like) else self._inventory.optimizer_behind(like)
-        groups = optimizer.param_groups if optimizer else like["param_groups"]
         try:
-            return build_optimizer_state(
-                self._builder, self._inventory, node, rank, optimizer, groups
-            )
+            return build_optimizer_state(self._builder, self._inventory, node, rank, like)
         except ObjectMismatch as mismatch:
             self._builder.differences.append(f"{name or 'the state'}: {mismatch}")
             return None

@@ -9,7 +9,7 @@ from ranktide.common.loaded_types import is_a
 
 from ..state import arrays
 from ..state.description import Dict, List, Node, Object, SharedRef
-from ..state.inventory import Inventory, parameters_of
+from ..state.inventory import Inventory, is_optimizer, parameters_of
 from .rebuild import StateBuilder
 
 Groups = Sequence[Mapping[str, Any]]
@@ -25,14 +25,11 @@ class ObjectMismatch(Exception):
 
 
 def build_optimizer_state(
-    builder: StateBuilder,
-    inventory: Inventory,
-    node: Node,
-    rank: int,
-    optimizer: Any,
-    groups: Groups,
+    builder: StateBuilder, inventory: Inventory, node: Node, rank: int, like: Any
 ) -> Any:
-    """The state dict to load. `optimizer` is None if only its `groups` are known."""
+    """The state dict to load into `like`, which is an optimizer or an optimizer's state dict."""
+    optimizer = like if is_optimizer(like) else inventory.optimizer_behind(like)
+    groups = optimizer.param_groups if optimizer else like["param_groups"]
     state = node.state if isinstance(node, Object) else node
     entries = dict(builder.children(state, "")) if isinstance(state, Dict) else {}
     saved = builder.build(entries.get("param_groups"), rank)
@@ -58,12 +55,12 @@ def build_optimizer_state(
                 )
     # Before its first step it has no state, so each parameter shows how to slice it.
     keys = saved_keys(saved) if standard else range(len(order))
-    like = {
+    slices = {
         keys[order[here]]: _Everywhere(parameter)
         for here, parameter in enumerate(parameters)
         if arrays.is_dtensor(parameter)
     }
-    content = builder.build(state, rank, {"state": like})
+    content = builder.build(state, rank, {"state": slices})
     if standard:
         return rearranged(content, order, groups, optimizer)
     if order != sorted(order):

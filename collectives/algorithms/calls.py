@@ -79,14 +79,8 @@ class Planner:
             divisor = call.reduction.divisor if call.reduction else 1
             # Repeats are looked up by this, and a compressed call must not pass for a plain one.
             setting = root if collective == "broadcast" else (op, compress) if compress else op
-            call.order = (
-                COLLECTIVES.index(collective),
-                call.digest,
-                kernel,
-                divisor,
-                root,
-                setting,
-            )
+            number = COLLECTIVES.index(collective)
+            call.order = number, call.digest, kernel, divisor, root, setting
         return call
 
     def _compress(self, call: CollectiveCall, compress: str, count: int) -> None:

@@ -2,11 +2,13 @@
 
 import itertools
 import threading
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
 from ranktide.checkpoints.ranks.group import GRACE_S, Abandoned, CheckpointGroup
-from ranktide.collectives import CollectiveTimeout, activity
+from ranktide.collectives import CollectiveTimeout, activity, discovery
 from ranktide.collectives.transport.network import complete
 from ranktide.collectives.transport.peer_watch import PeerWatch
 from ranktide.common import mpi_ranks
@@ -45,6 +47,15 @@ def test_a_plain_wait_leaves_out_a_suspension_and_keeps_the_buffers_that_it_give
     assert clock.running_s == pytest.approx(LIMIT_S, abs=2)
     assert activity.tally()[2] == pytest.approx(LIMIT_S, abs=2)
     assert mpi_ranks._abandoned == [(requests, buffers)]
+
+
+def test_a_set_up_that_times_out_keeps_the_arrays_that_mpi_may_still_use(clock):
+    mpi = Mock(size=2, Iallgather=Mock(return_value=Unanswered()))
+    with pytest.raises(CollectiveTimeout, match="to create the Communicator"):
+        discovery._allgather(mpi, np.zeros(3), LIMIT_S)
+    [(_, kept)] = mpi_ranks._abandoned
+    given = mpi.Iallgather.call_args.args
+    assert all(np.shares_memory(*pair) for pair in zip(kept, given, strict=True))
 
 
 @pytest.mark.parametrize("in_c", [False, True])
