@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from ranktide.common.stored import pickles
 from ranktide.workers.calls.arguments import bound
 
-from .control.calls.call import Call, CallOwner, Result, Stage
-from .control.calls.failure import CallFailure
+from .control.calls.call import Call, CallOwner, Result
+from .control.calls.failure import AttemptEnd, CallFailure
 from .control.controller import Controller
 from .errors import Stopped
 from .frontend.deadlock_check import WAKE_EVERY_S, StreamDependencies, UntimedWait
@@ -24,53 +24,59 @@ _UNDECODED: Any = object()
 class FutureOwner(Result, CallOwner):
     """The side of a future that the frontend and the controller see."""
 
-    # These two are dropped with the outcome, since both point back here.
-    call: Call | None = None
-    future: "TaskFuture[Any] | None" = None
+    running = False
 
     def __init__(
         self,
         controller: Controller,
         name: str,
         number: int,
+        identity: bytes,
         dependencies: StreamDependencies,
         code: tuple[Fingerprint, ...],
     ) -> None:
         """`code` has the user's functions and classes that the result may hold."""
         self.controller, self.name, self.number = controller, name, number
         self.dependencies, self.code = dependencies, code
+        self.future: TaskFuture[Any] = TaskFuture(self, identity)
+        """Dropped with the outcome, since it points back here."""
 
-    def resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> None:
+    def on_running(self) -> None:
+        self.running = True
+
+    def takes_over(self, ending: AttemptEnd, failure: CallFailure | None) -> bool:
+        self.running = False
+        return False
+
+    def resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> bool:
         if not isinstance(outcome, bytes):
-            return self.abandon(call, outcome)
-        self.value, self.lineage = outcome, call.lineage or call.key
+            self.abandon(outcome)
+            return False
+        self.value, self.lineage, future = outcome, call.lineage or call.key, self.future
+        del self.future
         try:
-            self._release().set_result(_UNDECODED)
+            future.set_result(_UNDECODED)
         except InvalidStateError:  # the workflow has just cancelled it
             self.value, self.failure = None, CallFailure.cancellation()
+        return False
 
-    def abandon(self, call: Call | None, failure: CallFailure) -> None:
-        self.failure, future = failure, self._release()
+    def abandon(self, failure: CallFailure) -> None:
+        self.failure, future = failure, self.future
+        del self.future
         if not failure.cancelled:
             with suppress(InvalidStateError):
                 return future.set_exception(failure.error)
             failure.mark_seen()
         future._mark_cancelled()
 
-    def _release(self) -> "TaskFuture[Any]":
-        future, self.future, self.call = self.future, None, None
-        assert future is not None
-        return future
-
 
 class TaskFuture(Future[R], Placeholder):
     """To the base class it stays pending while its task runs, which lets `cancel` stop the task."""
 
-    def __init__(self, owner: FutureOwner, identity: bytes, call: Call) -> None:
+    def __init__(self, owner: FutureOwner, identity: bytes) -> None:
         super().__init__()
         self.owner, self._identity = owner, identity
         self._decoded: R = _UNDECODED
-        owner.future, owner.call = self, call
 
     def result(self, timeout: float | None = None) -> R:
         if (error := self.exception(timeout)) is not None:
@@ -92,16 +98,13 @@ class TaskFuture(Future[R], Placeholder):
         return error
 
     def running(self) -> bool:
-        call = self.owner.call
-        return call is not None and call.stage is Stage.RUNNING and not self.done()
+        return self.owner.running and not self.done()
 
     def cancel(self) -> bool:
         """Also stops the task if it is running."""
-        call = self.owner.call
         if not self._mark_cancelled():
             return False
-        if call is not None:
-            self.owner.controller.post(lambda state: state.calls.cancel(call))
+        self.owner.controller.post(lambda state: state.calls.cancel(self.owner.number))
         return True
 
     def add_done_callback(self, fn: Callable[[Future[R]], object]) -> None:

@@ -87,7 +87,8 @@ class Controller:
         self._folder, self._platform, self._display = folder, platform, display
         self._node_timeout_s, self._max_requeues = node_timeout_s, max_requeues
         self._reason = ""
-        self._idle = True
+        self._idle = True  # published through `is_idle`
+        self._posts = 0
         self._blob_ids = itertools.count(1)
         self._forgotten: deque[int] = deque()
         self._stop: Stop | None = None
@@ -109,8 +110,8 @@ class Controller:
             self.notice, self.post,
         )  # fmt: skip
         self.inputs = calls.lookup.inputs
-        self._stream_driver = StreamDriver(streams, calls, queue)
-        self._tables = tables = ControlState(streams, queue, calls, self._stream_driver)
+        stream_driver = StreamDriver(streams, calls, queue)
+        self._tables = tables = ControlState(streams, queue, calls, stream_driver)
         self._dispatcher = Dispatcher(folder, tables, registry, self._metrics, self._timeline)
         self._deadlock_breaker = DeadlockBreaker(tables)
         self.callbacks = Callbacks()
@@ -127,12 +128,13 @@ class Controller:
         """Calls and requests are taken in the order of posting, once the nodes are known."""
         if not self._mail.post(work):
             self._refuse(work)
+        self._posts += 1
 
     def begin_map(self, plan: Plan, results: MapResults) -> None:
         self._maps.add(results)
         self.post(lambda state: state.calls.begin_map(plan, results))
         if self.halted_by:
-            results.abandon(None, self.halted_by)
+            results.abandon(self.halted_by)
 
     def new_blob(self, data: bytes) -> Blob:
         blob = Blob(next(self._blob_ids), data)
@@ -140,16 +142,10 @@ class Controller:
         return blob
 
     def status(self) -> Status:
+        """It covers all that has been posted, unless that has to wait for the nodes."""
         taken = threading.Event()
-
-        def take() -> None:
-            self._on_status.append(taken)
-
-        # Behind what this thread has submitted, unless that has to wait for the nodes.
-        mail = self._mail
-        if mail.post(lambda _: take()) if self._registry.ready else mail.post_urgent(take):
-            while not taken.wait(0.1) and not self.ended.is_set():
-                pass
+        self._mail.post_urgent(lambda: self._on_status.append(taken))
+        self._wait_for(taken)
         return self.latest_status
 
     def is_idle(self) -> bool:
@@ -163,12 +159,11 @@ class Controller:
     def wait_until_idle(self) -> None:
         """Callbacks may submit more, so wait until a round of both finds nothing new."""
         while not self.ended.is_set():
-            idle, posted = threading.Event(), self._mail.posted + 1
+            idle, posts = threading.Event(), self._posts
             self._mail.post(lambda _, idle=idle: self._on_idle.append(idle))  # type: ignore[misc]
-            while not idle.wait(0.1) and not self.ended.is_set():
-                pass
+            self._wait_for(idle)
             self.callbacks.wait()
-            if self._mail.posted == posted:
+            if self._posts == posts:
                 return
 
     def halt(self, error: BaseException, state: str = "failed") -> None:
@@ -185,6 +180,10 @@ class Controller:
         if not self._reason:
             self._reason = "".join(traceback.format_exception_only(error))
 
+    def _wait_for(self, answer: threading.Event) -> None:
+        while not (self.ended.is_set() or answer.wait(0.1)):
+            pass
+
     def _ask_to_stop(self, stop: Stop) -> None:
         self._mail.post_urgent(lambda: self._begin_stopping(stop))
 
@@ -192,7 +191,7 @@ class Controller:
         """The controller has ended."""
         assert self.halted_by is not None
         if isinstance(work, Call):
-            work.owner.abandon(work, self.halted_by)
+            work.owner.abandon(self.halted_by)
 
     # The thread.
 
@@ -208,12 +207,11 @@ class Controller:
         finally:
             assert self.halted_by is not None
             self._calls.halt(self.halted_by)
-            self._stream_driver.halt(self.halted_by)
             self._idle, self.failures = True, tuple(self._calls.failures)
             for work in self._mail.close():
                 self._refuse(work)
             for results in list(self._maps):
-                results.abandon(None, self.halted_by)
+                results.abandon(self.halted_by)
             self.callbacks.close()
             self.ended.set()
         if self.time_limit.terminated:
@@ -224,7 +222,7 @@ class Controller:
         poller.register(self._registry.socket, zmq.POLLIN)
         poller.register(self._mail.fd, zmq.POLLIN)
         calls, dispatcher, registry = self._calls, self._dispatcher, self._registry
-        stream_driver = self._stream_driver
+        stream_driver = self._tables.stream_driver
         tick_s = min(TICK_S, self._node_timeout_s / 5)
         next_tick, ticks = time.monotonic() + tick_s, 0
         while True:
@@ -256,9 +254,11 @@ class Controller:
             if ticks * GANGS_SURVEYED_PER_TICK > len(self._queue.gangs):
                 self._publish()
                 ticks = 0
-            self._idle = calls.idle and not stream_driver.keeping
+            self._idle = calls.idle and not (stream_driver.keeping or self._mail.has_work)
             if self._on_status:
-                self._answer()
+                self.latest_status = self._snapshot()
+            while self._on_status:
+                self._on_status.pop().set()
             while self._on_idle and self._idle:
                 self.failures = tuple(calls.failures)
                 self._on_idle.pop().set()
@@ -309,11 +309,6 @@ class Controller:
         self.latest_status = self._snapshot()
         self._display.show(self.latest_status)
         self._timeline.tick(self.latest_status)
-
-    def _answer(self) -> None:
-        self.latest_status = self._snapshot()
-        while self._on_status:
-            self._on_status.pop().set()
 
     def _is_cut_off(self) -> bool:
         return self._registry.seems_cut_off() and ask_briefly(self._platform.is_cut_off, True)
@@ -376,9 +371,8 @@ class Controller:
         if isinstance(error, Superseded):
             self.notice(str(error))
             self._await_successor()
-            self._registry.end_agents(
-                patiently=False
-            )  # an srun that was cut off would stay for ever
+            # An srun that was cut off would stay for ever.
+            self._registry.end_agents(patiently=False)
         elif isinstance(error, Stopped) and self._stop:
             outlook = self._platform.continue_run(
                 self._stop.for_steps, self._max_requeues, self.notice

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 Work = TypeVar("Work")
@@ -16,15 +17,17 @@ class Mailbox(Generic[Work]):
         self.fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         # Not in `close`, when another thread may be just about to write to it.
         weakref.finalize(self, os.close, self.fd).atexit = False
-        self.posted = 0
         self._work: deque[Work] = deque()
         self._urgent: deque[Callable[[], object]] = deque()
         self._signalled = False
         self._closed = False
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._work)
+
     def post(self, work: Work) -> bool:
         """False if the controller has ended, and so has not taken it."""
-        self.posted += 1
         self._work.append(work)
         if self._closed:
             try:
@@ -35,18 +38,15 @@ class Mailbox(Generic[Work]):
         self._wake()
         return True
 
-    def post_urgent(self, request: Callable[[], object]) -> bool:
+    def post_urgent(self, request: Callable[[], object]) -> None:
         self._urgent.append(request)
         self._wake()
-        return not self._closed
 
     def take_urgent(self) -> Iterator[Callable[[], object]]:
         """Call it first, on each waking."""
-        try:
+        with suppress(BlockingIOError):
             os.eventfd_read(self.fd)
             self._signalled = False
-        except BlockingIOError:
-            pass
         while self._urgent:
             yield self._urgent.popleft()
 
@@ -56,11 +56,9 @@ class Mailbox(Generic[Work]):
 
     def close(self) -> Iterator[Work]:
         self._closed = True
-        try:
+        with suppress(IndexError):
             while True:
                 yield self._work.popleft()
-        except IndexError:
-            pass
 
     def _wake(self) -> None:
         if not self._signalled:

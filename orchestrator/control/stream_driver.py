@@ -71,10 +71,6 @@ class StreamDriver:
                 self._perform(command)
         return performed
 
-    def halt(self, failure: CallFailure) -> None:
-        for internal in self._internal.values():
-            internal.abandon(internal.call, failure)
-
     def _perform(self, command: c.Command) -> None:
         calls, queue, by_number = self._calls, self._queue, self._calls.in_streams
         match command:

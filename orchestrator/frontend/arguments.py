@@ -26,8 +26,8 @@ class Arguments:
             raise unpicklable(what, error) from error
         self.plain = walker.plain
         self.objects = [] if walker.plain else walker.objects()
-        self.code = [definitions.fingerprint(code) for code in walker.code]
-        self.code_digest = b"".join(fingerprint.digest for fingerprint in self.code)
+        self.code = list(map(definitions.fingerprint, walker.code))
+        self.code_digest = b"".join(one.digest for one in self.code) if self.code else b""
         self.additions = walker.additions
         for code in walker.code_in_options:
             self.code.append(fingerprint := definitions.fingerprint(code))

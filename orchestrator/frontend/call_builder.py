@@ -79,17 +79,14 @@ class CallBuilder:
         code = plan.definition.code
         if arguments.needs:
             code += tuple(one.root for one in arguments.inherited)
-        owner = FutureOwner(self._controller, task.name, number, dependencies, code)
-        call = Call(number, plan, payload, seed, key, owner, 0, arguments.needs)
-        call.former, call.seeding = former, seeding
-        call.rng_use = rng_use if arguments.needs else None
-        kept = any(stream.dataset for stream in arguments.streams("writer"))
-        if items is not None:
-            call.count = len(items)
-            call.parameters = encode(describe_batch(*pack(list(items))[1:])) if kept else b""
-        elif kept:
-            call.parameters = _parameters_of_call(task, args, kwargs)
-        return TaskFuture(owner, identity, call), call
+        parameters = b""
+        if arguments.ends and any(stream.dataset for stream in arguments.streams("writer")):
+            parameters = _parameters_of_call(task, args, kwargs, items)
+        owner = FutureOwner(self._controller, task.name, number, identity, dependencies, code)
+        return owner.future, Call(
+            number, plan, payload, seed, key, owner, 0, arguments.needs, None, parameters, former,
+            seeding, rng_use if arguments.needs else None, count=1 if items is None else len(items),
+        )  # fmt: skip
 
     def internal_call(
         self, name: str, function: Callable[..., None], demand: Demand
@@ -234,9 +231,11 @@ def _batch_of_call(
 
 
 def _parameters_of_call(
-    task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    task: Task[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], items: Any
 ) -> bytes:
-    """The arguments by name. A lone one counts as the item of a map would."""
+    """A batch's items, or else the arguments by name. A lone one counts as a map's item would."""
+    if items is not None:
+        return encode(describe_batch(*pack(list(items))[1:]))
     try:
         named = inspect.signature(task.function).bind(*args, **kwargs).arguments
     except (TypeError, ValueError):  # the task's own failure will say more

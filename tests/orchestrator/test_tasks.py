@@ -169,6 +169,17 @@ def test_a_running_tasks_output_and_metrics_can_be_read(run, tmp_path):
     assert (future.result() / "field.txt").read_text() == "kept"
 
 
+def test_a_call_that_takes_a_result_twice_waits_for_it_and_runs_once(run, tmp_path):
+    first = run.submit(hold, tmp_path / "started", tmp_path / "gate")
+    twice, dropped = run.submit(echo, [first, first]), run.submit(echo, (first, first, 1))
+    assert dropped.cancel()
+    [wait] = [wait for wait in run.status().waits if wait.task == "echo"]
+    assert wait.count == 1 and not twice.running()
+    (tmp_path / "gate").touch()
+    assert twice.result() == echo([None, None])
+    assert not [wait for wait in run.status().waits if wait.task == "echo"]
+
+
 def test_cancel_stops_a_running_task_and_fails_its_dependants(run, tmp_path):
     future = run.submit(hold, tmp_path / "started", tmp_path / "never")
     dependant = run.submit(echo, future)

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -74,25 +73,27 @@ class Result:
     blob: weakref.ref[Blob] | None = None
 
 
-class CallOwner(Protocol):
+class CallOwner:
     """Gets a call's outcome, on the controller's thread: a future, a map or an internal call."""
 
     size: int | None = None  # the number of its items, if a map has announced that
     keeps_bytes: bool = True  # or else it reads large results back from the journal
 
+    def on_running(self) -> None:
+        """A gang has begun an attempt."""
+
     def takes_over(self, ending: AttemptEnd, failure: CallFailure | None) -> bool:
         """An attempt has ended. If this is true, the call is neither retried nor resolved."""
         return False
 
-    def resolve(self, call: "Call", outcome: bytes | CallFailure, stored: Stored | None) -> None:
-        """The call has its one outcome, and the journal has it too."""
-        return
+    def resolve(self, call: "Call", outcome: bytes | CallFailure, stored: Stored | None) -> bool:
+        """The call has its one outcome, which is in the journal. True asks for a `notify`."""
+        return False
 
     def notify(self) -> None:
         """Wake the threads that wait, once for a whole round of outcomes."""
-        return
 
-    def abandon(self, call: "Call | None", failure: CallFailure) -> None:
+    def abandon(self, failure: CallFailure) -> None:
         """The run has ended, so no outcome will come."""
 
 

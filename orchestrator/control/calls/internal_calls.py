@@ -51,6 +51,3 @@ class InternalCall(CallOwner):
         self.call = None
         self._on_end(ending, failure)
         return True
-
-    def abandon(self, call: Call | None, failure: CallFailure) -> None:
-        self.call = None

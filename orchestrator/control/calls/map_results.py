@@ -44,7 +44,7 @@ class MapResults(CallOwner):
         self.cut_short_by = None if self.fed == self.size else failure
         self.all_fed = True
 
-    def resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> None:
+    def resolve(self, call: Call, outcome: bytes | CallFailure, stored: Stored | None) -> bool:
         if isinstance(outcome, bytes):
             if stored is None:
                 self._result_bytes += len(outcome)
@@ -54,8 +54,9 @@ class MapResults(CallOwner):
         self.outcomes[call.index] = stored or outcome
         self.finish_order.append(call.index)
         self.settled_payload_bytes += len(call.payload)
+        return True
 
-    def abandon(self, call: Call | None, failure: CallFailure) -> None:
+    def abandon(self, failure: CallFailure) -> None:
         """Every wait raises, so that a part of the results cannot pass for the whole."""
         with self.changed:
             if not self.done():

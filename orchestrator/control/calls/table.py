@@ -124,19 +124,19 @@ class CallTable:
             self._post(lambda _: self.end_map(plan, failure))  # behind its last calls
 
     def cancel_map(self, results: MapResults) -> None:
-        for call in [call for call in self.unresolved.values() if call.owner is results]:
-            self.cancel(call)
+        for number in [n for n, call in self.unresolved.items() if call.owner is results]:
+            self.cancel(number)
         for plan in [plan for plan, feeding in self.feeding.items() if feeding is results]:
             self.end_map(plan, CallFailure.cancellation("The ensemble was cancelled."))
 
-    def cancel(self, call: Call) -> None:
-        if not call.resolved:
+    def cancel(self, number: int) -> None:
+        if call := self.unresolved.get(number):
             self._fail(call, CallFailure.cancellation())
 
     # From the dispatcher, as an attempt ends.
 
     def succeeded(self, call: Call, value: bytes) -> None:
-        if call.owner.takes_over(AttemptEnd.SUCCEEDED, None):
+        if call.plan.internal and call.owner.takes_over(AttemptEnd.SUCCEEDED, None):
             return
         if call.reads:
             self._record_ledgers(call)
@@ -235,10 +235,10 @@ class CallTable:
         any_work = bool(deliveries)
         for _ in range(len(deliveries)):
             call, outcome, stored = deliveries.popleft()
-            call.owner.resolve(call, outcome, stored)
-            self._to_notify.add(call.owner)
-            if call.owner in awaited:
-                for dependant in self.dependants.release(call.owner):
+            if (owner := call.owner).resolve(call, outcome, stored):
+                self._to_notify.add(owner)
+            if owner in awaited and isinstance(owner, Result):
+                for dependant in self.dependants.release(owner):
                     self._on_needs_settled(dependant)
         while self._to_notify:
             self._to_notify.pop().notify()
@@ -247,7 +247,7 @@ class CallTable:
     def halt(self, failure: CallFailure) -> None:
         """End every wait with the failure. Nothing more is recorded."""
         for call in [*(call for call, _, _ in self._deliveries), *self.unresolved.values()]:
-            call.owner.abandon(call, failure)
+            call.owner.abandon(failure)
         for owner in self._to_notify:
             owner.notify()
         for table in self._deliveries, self.unresolved, self.in_streams, self.feeding:

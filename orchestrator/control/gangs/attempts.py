@@ -15,7 +15,7 @@ def begin_attempts(
     """Give the calls to the gang. Returns their requests, and the blobs that those refer to."""
     blobs: dict[Blob, None] = {}
     requests, plan = [], None
-    definition = shared = 0
+    gang_id, definition, shared = gang.id, 0, 0
     for ticket, call in enumerate(calls, gang.next_ticket):
         if call.plan is not plan:
             plan = call.plan
@@ -28,7 +28,7 @@ def begin_attempts(
             bindings = sm.Bindings({number: blob.id for number, blob in results.items()}, {}, {})
             if call.members or call.reads:
                 streams.on_dispatched(call.number, call.attempt + 1, bindings)
-        call.stage, call.gang = Stage.DISPATCHED, gang.id
+        call.stage, call.gang = Stage.DISPATCHED, gang_id
         call.attempt += 1
         gang.calls[ticket] = call
         requests.append(

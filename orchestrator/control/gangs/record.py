@@ -84,6 +84,7 @@ class GangRecord:
         self.head_since, self.blocked_on = time.monotonic(), None
         if self.head:
             self.head.stage = Stage.RUNNING
+            self.head.owner.on_running()
 
     def blame(self, cause: Cause) -> None:
         """The first cause stands, unless it may be only the echo of a death."""

@@ -66,14 +66,18 @@ def test_a_callback_that_can_never_run_does_not_make_a_wait_endless(run, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("call", "state"), [("0).result()", "finished"), ("600)", "cancelled")])
-def test_a_script_that_never_closes_its_run_cancels_only_unfinished_work(tmp_path, call, state):
-    script = (
-        "import time, ranktide.orchestrator as o; run = o.Run('run', 1); "
-        "run.submit(abs, 1).result(); run.submit(time.sleep, "
-    )
+@pytest.mark.parametrize(
+    ("calls", "state"),
+    [
+        ("run.submit(abs, 1).result()", "finished"),
+        ("run.submit(abs, 1).result(); run.submit(time.sleep, 600)", "cancelled"),
+        ("run.submit(time.sleep, 600)", "cancelled"),  # before its agent has started
+    ],
+)
+def test_a_script_that_never_closes_its_run_cancels_only_unfinished_work(tmp_path, calls, state):
+    script = f"import time, ranktide.orchestrator as o; run = o.Run('run', 1); {calls}"
     ended = subprocess.run(
-        [sys.executable, "-c", script + call],
+        [sys.executable, "-c", script],
         cwd=tmp_path,
         capture_output=True,
         text=True,
@@ -81,3 +85,16 @@ def test_a_script_that_never_closes_its_run_cancels_only_unfinished_work(tmp_pat
     )
     assert f"ranktide: {state} after" in ended.stderr
     assert ("exiting with the run open" in ended.stderr) == (state == "cancelled")
+
+
+def test_asking_for_the_status_does_not_hold_up_the_wait_for_all_work(run, monkeypatch):
+    controller, rounds = run._controller, []
+
+    def ask():  # as another thread may, in each round of the wait
+        rounds.append(run.status())
+        assert len(rounds) < 10
+
+    controller.wait_until_idle()
+    monkeypatch.setattr(controller.callbacks, "wait", ask)
+    controller.wait_until_idle()
+    assert rounds
