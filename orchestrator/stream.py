@@ -40,11 +40,8 @@ class Stream:
         from ranktide.streams.datasets.dataset import open_dataset
 
         directory, handle = self.directory, self._handle
-        progress, controller, what = (
-            handle.dataset,
-            handle.controller,
-            f"the dataset of {self.name!r}",
-        )
+        progress, controller = handle.dataset, handle.controller
+        what = f"the dataset of {self.name!r}"
         assert progress is not None
         wait = UntimedWait(StreamDependencies(frozenset({handle}), handle.written_with), what)
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)

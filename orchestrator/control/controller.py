@@ -119,7 +119,6 @@ class Controller:
         self._snapshots = Snapshots(folder, platform, tables, self._dispatcher, registry)
         self.latest_status = self._snapshot()
         self._periodic_io = PeriodicIO(folder, journal, lambda: self.latest_status, self.halt)
-        self._periodic_io.start()
         threading.Thread(target=self._run, name=f"{THREAD_PREFIX}controller", daemon=True).start()
 
     # For other threads.
@@ -289,7 +288,8 @@ class Controller:
 
     def _tick(self, elapsed_s: float) -> None:
         lost = self._registry.overdue(elapsed_s)
-        if lost and not self._stop and self._is_cut_off():
+        in_doubt = lost and not self._stop and self._registry.seems_cut_off()
+        if in_doubt and ask_briefly(self._platform.is_cut_off, True):
             raise Superseded(
                 f"The controller is cut off from {self._platform.name} and from the other nodes. "
                 "It stops, so that they can go on in a successor job."
@@ -309,9 +309,6 @@ class Controller:
         self.latest_status = self._snapshot()
         self._display.show(self.latest_status)
         self._timeline.tick(self.latest_status)
-
-    def _is_cut_off(self) -> bool:
-        return self._registry.seems_cut_off() and ask_briefly(self._platform.is_cut_off, True)
 
     def _check_steps(self) -> None:
         dispatcher = self._dispatcher

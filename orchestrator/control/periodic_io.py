@@ -38,8 +38,6 @@ class PeriodicIO:
                 (self._write, WRITE_EVERY_S),
             )
         ]
-
-    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 

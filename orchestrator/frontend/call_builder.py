@@ -186,6 +186,13 @@ class CallBuilder:
                 pool=shape.pool if self._has_pools else None,
                 generation=self.definitions.generation,
             )
+        training_mode = None
+        if settings.batch and self._controller.has_format_1:
+            called = (self.definitions.fingerprint(task.function), *arguments.code)
+            needs = arguments.needs
+            training_mode = TrainingMode(
+                called, arguments.objects, lambda: [need.value for need in needs]
+            )
         plan = Plan(
             name=task.name,
             definition=definition,
@@ -198,13 +205,8 @@ class CallBuilder:
             reads=tuple(stream.reader for stream in reads),
             writes=tuple(stream.spec for stream in writes),
             batch=settings.batch,
+            training_mode=training_mode,
         )
-        if settings.batch and self._controller.has_format_1:
-            called = (self.definitions.fingerprint(task.function), *arguments.code)
-            needs = arguments.needs
-            plan.training_mode = TrainingMode(
-                called, arguments.objects, lambda: [need.value for need in needs]
-            )
         options: list[Option] = [stream.reader_option() for stream in reads]
         options += [stream.writer_option() for stream in writes]
         if definition.sees_keyword_order:

@@ -116,15 +116,8 @@ class MapCall:
             rng_use = self._rng_use if arguments.plain else self._rng_use_with(arguments, item)
         except Exception as error:
             return CallFailure(error)
-        return (
-            payload,
-            arguments.digest,
-            arguments.code_digest,
-            needs,
-            parameters,
-            arguments.additions,
-            rng_use,
-        )
+        digests = arguments.digest, arguments.code_digest
+        return payload, *digests, needs, parameters, arguments.additions, rng_use
 
     def call(self, item: EncodedItem | CallFailure, owner: MapResults, index: int) -> Call:
         number = next(self._run.numbers)

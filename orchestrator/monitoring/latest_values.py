@@ -58,7 +58,9 @@ class LatestValues:
         ]
 
     def checkpoints(self) -> list[CheckpointStatus]:
-        self._forget_ended()
+        for call in [call for call in self._saves if call.resolved and call.stage is Stage.IDLE]:
+            self._saves.pop(call).memory = None  # it has ended, and its memory is freed
+            self._spread_over.pop(call, None)
         return [
             replace(known) for known in self._last_to_save.values() if known.memory or known.disk
         ]
@@ -74,11 +76,6 @@ class LatestValues:
                 f"{logged.task} logged {values} at step {logged.step}, which is not finite (call "
                 f"{logged.number}, rank {logged.rank}). Look at its samples and its learning rate."
             )
-
-    def _forget_ended(self) -> None:
-        for call in [call for call in self._saves if call.resolved and call.stage is Stage.IDLE]:
-            self._saves.pop(call).memory = None
-            self._spread_over.pop(call, None)
 
 
 def _finite(value: float) -> float | None:

@@ -37,9 +37,7 @@ class Snapshots:
         self._tables, self._dispatcher, self._registry = tables, dispatcher, registry
         self._streams, self._queue, self._calls, _ = tables
         self._began = time.time()
-        self._flows: defaultdict[tuple[str, str], Meter] = defaultdict(
-            lambda: Meter(STREAM_WINDOW_S)
-        )
+        self._flows = defaultdict[tuple[str, str], Meter](lambda: Meter(STREAM_WINDOW_S))
 
     def take(self, state: str, reason: str) -> Status:
         table, dispatcher, now = self._calls, self._dispatcher, time.monotonic()

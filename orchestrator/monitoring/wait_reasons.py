@@ -128,12 +128,9 @@ def _queued(queue: CallQueue, survey: ClusterSurvey) -> Iterator[_Finding]:
 def _dispatched(queue: CallQueue) -> Iterator[_Finding]:
     for gang in queue.gangs.values():
         if (head := gang.head) and len(gang.calls) > 1:
-            calls = (
-                sum(each.count for each in gang.calls.values())
-                if head.plan.batch
-                else len(gang.calls)
-            )
-            yield head.plan.name, calls - head.count, TURN
+            calls = gang.calls.values()
+            items = sum(each.count for each in calls) if head.plan.batch else len(calls)
+            yield head.plan.name, items - head.count, TURN
 
 
 def _unread(calls: CallTable) -> Iterator[_Finding]:

@@ -74,15 +74,11 @@ class ClusterSurvey:
         rooms = [r for r in self._cluster.spare.rooms.values() if shape.pool in (None, r.pool)]
         where = f" in the pool {shape.pool!r}" if shape.pool else ""
         bare = Shape(shape.ranks, cpus=0)
+        megabytes = [room.memory_mb for room in rooms]
         resources = (
             ("gpus", "GPUs", bare._replace(gpus=shape.gpus), [sum(r.gpus) for r in rooms]),
             ("cpus", "CPUs", bare._replace(cpus=shape.cpus), [r.cpus for r in rooms]),
-            (
-                "memory",
-                "memory",
-                bare._replace(memory_mb=shape.memory_mb),
-                [r.memory_mb for r in rooms],
-            ),
+            ("memory", "memory", bare._replace(memory_mb=shape.memory_mb), megabytes),
         )
         for resource, name, alone, free in resources:
             if sum(max(0, room.ranks_that_fit(alone)) for room in rooms) < shape.ranks:

@@ -1,6 +1,7 @@
 """What a task needs, what a node has left, and where a gang fits."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 WHOLE_GPU = 1_000_000
@@ -39,16 +40,16 @@ Withheld = Mapping[str, Sequence[Share] | None]
 """By node: shares that a search must leave alone, or None for the whole node."""
 
 
+@dataclass(eq=False, slots=True)
 class Room:
     """What is left of one node."""
 
-    __slots__ = ("cpus", "gpus", "memory_mb", "name", "order", "pool")
-
-    def __init__(
-        self, name: str, order: int, pool: str | None, cpus: int, memory_mb: int, gpus: list[int]
-    ) -> None:
-        self.name, self.order, self.pool = name, order, pool
-        self.cpus, self.memory_mb, self.gpus = cpus, memory_mb, gpus
+    name: str
+    order: int
+    pool: str | None
+    cpus: int
+    memory_mb: int
+    gpus: list[int]  # of each device, in millionths
 
     def change(self, share: Share, sign: int) -> None:
         self.cpus += sign * share.cpus
@@ -154,10 +155,8 @@ class RoomIndex:
         needed = shape.ranks
         for name, ranks in start:
             if needed and name in self.rooms and (shares := withheld.get(name, ())) is not None:
-                room, ranks = (
-                    self.rooms[name].without(shares),
-                    min(needed, shape.ranks_per_node or ranks),
-                )
+                room = self.rooms[name].without(shares)
+                ranks = min(needed, shape.ranks_per_node or ranks)
                 if room.ranks_that_fit(shape) >= ranks:
                     chosen[name] = (room.order, room.share(shape, ranks))
                     needed -= ranks

@@ -84,9 +84,8 @@ class Scheduler:
                 self._call_ended(gang)
                 self._advance(gang, calls, slow=False)
             case e.Submit(demand, calls) if calls:
-                queue = self._queues.get(demand) or self._queues.setdefault(
-                    demand, DemandQueue(demand)
-                )
+                if (queue := self._queues.get(demand)) is None:
+                    queue = self._queues[demand] = DemandQueue(demand)
                 queue.push(calls)
                 self._note_size(queue)
                 self._changed = True

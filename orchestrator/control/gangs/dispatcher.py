@@ -14,13 +14,12 @@ from ranktide.workers.protocol import stream_messages as sm
 from ranktide.workers.protocol import watchdog_messages as wm
 from ranktide.workers.protocol.use_messages import Used
 
-from ..calls.call import Call, Stage
+from ..calls.call import Blob, Call, Stage
 from ..hangs.watchdog import HangWatchdog
 from ..nodes.registry import NodeRegistry
 from ..state import ControlState
 from . import record
 from .attempt_outcomes import AttemptOutcomes
-from .attempts import begin_attempts
 from .record import Death, GangRecord, Hang
 from .standby_policy import StandbyPolicy
 
@@ -93,7 +92,7 @@ class Dispatcher:
                 self._replace(gang)
         return True
 
-    def lose_node(self, node: str, why: str, for_good: bool = True) -> None:
+    def lose_node(self, node: str, why: str, for_good: bool) -> None:
         self._timeline.node_lost(node, why)
         for gang in [gang for gang in self._gangs.values() if node in gang.slots]:
             self._queue.end_gang(gang, Death(node, whole_node=why))
@@ -133,11 +132,46 @@ class Dispatcher:
         self._timeline.follow(gang)
 
     def _dispatch(self, gang: GangRecord, calls: list[Call]) -> None:
+        """Begin an attempt of each call, and send the gang their requests and blobs."""
         if (first := gang.next_ticket) == 1 and calls[0] not in self._restarts.starting_cold:
             self._standbys.offer(gang, calls[0])
-        requests, blobs = begin_attempts(gang, calls, self._streams, self._restarts)
+        blobs: dict[Blob, None] = {}
+        requests, plan = [], None
+        gang_id, definition, shared = gang.id, 0, 0
+        for ticket, call in enumerate(calls, gang.next_ticket):
+            if call.plan is not plan:
+                plan = call.plan
+                definition = plan.definition.blobs[0].id
+                shared = plan.shared.id if plan.shared else 0
+                blobs |= dict.fromkeys(filter(None, (*plan.definition.blobs, plan.shared)))
+            bindings = None
+            if call.results or call.members or plan.reads:
+                results = call.results or {}
+                blobs |= dict.fromkeys(results.values())
+                bindings = sm.Bindings(
+                    {number: blob.id for number, blob in results.items()}, {}, {}
+                )
+                if call.members or call.reads:
+                    self._streams.on_dispatched(call.number, call.attempt + 1, bindings)
+            call.stage, call.gang = Stage.DISPATCHED, gang_id
+            call.attempt += 1
+            gang.calls[ticket] = call
+            requests.append(
+                p.CallRequest(
+                    ticket, call.number, call.attempt, call.seed, call.checkpoint_key or call.key,
+                    definition, shared, call.payload, plan.timeout_s, plan.stall_timeout_s,
+                    bindings, call.seeding,
+                )
+            )  # fmt: skip
+            if call.attempt > 1 and (holders := self._restarts.holders(call, gang)):
+                requests[-1].memory_servers = holders
+            if plan.demand.most and not gang.plan.command:  # a command saves as one process
+                requests[-1].resizable = True
+        gang.next_ticket += len(calls)
+        if gang.head is None:
+            gang.note_head()
         self._spoilt_workers.grant_tolerance(calls, requests)
-        self._registry.assign(gang, first, requests, blobs)
+        self._registry.assign(gang, first, requests, list(blobs))
         self._timeline.follow(gang)
 
     def _on_reports(self, gang: GangRecord, items: list[p.FromRank]) -> None:
@@ -236,9 +270,8 @@ class Dispatcher:
         if isinstance(cause, p.Failed | p.TimedOut | Hang):
             ticket = cause.ticket
         elif ticket in unstarted and (cause is None or gang.calls_ended):
-            ticket = (
-                None  # it died idle. One that never ran a call takes the blame, or it could loop
-            )
+            # The gang died idle. If it never ran a call, its first is blamed, or that could loop.
+            ticket = None
         culprit = gang.calls.pop(ticket or 0, None)
         logs = record.name_logs(self._folder, gang, culprit)
         self._take_back(gang, [ticket for ticket in gang.calls if ticket in unstarted])

@@ -29,13 +29,12 @@ class Restarts:
         """For a call that has run before."""
         if call.checkpointed_on:
             demand = demand._replace(prefer=call.checkpointed_on)
+            self._plan_refill(call)
         elif call.failed_on:
             demand = demand._replace(avoid=call.failed_on)
         if call in self._kept_room:
             writers = frozenset(plan.demand.kind for r in call.reads for plan in r.stream.sources)
             demand = demand._replace(resuming=True, displaces=writers)
-        if call.checkpointed_on:
-            self._plan_refill(call)
         if behind := max((self._refilled_by.get(s, 0) for s in call.plan.writes), default=0):
             demand = demand._replace(behind=behind)
         return demand

@@ -298,12 +298,8 @@ class NodeRegistry:
         if node.state != "set aside":
             node.state = "up"
             memory_mb = node.node.memory_mb or hello.memory_mb
-            yield (
-                hello.node,
-                NodeUp(
-                    hello.node, node.node.cpus, memory_mb, node.node.gpus, node.pool, node.order
-                ),
-            )
+            amounts = node.node.cpus, memory_mb, node.node.gpus
+            yield hello.node, NodeUp(hello.node, *amounts, node.pool, node.order)
         self._note_readiness()
 
     def _disconnect(self, node: NodeLink, why: str) -> NodeGone:

@@ -56,16 +56,14 @@ class Roster:
                     covered.append(member)
                     number += member.call.count
             choices = possible_keys([member.call for member in covered], claimed)
-            if token.digest not in (self._digest_of_all(covered, keys) for keys in choices):
+            digests = (reduce(xor, map(self._digest_of, covered, keys), 0) for keys in choices)
+            if int.from_bytes(token.digest) not in digests:
                 yield f"members of the stream {stream.name!r} have changed"
                 return
             members += covered
         for member in members:
             self.add(member)
         yield ""
-
-    def _digest_of_all(self, members: Sequence[Member], keys: Sequence[bytes]) -> bytes:
-        return reduce(xor, map(self._digest_of, members, keys), 0).to_bytes(16)
 
     def _digest_of(self, member: Member, key: bytes) -> int:
         # What a member makes of another stream depends on more than its own key.
