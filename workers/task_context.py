@@ -35,7 +35,7 @@ class Runtime:
 
     def __init__(self) -> None:
         self.writers: dict[str, Writer] = {}
-        """Those that the running call has been given, by the names of their streams."""
+        """The running call's writers, by the names of their streams."""
         self.direct_calls: list[_DirectCall] = []
 
     def comm(self) -> "MPI.Intracomm":
@@ -77,31 +77,64 @@ class Runtime:
         return {name: end for name, end in given.items() if isinstance(end, module.Writer)}
 
 
+class AttemptState:
+    """What an attempt has opened through its `Context`, for the code that closes it afterwards."""
+
+    directory: Path | None = None
+    collectives: "Communicator | None" = None
+    checkpoints: "Checkpointer | None" = None
+    programs = 0
+    """How many `execute` has started."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.at_return: list[Callable[[], object]] = []
+        """Called on every rank when the function has returned, before its result is pickled."""
+        self.state_checks: list[Callable[[Any], None]] = []
+        """Each function may refuse a state that is given to `checkpoints.save` or `restore`."""
+
+    def expect_samples(self) -> None:
+        """Check, once the task has returned, that the program which it ran has used its streams."""
+
+        def check() -> None:
+            from .programs.stream_broker import fail_if_left_empty
+
+            fail_if_left_empty(self.runtime.writers)
+
+        if self.runtime.writers:
+            self.at_return.append(check)
+
+    def returned(self) -> None:
+        while self.at_return:
+            self.at_return.pop(0)()
+
+    def close(self, keep_torch_group: bool = False) -> None:
+        if self.checkpoints is not None:
+            try:
+                self.checkpoints._close_after_result()
+            finally:
+                self.checkpoints.abandon()
+        if not keep_torch_group and _torch_group_exists():
+            sys.modules["torch.distributed"].destroy_process_group()
+        self.leave_collectives()
+
+    def abandon_checkpoints(self) -> None:
+        if self.checkpoints is not None:
+            self.checkpoints._abandon_after_failure()
+
+    def leave_collectives(self) -> None:
+        if self.collectives is not None:
+            self.collectives.close()
+            self.collectives = None
+
+
 class Context:
     """One attempt of one task, as one of its ranks sees it."""
 
-    __slots__ = (
-        "_at_return",
-        "_checkpoints",
-        "_collectives",
-        "_directory",
-        "_programs",
-        "_runtime",
-        "_state_checks",
-        "attempt",
-        "seed",
-    )
+    __slots__ = ("_runtime", "_state", "attempt", "seed")
 
-    def __init__(self, runtime: Runtime, attempt: int, seed: int) -> None:
-        self._runtime = runtime
-        self._directory: Path | None = None
-        self._collectives: Communicator | None = None
-        self._checkpoints: Checkpointer | None = None
-        self._programs = 0
-        self._at_return: list[Callable[[], object]] = []
-        """Called on every rank when the function has returned, before its result is pickled."""
-        self._state_checks: list[Callable[[Any], None]] = []
-        """Each function may refuse a state that is given to `checkpoints.save` or `restore`."""
+    def __init__(self, state: AttemptState, attempt: int, seed: int) -> None:
+        self._state, self._runtime = state, state.runtime
         self.attempt = attempt
         """Counts from 1, in each start of the workflow."""
         self.seed = seed
@@ -133,25 +166,25 @@ class Context:
     @property
     def collectives(self) -> "Communicator":
         """Ranktide's collectives over `comm`. The first use is collective."""
-        if self._collectives is None:
+        if self._state.collectives is None:
             from ranktide.collectives import Communicator
 
-            self._collectives = Communicator(self.comm)
-        return self._collectives
+            self._state.collectives = Communicator(self.comm)
+        return self._state.collectives
 
     @property
     def checkpoints(self) -> "Checkpointer":
         """This call's checkpoints, the same on every attempt and resume. It closes by itself."""
-        if self._checkpoints is None:
-            self._checkpoints = self._runtime.checkpointer(self)
-        return self._checkpoints
+        if self._state.checkpoints is None:
+            self._state.checkpoints = self._runtime.checkpointer(self)
+        return self._state.checkpoints
 
     @property
     def directory(self) -> Path:
         """A folder for this attempt's files, shared by its ranks and made on first use."""
-        if self._directory is None:
-            self._directory = self._runtime.new_directory()
-        return self._directory
+        if self._state.directory is None:
+            self._state.directory = self._runtime.new_directory()
+        return self._state.directory
 
     @property
     def stopping(self) -> bool:
@@ -176,8 +209,8 @@ class Context:
                     f"The metric {name!r} is a {type(value).__name__}. Log single numbers, "
                     "and save anything else under context().directory."
                 ) from error
-        if self._checkpoints is not None:
-            self._checkpoints._metrics.note(numbers)
+        if self._state.checkpoints is not None:
+            self._state.checkpoints._metrics.note(numbers)
         self._runtime.log(int(step), numbers)
         self._runtime.progress()
 
@@ -200,44 +233,10 @@ class Context:
         """
         from .programs.execute import execute
 
-        self._programs += 1
+        self._state.programs += 1
         host = self._runtime.program_host()
-        self._expect_samples()
-        return execute(host, self.directory, self._programs, argv, env, setup, mpi, check)
-
-    def _expect_samples(self) -> None:
-        """Check, once the task has returned, that the program which it ran has used its streams."""
-
-        def check() -> None:
-            from .programs.stream_broker import fail_if_left_empty
-
-            fail_if_left_empty(self._runtime.writers)
-
-        if self._runtime.writers:
-            self._at_return.append(check)
-
-    def _returned(self) -> None:
-        while self._at_return:
-            self._at_return.pop(0)()
-
-    def _close(self, keep_torch_group: bool = False) -> None:
-        if self._checkpoints is not None:
-            try:
-                self._checkpoints._close_after_result()
-            finally:
-                self._checkpoints.abandon()
-        if not keep_torch_group and _torch_group_exists():
-            sys.modules["torch.distributed"].destroy_process_group()
-        self._leave_collectives()
-
-    def _abandon_checkpoints(self) -> None:
-        if self._checkpoints is not None:
-            self._checkpoints._abandon_after_failure()
-
-    def _leave_collectives(self) -> None:
-        if self._collectives is not None:
-            self._collectives.close()
-            self._collectives = None
+        self._state.expect_samples()
+        return execute(host, self.directory, self._state.programs, argv, env, setup, mpi, check)
 
 
 def _torch_group_exists() -> bool:
@@ -259,35 +258,42 @@ def context() -> Context:
     return current
 
 
+def attempt_state(of: Context | None = None) -> AttemptState:
+    """What lies behind a context, or the current one. It is no method, since users see those."""
+    return (of or context())._state
+
+
 def note_own_program() -> None:
     """The task has started a program without `execute`, which gives it no stream to open."""
     # Among several ranks, another may be the one that puts.
     if current is not None and current.size == 1:
-        current._expect_samples()
+        attempt_state().expect_samples()
 
 
 @contextmanager
 def direct_call(*call: *_DirectCall) -> Iterator[tuple[Context, Runtime]]:
     """Wrap a direct call of a task in a one-rank context, unless a context is active already."""
-    with nullcontext(current) if current else _standalone() as context:
-        context._runtime.direct_calls.append(call)
+    with nullcontext() if current else _standalone():
+        runtime = attempt_state().runtime
+        runtime.direct_calls.append(call)
         try:
-            yield context, context._runtime
+            yield context(), runtime
         finally:
-            context._runtime.direct_calls.pop()
+            runtime.direct_calls.pop()
 
 
 @contextmanager
-def _standalone() -> Iterator[Context]:
+def _standalone() -> Iterator[None]:
     global current
     callers_group = _torch_group_exists()
-    own = current = Context(Runtime(), attempt=1, seed=0)
+    state = AttemptState(Runtime())
+    current = Context(state, attempt=1, seed=0)
     try:
-        yield own
-        own._returned()
+        yield
+        state.returned()
     except BaseException:
-        own._abandon_checkpoints()
+        state.abandon_checkpoints()
         raise
     finally:
         current = None
-        own._close(keep_torch_group=callers_group)
+        state.close(keep_torch_group=callers_group)

@@ -3,7 +3,6 @@
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from ranktide.common.stored import pickles
@@ -33,7 +32,8 @@ def bound(kind: str, name: int | str) -> Any:
 class Binder(ExitStack):
     """Opens a call's stream ends as its arguments are unpickled, and closes them afterwards.
 
-    Leaving it normally flushes the writers, and waits until their samples are acknowledged.
+    After a success, call `stop_putting`. Leaving the block then flushes the writers, and waits
+    until their samples are acknowledged.
     """
 
     def __init__(
@@ -57,16 +57,6 @@ class Binder(ExitStack):
         global _unpickling
         _unpickling = self
         return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> bool | None:
-        if kind is None:
-            self.callback(self.stop_putting)
-        return super().__exit__(kind, error, traceback)
 
     def stop_putting(self) -> None:
         """Say that this rank has put its last, so that one that puts more fails at once."""

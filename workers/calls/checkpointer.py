@@ -11,7 +11,7 @@ from ranktide.checkpoints.disk.writer import on_disk
 from ..checkpoint_memory.client import AgentHolder
 from ..protocol import messages as p
 from ..rank.runtime import RankRuntime
-from ..task_context import context
+from ..task_context import attempt_state
 from ..uses import recorder
 
 STREAMS_KEY = "ranktide streams"
@@ -21,24 +21,20 @@ class _Host:
     """Passes what the Checkpointer reports on to the controller."""
 
     def __init__(self, runtime: RankRuntime, ticket: int) -> None:
-        self._runtime, self._ticket = runtime, ticket
+        self._runtime, self._ticket, self._send = runtime, ticket, runtime.channel.send
         self.stopping = runtime.stopping
 
     def notify(self, text: str) -> None:
-        self._runtime.channel.send(p.Notice(f"{self._runtime.task_name}: {text}"))
+        self._send(p.Notice(f"{self._runtime.task_name}: {text}"))
 
     def holding(self, bytes_in_shared_memory: int) -> None:
-        self._runtime.channel.send(
-            p.HoldingCheckpoint(self._ticket, self._runtime.rank, bytes_in_shared_memory)
-        )
+        self._send(p.HoldingCheckpoint(self._ticket, self._runtime.rank, bytes_in_shared_memory))
 
     def committed(self, step: int, parity: int) -> None:
-        self._runtime.channel.send(
-            p.CheckpointSaved(self._ticket, step, on_disk=False, parity=parity)
-        )
+        self._send(p.CheckpointSaved(self._ticket, step, on_disk=False, parity=parity))
 
     def written(self, step: int, age_s: float = 0) -> None:
-        self._runtime.channel.send(p.CheckpointSaved(self._ticket, step, on_disk=True, age_s=age_s))
+        self._send(p.CheckpointSaved(self._ticket, step, on_disk=True, age_s=age_s))
 
 
 class _MembersOnly:
@@ -143,7 +139,7 @@ class TaskCheckpointer(Checkpointer):
 
 
 def _run_state_checks(state: Any) -> None:
-    for check in context()._state_checks:
+    for check in attempt_state().state_checks:
         check(state)
 
 

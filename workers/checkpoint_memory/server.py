@@ -6,7 +6,7 @@ It has threads of its own, so that no transfer delays a heartbeat.
 import os
 import re
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -59,13 +59,12 @@ class MemoryServer:
 
 
 def _send_range(sock: socket.socket, path: Path | None, position: int, length: int) -> None:
-    with ExitStack() as stack:
-        file = None
-        with suppress(FileNotFoundError):
-            file = stack.enter_context(path.open("rb")) if path else None
-        if file and 0 <= position < position + length <= os.fstat(file.fileno()).st_size:
-            sock.sendall(LENGTH.pack(length))
-            if sock.sendfile(file, position, length) < length:
-                raise ConnectionError(f"{path} has shrunk")
-        else:
-            sock.sendall(LENGTH.pack(0))
+    """Send the range after its length, or a length of 0 if the file lacks the range."""
+    if path:
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            if 0 <= position < position + length <= os.fstat(file.fileno()).st_size:
+                sock.sendall(LENGTH.pack(length))
+                if sock.sendfile(file, position, length) < length:
+                    raise ConnectionError(f"{path} has shrunk")
+                return
+    sock.sendall(LENGTH.pack(0))

@@ -1,6 +1,7 @@
-"""Files that have no name and live in memory."""
+"""Files that have no name and live in memory, and the renumbering of descriptors."""
 
 import ctypes
+import fcntl
 import os
 
 _MFD_CLOEXEC = 1
@@ -14,3 +15,11 @@ def memory_file(label: str) -> int:
     if fd < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return fd
+
+
+def renumber(fd: int, least: int) -> int:
+    """Move a descriptor to the lowest free number from `least` on."""
+    try:
+        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, least)
+    finally:
+        os.close(fd)

@@ -208,9 +208,8 @@ class _Execution:
 
     def _find(self, cwd: Path, env: Mapping[str, str]) -> str:
         settings = self.host.settings
-        return find_program(
-            self.argv[0], cwd, env, Path(os.fsdecode(settings.cwd)) if settings else None
-        )
+        workflow_cwd = Path(os.fsdecode(settings.cwd)) if settings else None
+        return find_program(self.argv[0], cwd, env, workflow_cwd)
 
     def _start(self, argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes]:
         try:
@@ -236,13 +235,13 @@ class _Execution:
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
         if self.streams:
             return self.streams.serve(process, self._poll_ranks)
-        while self.ranks and self.ranks.mpi_unconfirmed:
+        while pause_s := self._poll_ranks():
             with suppress(subprocess.TimeoutExpired):
-                return process.wait(POLL_EVERY_S)
-            self.ranks.check_running()
+                return process.wait(pause_s)
         return process.wait()
 
     def _poll_ranks(self) -> float | None:
+        """Check the program's MPI, and return the seconds until the next check, if one is due."""
         if not (self.ranks and self.ranks.mpi_unconfirmed):
             return None
         self.ranks.check_running()

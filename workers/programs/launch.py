@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
@@ -43,43 +44,36 @@ _MOST_SCRIPT_BYTES = 1 << 16
 _MOST_WORDS = 300
 
 
+@dataclass
 class ProgramRanks:
     """One launch. Its ranks run a script in the run's scratch folder, which becomes the program.
 
     The launcher thus sees none of the user's arguments, some of which it would take for its own.
     """
 
-    def __init__(
-        self,
-        settings: LaunchSettings,
-        plan: GangPlan,
-        argv: list[str],
-        cwd: Path,
-        env: Mapping[str, str],
-    ) -> None:
-        """`argv` starts with an absolute path. `cwd` and `env` are as `setup` left them."""
-        self._settings, self._plan, self._argv, self._cwd, self._env = (
-            settings,
-            plan,
-            argv,
-            cwd,
-            env,
-        )
-        self._name = os.path.basename(argv[0])
-        self._files: list[str] = []
-        self._launcher = ""
-        self.mpi_unconfirmed = False
-        """Whether the program's MPI is yet to be seen, and `check_running` should be called."""
+    settings: LaunchSettings
+    plan: GangPlan
+    argv: list[str]  # it starts with an absolute path
+    cwd: Path  # this and `env` are as `setup` left them
+    env: Mapping[str, str]
+    mpi_unconfirmed: bool = False
+    """Whether the program's MPI is yet to be seen, and `check_running` should be called."""
+    _files: list[str] = field(default_factory=list)
+    _launcher: str = ""
+
+    @property
+    def _name(self) -> str:
+        return os.path.basename(self.argv[0])
 
     def launch(self, mpi: str | None, prelude: str, rendezvous: Rendezvous) -> LaunchCommand:
         """Return the command, and variables to add. Each rank first runs the lines of `prelude`."""
-        settings, plan, env = self._settings, self._plan, self._env
+        settings, plan, env = self.settings, self.plan, self.env
         if _LAUNCHER_NAME.fullmatch(self._name):
             raise CommandFailed(
                 f"Each of the task's ranks would run {self._name}. Start argv with the program "
                 "itself: execute adds the launcher, which `mpi` can name."
             )
-        library = linked_library(self._argv[0], env)
+        library = linked_library(self.argv[0], env)
         self.mpi_unconfirmed = library is None and plan.ranks > 1
         gang_launcher = GangLauncher.unpickle(settings.launcher)
         if mpi and not gang_launcher.takes_pmi_types and PMI_TYPE.fullmatch(mpi):
@@ -104,10 +98,8 @@ class ProgramRanks:
         )
         types = (word.removeprefix("--mpi=") for word in launch.argv if word.startswith("--mpi="))
         self._launcher = next(types) if launch.argv[0] == "srun" else launch.argv[0]
-        added = rank_environment(
-            any(placement.oversubscribed for placement in plan.placements), env
-        )
-        if launch.steps and not candidates("srun", self._cwd, env):
+        added = rank_environment(any(node.oversubscribed for node in plan.placements), env)
+        if launch.steps and not candidates("srun", self.cwd, env):
             # `module purge` has unloaded Slurm's own module.
             srun_folder = os.path.dirname(shutil.which("srun") or "")
             added["PATH"] = os.pathsep.join([*os.get_exec_path(env), srun_folder])
@@ -118,7 +110,7 @@ class ProgramRanks:
         """Look at what rank 0 has loaded, and refuse an MPI that the launcher does not suit."""
         with suppress(FileNotFoundError, ValueError):  # rank 0 has yet to write it
             pid = int(Path(self._files[1]).read_text())
-            if libraries := loaded_libraries(pid, self._env):
+            if libraries := loaded_libraries(pid, self.env):
                 self.mpi_unconfirmed = False
                 if all(library.rejects(self._launcher) for library in libraries):
                     raise self._mismatch(self._launcher, libraries[0])
@@ -128,17 +120,17 @@ class ProgramRanks:
             Path(path).unlink(missing_ok=True)
 
     def _check_stated(self, mpi: str, library: MpiLibrary | None) -> None:
-        if library and self._plan.ranks > 1 and library.rejects(mpi):
+        if library and self.plan.ranks > 1 and library.rejects(mpi):
             raise self._mismatch(mpi, library)
         if self._flavour(mpi) is Flavour.GFORKER:
             raise CommandFailed(f"{mpi} reports success when a rank is killed. Use mpiexec.hydra.")
 
     def _flavour(self, mpi: str) -> Flavour | None:
-        return None if PMI_TYPE.fullmatch(mpi) else identify(mpi, self._env).flavour
+        return None if PMI_TYPE.fullmatch(mpi) else identify(mpi, self.env).flavour
 
     def _site_launcher(self, library: MpiLibrary | None) -> str | None:
         """The profile's launcher, if the program uses mpi4py's library, for which it was chosen."""
-        launcher = self._settings.mpi_launcher
+        launcher = self.settings.mpi_launcher
         if not launcher or (library and not os.path.samefile(library.path, find_library().path)):
             return None
         if not PMI_TYPE.fullmatch(launcher):
@@ -147,16 +139,16 @@ class ProgramRanks:
 
     def _library_of_wrapped_program(self) -> MpiLibrary | None:
         """Guess from the programs that are named in the arguments, or in a wrapper script."""
-        texts = [word[:_MOST_SCRIPT_BYTES] for word in self._argv[1:]]
-        for word in self._argv[:2]:  # the second, for `bash wrapper.sh`
-            if os.path.isfile(path := os.path.join(self._cwd, word)):
+        texts = [word[:_MOST_SCRIPT_BYTES] for word in self.argv[1:]]
+        for word in self.argv[:2]:  # the second, for `bash wrapper.sh`
+            if os.path.isfile(path := os.path.join(self.cwd, word)):
                 with suppress(OSError), open(path, "rb") as file:
                     if b"\0" not in (data := file.read(_MOST_SCRIPT_BYTES)):
                         texts.append(re.sub(r"(?m)^\s*#.*", "", os.fsdecode(data)))
-        words = dict.fromkeys([*self._argv[1:], *re.findall(r"[\w./+-]+", " ".join(texts))])
+        words = dict.fromkeys([*self.argv[1:], *re.findall(r"[\w./+-]+", " ".join(texts))])
         for word in islice(words, _MOST_WORDS):
-            for path in candidates(word, self._cwd, self._env)[:1]:
-                if os.access(path, os.X_OK) and (library := linked_library(path, self._env)):
+            for path in candidates(word, self.cwd, self.env)[:1]:
+                if os.access(path, os.X_OK) and (library := linked_library(path, self.env)):
                     return library
         return None
 
@@ -165,16 +157,14 @@ class ProgramRanks:
         remedy = repr(library.mpiexec) if library.mpiexec else "a Slurm type that suits it"
         return CommandFailed(
             f"{self._name} uses {_describe(library)}, which {launcher} does not suit: each of "
-            f"its {self._plan.ranks} ranks would fail, or run alone as rank 0. Set `mpi` to "
+            f"its {self.plan.ranks} ranks would fail, or run alone as rank 0. Set `mpi` to "
             f"{remedy}."
         )
 
     def _write_script(self, prelude: str, rendezvous: Rendezvous) -> str:
-        env, scratch = (
-            self._env,
-            RunFolder.at(self._settings.directory, self._settings.start).scratch,
-        )
-        fd, path = tempfile.mkstemp(prefix=f"gang{self._plan.gang}.", suffix=".sh", dir=scratch)
+        env, placements = self.env, self.plan.placements
+        scratch = RunFolder.at(self.settings.directory, self.settings.start).scratch
+        fd, path = tempfile.mkstemp(prefix=f"gang{self.plan.gang}.", suffix=".sh", dir=scratch)
         self._files += [path, f"{path}.pid"]
         # Some launchers put their own folder first on PATH, and Slurm sets the GPUs anew.
         kept = {
@@ -184,9 +174,7 @@ class ProgramRanks:
         if users_gpus == os.environ.get("CUDA_VISIBLE_DEVICES"):
             users_gpus = None
         taskset = shlex.quote(shutil.which("taskset") or "taskset")
-        shares = [
-            share for b in self._plan.placements for share in zip(b.cores, b.gpus, strict=True)
-        ]
+        shares = [share for node in placements for share in zip(node.cores, node.gpus, strict=True)]
         cases = ""
         for rank, (cores, gpus) in enumerate(shares):
             visible = ",".join(gpus) if users_gpus is None else users_gpus
@@ -204,8 +192,8 @@ class ProgramRanks:
             script = (
                 f"{prelude}{exports(kept)}"
                 f'case "{_RANK}" in\n{cases}*) echo "{unknown}" >&2; exit 1;;\n'
-                f"esac\ncd {shlex.quote(str(self._cwd))} || exit\n"
-                + start.format(command=shlex.join(self._argv))
+                f"esac\ncd {shlex.quote(str(self.cwd))} || exit\n"
+                + start.format(command=shlex.join(self.argv))
             )
             file.write(os.fsencode(script))
         return path

@@ -1,6 +1,5 @@
 """A bash that runs `setup` lines, tells what they did, and then becomes the program."""
 
-import fcntl
 import os
 import resource
 import select
@@ -9,6 +8,8 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+
+from ..ipc.memfd import renumber
 
 # -p keeps bash from running $BASH_ENV, which has run already.
 PLAIN_BASH = ["/bin/bash", "-p"]
@@ -54,7 +55,8 @@ class SetupShell:
     ) -> None:
         commands, self._commands = os.pipe()
         self._report, report = os.pipe()
-        self._theirs = commands, report = _renumber(commands), _renumber(report)
+        commands, report = (renumber(fd, _FIRST_PRIVATE_FD) for fd in (commands, report))
+        self._theirs = commands, report
         try:
             self.process = subprocess.Popen(
                 ["/bin/bash", "-c", _SCRIPT.format(commands=commands, report=report), "setup"],
@@ -113,10 +115,3 @@ class SetupShell:
 
 def exports(variables: Mapping[str, str]) -> str:
     return "".join(f"export {name}={shlex.quote(text)}\n" for name, text in variables.items())
-
-
-def _renumber(fd: int) -> int:
-    try:
-        return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, _FIRST_PRIVATE_FD)
-    finally:
-        os.close(fd)

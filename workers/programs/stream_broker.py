@@ -44,7 +44,7 @@ def fail_if_left_empty(writers: Mapping[str, Writer]) -> None:
 
 
 class ProgramStreams(ExitStack):
-    """A writer is handed over only when a rank asks for it, so other programs leave it be."""
+    """A writer is handed over only when a rank asks for it, since not every program writes."""
 
     def __init__(
         self,

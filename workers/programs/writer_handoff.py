@@ -17,8 +17,7 @@ class WriterHandoff:
     def __init__(self, name: str, turn: Turn, ranks: int) -> None:
         self.name, self.ranks = name, ranks
         self.opened: set[int] = set()
-        #: The digest with which each rank closed.
-        self._closed: dict[int, int] = {}
+        self._closed: dict[int, int] = {}  # the digest with which each rank closed
         self._turn = turn
         self._next_index = turn.first_index
         self._difference: str | None = None

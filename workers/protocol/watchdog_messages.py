@@ -37,9 +37,7 @@ class RankState(Record):
     returned: bool
     collectives: int
     last_collective: str
-    current: (
-        bool  # false if the rank has not run the thread that notes the last two fields for a while
-    )
+    current: bool  # whether the thread that notes the last two fields has run lately
 
 
 class ProgramState(Record):

@@ -20,10 +20,6 @@ class Lockstep(RankGroup):
         self.world = MPI.COMM_WORLD
         self._status = MPI.Status()
 
-    def agree(self, flag: bool) -> bool:
-        """Wait for every rank, and tell whether any of them passed true."""
-        return bool(self.largest(flag))
-
     def largest(self, number: int) -> int:
         """Wait for every rank, and give the largest number that any of them passed."""
         return self.maxima((number,))[0]

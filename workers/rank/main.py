@@ -30,7 +30,7 @@ from ..protocol.use_messages import merged
 from ..reuse.health import WorkerHealth
 from ..reuse.process_reset import ProcessReset
 from ..standby.import_log import Changes, ImportLog
-from ..task_context import Context
+from ..task_context import AttemptState, Context
 from ..uses import hooks
 from ..uses.recorder import Recorder
 from .agent_link import AgentLink
@@ -106,27 +106,28 @@ class Rank:
         if self._leads:
             runtime.gang_page.allow(call.timeout_s + IMPORT_ALLOWANCE_S if call.timeout_s else None)
             runtime.gang_page.show_ticket(call.ticket)
-        context = task_context.current = Context(runtime, call.attempt, call.seed)
+        state = AttemptState(runtime)
+        task_context.current = Context(state, call.attempt, call.seed)
         self._recorder.begin(call.ticket)
         self._began = time.perf_counter()
         report: p.Done | p.Failed | None = None
         try:
             try:
-                value = self._run(call, loaded, context)
+                value = self._run(call, loaded, state)
             except Preempted as error:
                 # All ranks raise it together, though not all may have heard of the stop yet.
-                if not (lockstep.agree(runtime.stopping()) if lockstep else runtime.stopping()):
+                if not (lockstep.largest(runtime.stopping()) if lockstep else runtime.stopping()):
                     raise
                 value = None
                 if error.__cause__:  # the disk failed, and closing would try it again
-                    context._abandon_checkpoints()
+                    state.abandon_checkpoints()
             finally:
                 if os.getpid() != self._pid:
                     os._exit(0)  # a child that the task forked has come out of it
                 self._reset.undo()
             data = dump_result(value) if self._leads else b""
             del value
-            self._clean_up(context)
+            self._clean_up(state)
             self._capture.finish()
             health.note_success()
             cut_short = runtime.was_cut_short() or health.damaged
@@ -138,7 +139,7 @@ class Rank:
                 seconds = time.perf_counter() - self._began
                 report = p.Done(call.ticket, None if cut_short else data, seconds, health.retiring)
         except BaseException as error:
-            report = self._fail(call, error, context)
+            report = self._fail(call, error, state)
             health.note_failure(call, error, report)
             if used := self._recorder.finish():
                 runtime.channel.send(used)
@@ -167,37 +168,38 @@ class Rank:
             self._runtime.channel.send(used)
         return news == _CUT_SHORT
 
-    def _run(self, call: p.CallRequest, loaded: Loaded, context: Context) -> Any:
+    def _run(self, call: p.CallRequest, loaded: Loaded, state: AttemptState) -> Any:
         os.chdir(self._cwd)
         function = self._code.function(loaded, call)
         if call.bindings is None:
-            return self._invoke(function, call, context)
+            return self._invoke(function, call, state)
         with Binder(self._runtime, call, self._code.blobs) as binder:
-            value = self._invoke(function, call, context)
+            value = self._invoke(function, call, state)
             binder.stop_putting()
             # A reader waits here for its other ranks, which may be waiting in a collective.
-            context._leave_collectives()
+            state.leave_collectives()
             return value
 
-    def _invoke(self, function: Callable[..., Any], call: p.CallRequest, context: Context) -> Any:
+    def _invoke(
+        self, function: Callable[..., Any], call: p.CallRequest, state: AttemptState
+    ) -> Any:
         args: tuple[Any, ...]
+        kwargs: dict[str, Any]
         recorder = self._recorder
         if isinstance(function, batches.BatchFunction):
             blobs = self._code.blobs
-            function = function.prepare(call, blobs, context.device, self._leads, recorder)
+            function = function.prepare(call, blobs, self._runtime.device, self._leads, recorder)
             args, kwargs = (), {}
         elif call.shared:
             # Unpickled for each call, so that one member's changes cannot reach the next.
-            args, kwargs = (
-                (pickle.loads(call.payload),),
-                pickle.loads(self._code.blobs[call.shared]),
-            )
+            args = (pickle.loads(call.payload),)
+            kwargs = pickle.loads(self._code.blobs[call.shared])
             recorder.note_call(call, function, args, kwargs)
         else:
             args, kwargs = pickle.loads(call.payload)
             recorder.note_call(call, function, (*args, *kwargs.values()))
         if self._runtime.plan.command:
-            os.chdir(context.directory)
+            os.chdir(task_context.context().directory)
         if call.timeout_s and self._leads:
             self._runtime.gang_page.allow(call.timeout_s)
         if call.stall_timeout_s:
@@ -207,30 +209,30 @@ class Rank:
         self._began = time.perf_counter()
         self._reset.watching = True
         result = function(*args, **kwargs)
-        context._returned()
+        state.returned()
         if call.stall_timeout_s:
             self._runtime.progress_page.mark_returned()
         return result
 
-    def _fail(self, call: p.CallRequest, error: BaseException, context: Context) -> p.Failed:
+    def _fail(self, call: p.CallRequest, error: BaseException, state: AttemptState) -> p.Failed:
         traceback_of_task = error.__traceback__
         while traceback_of_task and traceback_of_task.tb_frame.f_code.co_filename == __file__:
             traceback_of_task = traceback_of_task.tb_next
         failure = describe_failure(error.with_traceback(traceback_of_task), self._runtime.rank)
         try:
-            context._abandon_checkpoints()
+            state.abandon_checkpoints()
             if self._runtime.lockstep is None:
-                self._clean_up(context)
+                self._clean_up(state)
         except Exception:
             traceback.print_exc()
         return p.Failed(call.ticket, failure, time.perf_counter() - self._began)
 
-    def _clean_up(self, context: Context) -> None:
+    def _clean_up(self, state: AttemptState) -> None:
         """Leave nothing for the next task to trip over."""
-        context._close()
-        if self._runtime.plan.command or context._programs:
+        state.close()
+        if state.directory and (self._runtime.plan.command or state.programs):
             with suppress(OSError):  # it holds something
-                context.directory.rmdir()
+                state.directory.rmdir()
 
 
 def _open_checkpoints(runtime: RankRuntime) -> "Checkpointer":

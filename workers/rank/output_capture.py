@@ -5,7 +5,6 @@ A rank prints into one unnamed file. Once that has grown, it becomes the running
 
 import ctypes
 import faulthandler
-import fcntl
 import io
 import os
 import sys
@@ -15,6 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from ..ipc.memfd import renumber
 
 NAME_WITHIN_S = 0.5
 UNTOUCHED = 2**30 + 1
@@ -91,8 +92,7 @@ class OutputCapture:
 
     def _redirect(self) -> int:
         opened = os.open(self._unnamed, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        fd = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, 3)  # it is 1 or 2, if a task closed that
-        os.close(opened)
+        fd = renumber(opened, 3)  # it is 1 or 2, if a task closed that
         os.lseek(fd, UNTOUCHED, os.SEEK_SET)
         os.dup2(fd, 1)
         os.dup2(fd, 2)

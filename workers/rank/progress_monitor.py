@@ -11,7 +11,7 @@ from typing import Any
 from .. import task_context
 from ..protocol import stream_messages as sm
 from ..protocol import watchdog_messages as wm
-from ..standby.import_log import ImportLog
+from ..standby.import_log import ImportLog, is_importing
 from .runtime import RankRuntime
 
 LOOK_EVERY_S = 0.2
@@ -56,7 +56,8 @@ class ProgressMonitor:
             if signs != self._signs:
                 self._signs = signs
                 runtime.progress_page.beat()
-            runtime.progress_page.show_importing(_main_thread_imports())
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            runtime.progress_page.show_importing(is_importing(frame))
         if runtime.rank == 0 and not runtime.plan.command:
             self._report_imports(now, call.ticket, call.definition)
 
@@ -74,9 +75,10 @@ class ProgressMonitor:
 
     def _look_at_files(self, now: float, limit_s: float) -> int:
         """A number that changes when a program of the task writes a file."""
-        context = task_context.current
-        if context and context._programs and context._directory and now >= self._files_due:
-            self._files = _fingerprint(context._directory)
+        context = task_context.current  # read once, since the call may end meanwhile
+        state = context and task_context.attempt_state(context)
+        if state and state.programs and state.directory and now >= self._files_due:
+            self._files = _folder_state(state.directory)
             self._files_due = time.monotonic() + limit_s / 10
         return self._files
 
@@ -95,13 +97,6 @@ def _checkpoint_activity() -> object:
     return sign and sign()
 
 
-def _main_thread_imports() -> bool:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
-        frame = frame.f_back
-    return frame is not None
-
-
 def _waited_for_a_core_s() -> float:
     try:
         return int(Path("/proc/self/schedstat").read_bytes().split()[1]) / 1e9
@@ -109,7 +104,7 @@ def _waited_for_a_core_s() -> float:
         return time.monotonic()  # this kernel does not say, so any delay may be that
 
 
-def _fingerprint(directory: Path) -> int:
+def _folder_state(directory: Path) -> int:
     """A number that changes when a file under `directory` does."""
     total = 0
     for folder, _, names in os.walk(directory):

@@ -15,7 +15,7 @@ from ..protocol import messages as p
 from ..system.machine import share_environment
 from ..system.mpich_pmi2_workaround import gaps_filled
 from ..system.processes import unlink_mpi_segments
-from ..task_context import Context, Runtime, context
+from ..task_context import Context, Runtime, attempt_state
 from .agent_link import AgentLink
 from .lockstep import Lockstep
 from .slurm_signals import SlurmSignals
@@ -183,9 +183,8 @@ class RankRuntime(Runtime):
         positions = world.allgather(position)
         unlink_mpi_segments(os.getpid(), "mpich_shm")  # every rank has mapped it by now
         counts = [positions.count(n) for n in range(len(self.plan.placements))]
-        if positions[0] != 0 or counts != [
-            len(placement.cores) for placement in self.plan.placements
-        ]:
+        planned = [len(placement.cores) for placement in self.plan.placements]
+        if positions[0] != 0 or counts != planned:
             raise WrongWorld(self._blame_launcher("they are not on the nodes that were asked for"))
         self.rank, self.size = world.rank, world.size
         self.local_rank = positions[: self.rank].count(position)
@@ -212,7 +211,7 @@ class RankRuntime(Runtime):
 
 def current_runtime() -> RankRuntime:
     """For Ranktide's own calls, which only ever run on a rank."""
-    return cast(RankRuntime, context()._runtime)
+    return cast(RankRuntime, attempt_state().runtime)
 
 
 def _pin(cores: list[int]) -> None:

@@ -11,8 +11,9 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Hashable
-from types import FrameType
 from typing import Any
+
+from ..standby.import_log import is_importing
 
 Undo = Callable[[], object]
 Change = tuple[Hashable, Undo | None]
@@ -20,7 +21,7 @@ Change = tuple[Hashable, Undo | None]
 
 
 class ProcessReset:
-    """It wraps library functions for good, so a process must make only one."""
+    """A process must make only one, since library functions stay wrapped."""
 
     def __init__(self) -> None:
         self.watching = False
@@ -61,10 +62,7 @@ class ProcessReset:
         setattr(module, name, wrapper)
 
     def _is_temporary(self) -> bool:
-        frame: FrameType | None = sys._getframe()
-        while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
-            frame = frame.f_back
-        return self.watching and frame is None
+        return self.watching and not is_importing(sys._getframe())
 
     def _filter(self, action: str, *_: Any, **__: Any) -> Change:
         """Only a filter that turns warnings into errors can fail a call."""

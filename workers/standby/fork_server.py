@@ -17,13 +17,14 @@ from typing import NoReturn
 
 import msgspec
 
+from ..ipc.memfd import renumber
 from ..protocol.watchdog_messages import Imports
 from ..rank import main as rank
 from ..rank.agent_link import die_with
 from ..system.processes import MARKER_VARIABLE
 from .import_log import Changes, changes, package_files, read_at_start
 from .pool import IMPORTS
-from .process_state import MOST_DESCRIPTORS, ProcessState, apply_state, move_above
+from .process_state import MOST_DESCRIPTORS, ProcessState, apply_state
 
 _PR_SET_PDEATHSIG = 1
 _GPU_CONTEXTS = ("/dev/nvidia-uvm", "/dev/kfd")
@@ -40,7 +41,7 @@ class ForkServer:
         self._open_files: dict[int, str] = {}
 
     def serve(self) -> None:
-        """Obey the agent. This returns only in a newly forked rank."""
+        """Import and fork as the agent asks. This returns only in a newly forked rank."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         while True:
             kind, fds, *_ = socket.recv_fds(self._control, 1, 1)
@@ -98,8 +99,9 @@ class ForkServer:
             os._exit(0)
         if any(fd > 2 and fd in self._open_files for fd in state.descriptors):
             os._exit(0)
-        lifeline, *descriptors = (move_above(fd, state.descriptors) for fd in fds)
-        stub = socket.socket(fileno=move_above(stub.detach(), state.descriptors))
+        least_free = max(state.descriptors) + 1
+        lifeline, *descriptors = (renumber(fd, least_free) for fd in fds)
+        stub = socket.socket(fileno=renumber(stub.detach(), least_free))
         _overwrite_marker(state.environment[MARKER_VARIABLE.encode()])
         if pid := os.fork():
             os.closerange(0, 3)

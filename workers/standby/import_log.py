@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any
 
 from ..protocol.watchdog_messages import Imports
@@ -30,6 +31,13 @@ def changes(before: Mapping[bytes, bytes], after: Mapping[bytes, bytes]) -> Chan
 def read_at_start(environment: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     """The variables that the loader and the interpreter act on before any import."""
     return {name: text for name, text in environment.items() if name.startswith(_READ_AT_START)}
+
+
+def is_importing(frame: FrameType | None) -> bool:
+    """Whether an import statement is among the frame's callers."""
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        frame = frame.f_back
+    return frame is not None
 
 
 class ImportLog(importlib.abc.MetaPathFinder):

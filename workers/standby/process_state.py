@@ -1,6 +1,5 @@
 """What a launcher gives a process, taken from a rank's stub and given to the rank itself."""
 
-import fcntl
 import os
 import resource
 import signal
@@ -52,7 +51,7 @@ def capture_state(arguments: Sequence[str]) -> ProcessState:
 
 
 def apply_state(state: ProcessState, descriptors: Sequence[int]) -> None:
-    """`descriptors` must be clear of the numbers that they are to get: see `move_above`."""
+    """`descriptors` must have higher numbers than any that they are to get."""
     for received, number in zip(descriptors, state.descriptors, strict=True):
         os.dup2(received, number)
         os.close(received)
@@ -71,13 +70,6 @@ def apply_state(state: ProcessState, descriptors: Sequence[int]) -> None:
             interrupts = number == signal.SIGINT
             signal.signal(number, signal.default_int_handler if interrupts else signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, state.blocked_signals)
-
-
-def move_above(fd: int, taken: Sequence[int]) -> int:
-    """Renumber a descriptor to above all those `taken`."""
-    moved = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, max(taken) + 1)
-    os.close(fd)
-    return moved
 
 
 def _is_ignored(number: int) -> bool:

@@ -13,7 +13,7 @@ from ranktide.collectives import Communicator
 from ranktide.collectives.background import Handle
 from ranktide.collectives.communicator import Compression
 
-from ..task_context import Context
+from ..task_context import AttemptState
 from .loss_scaling import SkippedSteps
 from .weights import FlatWeights, equalise
 
@@ -54,7 +54,7 @@ class DiLoCo:
         optimizer: torch.optim.Optimizer,
         settings: OuterSettings,
         comm: Communicator | None,
-        context: Context | None = None,
+        attempt: AttemptState | None = None,
     ) -> None:
         self._module, self._optimizer = module, optimizer
         self._settings, self._comm = settings, comm
@@ -80,9 +80,9 @@ class DiLoCo:
             self._hooks.append(optimizer.register_step_post_hook(lambda *_: self.step()))
             # A scaler skips steps on some ranks only, and the others would wait for them.
             self._hooks.append(SkippedSteps(optimizer, self.step))
-        if context:
-            context._state_checks.append(self._check_state)
-            context._at_return.append(self._close)
+        if attempt:
+            attempt.state_checks.append(self._check_state)
+            attempt.at_return.append(self._close)
 
     def step(self) -> None:
         """Count a local step, and begin or end an outer step if one is due."""

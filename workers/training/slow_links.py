@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ranktide.common.optional import require
 
-from ..task_context import context
+from ..task_context import attempt_state, context
 
 if TYPE_CHECKING:
     import torch
@@ -68,7 +68,7 @@ def diloco(
     settings = OuterSettings(int(every), int(overlap), outer_lr, outer_momentum, compress, manual)
     # On the task's own Communicator, any other call would wait for the exchange in flight.
     comm = Communicator(ctx.comm) if ctx.size > 1 else None
-    return DiLoCo(module.to(ctx.device), optimizer, settings, comm, ctx)
+    return DiLoCo(module.to(ctx.device), optimizer, settings, comm, attempt_state())
 
 
 def _is_count(value: object) -> bool:
