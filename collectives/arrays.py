@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 
 def on_gpu(value: Any) -> bool:

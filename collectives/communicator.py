@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 import numpy as np
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 from . import arrays
 from .algorithms.calls import CollectiveCall

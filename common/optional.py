@@ -1,10 +1,20 @@
-"""Imports that are put off until they are needed."""
+"""Uses libraries and modules without importing them before they are needed."""
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+
+def is_a(value: Any, module: str, kind: str) -> bool:
+    """`isinstance` with no import: if `value` is of that class, its module is loaded already."""
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
+
+
+def is_tensor(value: Any) -> bool:
+    return is_a(value, "torch", "Tensor")
 
 
 def require(module: str, *, extra: str) -> ModuleType:

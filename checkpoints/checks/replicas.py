@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ranktide.common.loaded_types import is_tensor
+from ranktide.common.optional import is_tensor
 
 from ..state import arrays, plain
 from ..state.description import digest

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 
 from ..state import arrays
 from ..state.description import Dict, List, Node, Object, SharedRef

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ranktide.common.loaded_types import is_tensor
+from ranktide.common.optional import is_tensor
 
 from ..state import arrays, plain
 from ..state import description as tree

@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 from ranktide.common.stored import pickles
 
 from ..state import plain

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 from ..checks.replicas import names_statistic
 from ..restore.relinking import pickle_with_names

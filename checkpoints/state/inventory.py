@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 from ..wrappers import Replicated
 from . import arrays, plain

@@ -18,7 +18,7 @@ from typing import Any, cast
 import cloudpickle
 import numpy as np
 
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 from ranktide.common.stored import pickles
 
 from .arrays import dtype_name, numpy_dtype

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 from ranktide.streams.datasets.parameters import unpack_floats
 from ranktide.workers.calls.batches import rows_of
 

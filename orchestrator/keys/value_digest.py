@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from ranktide.common.introspection import closure_of
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 from ranktide.common.stored.names import Name, stored_name
 from ranktide.workers.calls.randomness import library_of_global
 

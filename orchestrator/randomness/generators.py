@@ -9,7 +9,7 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ranktide.common.introspection import attributes_of
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 
 from .mersenne_twister import comes_from_seed
 from .workflow_seed import twister_block

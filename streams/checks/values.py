@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 
 from ..errors import StreamError
 from ..samples import Array

@@ -11,7 +11,7 @@ from itertools import repeat
 from operator import setitem
 from typing import Any, NamedTuple
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 from ..protocol.messages import CallRequest
 from ..uses.recorder import Recorder

@@ -5,7 +5,7 @@ import sys
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 
 rank_device: str | None = None
 """Where this process puts the tensors that the workflow had on a GPU. A rank sets it."""

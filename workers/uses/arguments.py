@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ranktide.common.introspection import globals_named, nested
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 
 from .callers import Author, author_of
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from xxhash import xxh3_128
 
-from ranktide.common.loaded_types import is_a
+from ranktide.common.optional import is_a
 
 from ..errors import Permanent
 from ..pickling.values import WorkerPickler

@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_128
 
 from ranktide.common.introspection import closure_of
-from ranktide.common.loaded_types import is_a, is_tensor
+from ranktide.common.optional import is_a, is_tensor
 from ranktide.orchestrator.keys.adapters.options import options_of
 from ranktide.orchestrator.keys.bytecode import analyse
 from ranktide.orchestrator.keys.user_modules import is_users
