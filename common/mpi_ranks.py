@@ -30,7 +30,7 @@ total_waited_s = 0.0
 _abandoned: list[object] = []
 
 
-class Pace(NamedTuple):
+class PollPace(NamedTuple):
     """For how long a wait only yields the core, and the bounds of its naps after that."""
 
     yield_s: float = 1e-3
@@ -38,7 +38,7 @@ class Pace(NamedTuple):
     most_nap_s: float = 2e-3
 
 
-PROMPT = Pace()
+PROMPT = PollPace()
 
 
 class Backoff:
@@ -58,7 +58,7 @@ class Backoff:
         self.elapsed_s = elapsed_s
         return self._waited_s
 
-    def pause(self, pace: Pace) -> None:
+    def pause(self, pace: PollPace) -> None:
         global total_waited_s
         if self._waited_s < pace.yield_s:
             os.sched_yield()
@@ -74,7 +74,7 @@ def wait_all(
     requests: list[MPI.Request],
     check: Check | None = None,
     buffers: object = None,
-    pace: Pace = PROMPT,
+    pace: PollPace = PROMPT,
     counted: bool = True,
 ) -> None:
     """Finish the requests. If the wait is broken off, they and their `buffers` are abandoned."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from ranktide.common.mpi_ranks import LONGEST_GAP_S, PROMPT, Check, Pace, RankGroup, wait_all
+from ranktide.common.mpi_ranks import LONGEST_GAP_S, PROMPT, Check, PollPace, RankGroup, wait_all
 
 from ..activity import note_transfer
 from ..state.arrays import Bytes
@@ -23,7 +23,7 @@ T = TypeVar("T")
 GRACE_S = 3.0
 """How long abandoned work still waits for the other ranks, so that a last save can commit."""
 # MPI moves large messages only while it is polled, so their naps come late and stay short.
-_BULK = Pace(yield_s=0.25, most_nap_s=1e-4)
+_BULK = PollPace(yield_s=0.25, most_nap_s=1e-4)
 _DATA, _ALARM = 1, 2
 
 
@@ -100,7 +100,7 @@ class CheckpointGroup(RankGroup):
         what: str = "",
         buffers: object = None,
         check: Check | None = None,
-        pace: Pace = PROMPT,
+        pace: PollPace = PROMPT,
     ) -> None:
         give_up_s = math.inf
 

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
-from ranktide.common.mpi_ranks import PROMPT, SPINS, Backoff, Pace
+from ranktide.common.mpi_ranks import PROMPT, SPINS, Backoff, PollPace
 
 from ..errors import CollectiveTimeout, RankLeft, timed_out
 
 _NOTE = struct.Struct("=qq1004s")
 NOTE_BYTES = _NOTE.size + 4
 # Other chunks are in flight during such a wait, so a nap costs little, and frees the core.
-_BULK = Pace(yield_s=30e-6)
-_IN_BACKGROUND = Pace(yield_s=0, least_nap_s=150e-6)
+_BULK = PollPace(yield_s=30e-6)
+_IN_BACKGROUND = PollPace(yield_s=0, least_nap_s=150e-6)
 _CHECK_PEERS_AFTER_S = 0.01
 
 
@@ -107,7 +107,7 @@ class PeerWatch:
         self.current_call = int
 
     def _pause(
-        self, backoff: Backoff, waited_s: float, pace: Pace, late: Callable[[], str]
+        self, backoff: Backoff, waited_s: float, pace: PollPace, late: Callable[[], str]
     ) -> None:
         pace = _IN_BACKGROUND if self.in_background else pace
         if waited_s >= pace.yield_s:
