@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -210,36 +210,12 @@ class Checkpointer:
         else:
             self.abandon()
 
-    def _close_after_result(self) -> None:
-        """Close after the task has returned. A failure of the disk must not cost it its result."""
-        for action in self._flush_before_closing, partial(self.close, flush=False):
-            try:
-                action()
-            except TimeoutError:
-                raise
-            except OSError as error:
-                if self._comm is None or self._comm.rank == 0:
-                    reason = os.strerror(error.errno) if error.errno else error
-                    self._host.notify(
-                        f"Its last checkpoint could not be written to {self.directory}: {reason}. "
-                        "It has returned, and its result is kept."
-                    )
-
-    def _abandon_after_failure(self) -> None:
-        """Abandon, but first keep the last save if a metric diverged, as the next save would."""
-        try:
-            if self._saver and self._metrics.onset:
-                with suppress(OSError):
-                    self._saver.keep_at_failure(self._metrics.onset)
-        finally:
-            self.abandon()
-
     def _flush_before_closing(self) -> None:
-        if self._saver and (self._settings.disk is not False or self._any_on_disk()):
+        if self._saver and (self._settings.disk is not False or self._any_on_disk("close()")):
             self._saver.flush()
 
-    def _any_on_disk(self) -> bool:
-        return self._open().on_rank_0(lambda: bool(on_disk(self.directory)), "close()")
+    def _any_on_disk(self, what: str) -> bool:
+        return self._open().on_rank_0(lambda: bool(on_disk(self.directory)), what)
 
     def _open(self) -> RankLayout:
         if self._closed:
@@ -267,3 +243,40 @@ class Checkpointer:
         if self._saver:
             self._saver.settle()
         return Restorer(layout, self._host)
+
+
+# What a task's Context does with its Checkpointer. They are not methods, which users would see.
+
+
+def note_metrics(checkpoints: Checkpointer, metrics: Mapping[str, float]) -> None:
+    """If a metric has stopped being finite, have the last save kept permanently."""
+    checkpoints._metrics.note(metrics)
+
+
+def close_after_result(checkpoints: Checkpointer) -> None:
+    """Close after the task has returned. A failure of the disk must not cost it its result."""
+    try:
+        for action in checkpoints._flush_before_closing, partial(checkpoints.close, flush=False):
+            try:
+                action()
+            except TimeoutError:
+                raise
+            except OSError as error:
+                if checkpoints._comm is None or checkpoints._comm.rank == 0:
+                    reason = os.strerror(error.errno) if error.errno else error
+                    checkpoints._host.notify(
+                        f"Its last checkpoint could not be written to {checkpoints.directory}: "
+                        f"{reason}. It has returned, and its result is kept."
+                    )
+    finally:
+        checkpoints.abandon()
+
+
+def abandon_after_failure(checkpoints: Checkpointer) -> None:
+    """Abandon, but first keep the last save if a metric diverged, as the next save would."""
+    try:
+        if checkpoints._saver and checkpoints._metrics.onset:
+            with suppress(OSError):
+                checkpoints._saver.keep_at_failure(checkpoints._metrics.onset)
+    finally:
+        checkpoints.abandon()

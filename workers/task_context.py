@@ -110,17 +110,18 @@ class AttemptState:
 
     def close(self, keep_torch_group: bool = False) -> None:
         if self.checkpoints is not None:
-            try:
-                self.checkpoints._close_after_result()
-            finally:
-                self.checkpoints.abandon()
+            from ranktide.checkpoints.checkpointer import close_after_result
+
+            close_after_result(self.checkpoints)
         if not keep_torch_group and _torch_group_exists():
             sys.modules["torch.distributed"].destroy_process_group()
         self.leave_collectives()
 
     def abandon_checkpoints(self) -> None:
         if self.checkpoints is not None:
-            self.checkpoints._abandon_after_failure()
+            from ranktide.checkpoints.checkpointer import abandon_after_failure
+
+            abandon_after_failure(self.checkpoints)
 
     def leave_collectives(self) -> None:
         if self.collectives is not None:
@@ -210,7 +211,9 @@ class Context:
                     "and save anything else under context().directory."
                 ) from error
         if self._state.checkpoints is not None:
-            self._state.checkpoints._metrics.note(numbers)
+            from ranktide.checkpoints.checkpointer import note_metrics
+
+            note_metrics(self._state.checkpoints, numbers)
         self._runtime.log(int(step), numbers)
         self._runtime.progress()
 

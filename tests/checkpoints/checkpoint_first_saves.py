@@ -10,6 +10,7 @@ from checkpoint_resizes import Solver
 from checkpoint_rig import Ledger, Listener
 
 from ranktide.checkpoints import Checkpointer, CheckpointMismatch, Replicated, Shard, load
+from ranktide.checkpoints.checkpointer import abandon_after_failure, note_metrics
 from ranktide.checkpoints.disk import flusher
 
 
@@ -77,7 +78,7 @@ def one_rank_diverges(nodes, directory):
     if comm := nodes.gang("ab"):
         with Checkpointer(comm, directory, keep=1) as checkpoints:
             for step in range(1, 7):
-                checkpoints._metrics.note({"loss": math.inf if comm.rank and step > 3 else 1})
+                note_metrics(checkpoints, {"loss": math.inf if comm.rank and step > 3 else 1})
                 checkpoints.save(step, Replicated(step))
         assert [load(folder) for folder in sorted(directory.glob("step-*"))] == [3, 6]
 
@@ -89,8 +90,8 @@ def ranks_fail_after_diverging(nodes, directory):
                 checkpoints = Checkpointer(comm, directory / name, disk=False, host=Listener())
                 checkpoints.save(1, Replicated(1))
             if comm.rank in failing:
-                checkpoints._metrics.note({"loss": math.nan})
-                checkpoints._abandon_after_failure()
+                note_metrics(checkpoints, {"loss": math.nan})
+                abandon_after_failure(checkpoints)
             comm.Barrier()
             checkpoints.abandon()
         assert [path.parts[-3] for path in directory.glob("*/*/keep")] == ["both"]

@@ -6,7 +6,6 @@ from typing import Any
 
 from ranktide.checkpoints import CheckpointLost
 from ranktide.checkpoints.checkpointer import Checkpointer
-from ranktide.checkpoints.disk.writer import on_disk
 
 from ..checkpoint_memory.client import AgentHolder
 from ..protocol import messages as p
@@ -93,7 +92,7 @@ class TaskCheckpointer(Checkpointer):
             step = super().restore(whole)
         except CheckpointLost as error:
             # What is on disk may yet be read, and with a cause the state is half overwritten.
-            if error.__cause__ or self._anything_on_disk():
+            if error.__cause__ or self._any_on_disk("restore()"):
                 raise
             self._start_again(error)
             step = super().restore(whole)
@@ -113,10 +112,6 @@ class TaskCheckpointer(Checkpointer):
                 "would be lost or repeated. Use restore(state)."
             )
         return super().read()
-
-    def _anything_on_disk(self) -> bool:
-        found = bool(on_disk(self.directory)) if self._runtime.rank == 0 else None
-        return bool(self._runtime.comm().bcast(found) if self._runtime.size > 1 else found)
 
     def _start_again(self, error: CheckpointLost) -> None:
         """Set the directory aside, or every later attempt would meet the same loss."""
