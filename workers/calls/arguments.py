@@ -127,7 +127,7 @@ class Binder(ExitStack):
             secret=readers[name].secret,
             bind=runtime.address,
             comm=runtime.comm() if runtime.size > 1 else None,
-            progress=host.supply,
+            progress=host.progress,
             host=host,
             member_period=readers[name].member_period,
             most_bytes=readers[name].most_bytes,

@@ -16,7 +16,7 @@ from ..protocol import stream_messages as sm
 if TYPE_CHECKING:
     from ..rank.runtime import RankRuntime
 
-SUPPLY_AGE_S = 0.02
+PROGRESS_AGE_S = 0.02
 
 
 class StreamHost:
@@ -26,7 +26,7 @@ class StreamHost:
         self._held_address: bytes | None = None
         self._inquiries = 0
         self._reading = False
-        self._supply, self._supply_until = StreamProgress(0, None, False), 0.0
+        self._progress, self._progress_until = StreamProgress(0, None, False), 0.0
         self._waits, self._told_s = Stopwatch(), 0.0
 
     @contextmanager
@@ -48,14 +48,14 @@ class StreamHost:
     def differs(self, text: str) -> None:
         self._runtime.channel.send(sm.Differs(self._ticket, self._name, text))
 
-    def supply(self) -> StreamProgress:
+    def progress(self) -> StreamProgress:
         # A trainer asks at every step, and looking costs a short step several percent.
-        if (now := time.monotonic()) >= self._supply_until:
+        if (now := time.monotonic()) >= self._progress_until:
             self._tell_waits(1.0)
-            supply = self._latest()
-            self._supply = StreamProgress(supply.finished, supply.total, supply.ended)
-            self._supply_until = now + SUPPLY_AGE_S
-        return self._supply
+            update = self._latest()
+            self._progress = StreamProgress(update.finished, update.total, update.ended)
+            self._progress_until = now + PROGRESS_AGE_S
+        return self._progress
 
     def listen_at(self, address: bytes) -> None:
         """Tell writers the address now, or after the restore if there may be a checkpoint.
@@ -77,12 +77,11 @@ class StreamHost:
         """Wait for, and return, the controller's digest of the members, covering `members`."""
         unlisted = list(map(first_of, members))
 
-        def lists_them(supply: sm.StreamSupply) -> bool:
-            if not supply.roster:
+        def lists_them(update: sm.StreamSupply) -> bool:
+            if not update.roster:
                 return False
-            return all(
-                map(msgspec.msgpack.decode(supply.roster, type=sm.RosterToken).covers, unlisted)
-            )
+            token = msgspec.msgpack.decode(update.roster, type=sm.RosterToken)
+            return all(map(token.covers, unlisted))
 
         # A member's first samples can overtake the controller's message about it.
         return self._await(lists_them).roster
@@ -92,13 +91,13 @@ class StreamHost:
         if self._runtime.rank == 0:
             self._runtime.channel.send(sm.Inquiry(self._ticket, self._name, list(tokens)))
         with self.waiting():
-            supply = self._await(lambda supply: len(supply.answers) >= self._inquiries)
-        return supply.answers[self._inquiries - 1] or None
+            update = self._await(lambda update: len(update.answers) >= self._inquiries)
+        return update.answers[self._inquiries - 1] or None
 
     def forget(self) -> None:
         """Report the last waits, and drop the controller's messages, as the end closes."""
         self._tell_waits(0.001)
-        self._runtime.channel.supplies.pop((self._ticket, self._name), None)
+        self._runtime.channel.stream_updates.pop((self._ticket, self._name), None)
 
     def _tell_waits(self, least_s: float) -> None:
         if not self._runtime.rank and (more_s := self._waits.seconds - self._told_s) >= least_s:
@@ -108,13 +107,13 @@ class StreamHost:
     def _latest(self) -> sm.StreamSupply:
         channel = self._runtime.channel
         channel.poll()
-        return channel.supplies.get((self._ticket, self._name)) or _NO_SUPPLY
+        return channel.stream_updates.get((self._ticket, self._name)) or _NO_UPDATE
 
     def _await(self, condition: Callable[[sm.StreamSupply], bool]) -> sm.StreamSupply:
         """The controller answers or ends this rank, so there is no need of a deadline."""
-        while not condition(supply := self._latest()):
+        while not condition(update := self._latest()):
             time.sleep(0.002)
-        return supply
+        return update
 
 
-_NO_SUPPLY = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])
+_NO_UPDATE = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])

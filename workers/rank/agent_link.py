@@ -34,7 +34,7 @@ class AgentLink:
         self._inbox: deque[p.ToRank] = deque()
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
-        self.supplies: dict[tuple[int, str], sm.StreamSupply] = {}
+        self.stream_updates: dict[tuple[int, str], sm.StreamSupply] = {}
         self.keeper_commands: deque[sm.KeeperCommands] = deque()
 
     def announce(self, rank: int) -> None:
@@ -68,7 +68,7 @@ class AgentLink:
             os._exit(1)
         for message in map(_decode, self._unframer.feed(data)):
             if isinstance(message, sm.StreamSupply):
-                self.supplies[message.ticket, message.stream] = message
+                self.stream_updates[message.ticket, message.stream] = message
             elif isinstance(message, sm.KeeperCommands):
                 self.keeper_commands.append(message)
             else:
