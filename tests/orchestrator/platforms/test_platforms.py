@@ -1,6 +1,8 @@
 import ast
+import os
 from importlib.util import resolve_name
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -9,6 +11,7 @@ from third_platform import Third
 
 from ranktide.common.run_folder import RunFolder
 from ranktide.orchestrator.platforms import detect
+from ranktide.orchestrator.platforms.base import RunningJob
 from ranktide.orchestrator.resume import lease
 
 from support import ROOT
@@ -71,6 +74,43 @@ def test_only_its_own_platform_says_that_a_holders_job_has_ended(tmp_path, monke
     folder.journal.mkdir()
     folder.lease.write_bytes(msgspec.json.encode(lease.LeaseHolder("far", job_id="third-1")))
     assert not lease.is_live(folder)
+
+
+FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
+SILENT = "echo 'Unable to contact slurm controller' >&2; exit 1"
+REQUEUED, SUCCESSOR = RunningJob("7", "7", 1, True), RunningJob("8", "7", 0, True)
+
+
+@pytest.mark.parametrize(
+    ("job", "squeue", "renews", "looks", "live"),
+    [
+        (REQUEUED, "echo 7 RUNNING", False, 0, False),
+        (SUCCESSOR, "", False, 0, False),
+        (SUCCESSOR, FORGOTTEN, False, 0, False),
+        (SUCCESSOR, "echo 7 COMPLETING", False, lease.EXPIRY_S, False),
+        (SUCCESSOR, "echo 7 RUNNING", True, 1, True),
+        (SUCCESSOR, SILENT, False, lease.EXPIRY_S, False),
+        (SUCCESSOR, SILENT, True, 1, True),
+    ],
+)
+def test_a_restarted_job_watches_the_lease_unless_the_holders_job_is_surely_over(
+    tmp_path, monkeypatch, job, squeue, renews, looks, live
+):
+    def sleep(_):
+        clock.now += 1
+        if renews:
+            os.utime(folder.lease, (clock.now, clock.now))
+
+    clock = SimpleNamespace(now=0, sleep=sleep, monotonic=lambda: clock.now)
+    monkeypatch.setattr(lease, "time", clock)
+    monkeypatch.setattr(lease, "_file_server_time", lambda _: 0)
+    (tmp_path / "squeue").write_text(f"#!/bin/sh\n{squeue}\n")
+    (tmp_path / "squeue").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    folder = RunFolder(tmp_path, 1)
+    folder.journal.mkdir()
+    folder.lease.write_bytes(msgspec.json.encode(lease.LeaseHolder("far", job_id="7")))
+    assert (lease.is_live(folder, job), clock.now) == (live, looks)
 
 
 # The commands that submit and inspect Slurm jobs, and the platform with what selects it.
