@@ -15,7 +15,7 @@ from ranktide.slurm.profiles import Profile, load_profile
 from ranktide.slurm.text import compress_hostlist
 
 from ..doctor.findings import Check, Finding, Verdict, failed, passed, skipped, worst
-from ..doctor.isolation import NoAnswer, default_timeout_s, in_child
+from ..doctor.isolation import default_timeout_s, in_child
 from ..doctor.runner import run_checks
 from ..doctor.site_profile import write_profile
 from ..platforms.detect import exit_unless_first_copy
@@ -62,7 +62,7 @@ def run_doctor(
 
 
 def _load(name: str | None, timeout_s: float) -> tuple[Profile, Finding]:
-    """As `submit` does, so that what passes here is accepted there."""
+    """Load and check the profile as `submit` does, so that both accept the same ones."""
     remedy = "Correct it, or name another with --profile. The other checks ran without it."
 
     def load() -> Profile | Finding:
@@ -72,10 +72,7 @@ def _load(name: str | None, timeout_s: float) -> tuple[Profile, Finding]:
             return failed(Check.PROFILE, str(error), remedy)
         return profile
 
-    try:
-        profile = in_child(load, timeout_s)
-    except NoAnswer as silence:
-        return Profile(), silence.finding(Check.PROFILE, remedy)
+    profile = in_child(Check.PROFILE, load, timeout_s, remedy)
     if isinstance(profile, Finding):
         return Profile(), profile
     if profile.path is None:

@@ -9,7 +9,7 @@ IF_SLOW = "If the machine is only slow, raise --timeout."
 
 
 class Check(enum.Enum):
-    """In the order of the report. The names, in lower case, are those of `--json`."""
+    """The checks, in the order in which they are shown. `--json` has their names in lower case."""
 
     PROFILE = "Profile"
     SLURM = "Slurm"
@@ -43,7 +43,7 @@ class Finding(Struct):
     remedy: str = ""
     node: str = ""  # empty if it is about the job as a whole
     facts: dict[str, str] = {}
-    """For comparing nodes, and for the site profile."""
+    """Values by which nodes are compared, or that go into the site profile."""
 
 
 def passed(check: Check, text: str, **facts: str) -> Finding:

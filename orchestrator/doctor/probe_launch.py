@@ -15,7 +15,7 @@ from ranktide.workers.system.machine import THREAD_VARIABLES
 from ranktide.workers.system.processes import MARKER_VARIABLE, describe_exit, start_detached, tail
 
 from .findings import Finding
-from .probe_messages import REQUEST_VARIABLE, ProbeRequest, ReportReader, encode
+from .probe_messages import REQUEST_VARIABLE, ProbeRequest, ReportReader, encode_request
 
 POLL_S = 0.02
 SLACK_S = 5  # so that a probe's own deadline, which names the probe, comes first
@@ -45,7 +45,8 @@ class ProbeStep:
         self._output, self._errors = memory_file("reports"), memory_file("errors")
         launch = request.launcher.agent_launch(nodes)
         env = step_environment(os.environ) | launch.env | dict.fromkeys(THREAD_VARIABLES, "1")
-        env |= {REQUEST_VARIABLE: encode(request), MARKER_VARIABLE: f"{request.marker}-probe"}
+        env[REQUEST_VARIABLE] = encode_request(request)
+        env[MARKER_VARIABLE] = f"{request.marker}-probe"
         self._process: subprocess.Popen[bytes] | None = None
         argv = [*launch.argv, sys.executable, "-P", "-m", "ranktide.orchestrator.doctor.probe_main"]
         try:

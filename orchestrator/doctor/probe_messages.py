@@ -4,21 +4,22 @@ Requests travel in the environment and reports on standard output, so that neith
 folder or the network, which are under test.
 """
 
-import itertools
+import base64
 import json
 import os
+import pickle
 import re
 import time
+import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, cast
 
 import msgspec
 from msgspec import Struct
 
 from ranktide.common.launch.launcher import GangLauncher
 from ranktide.common.launch.layout import Node
-from ranktide.slurm.text import compress_hostlist, expand_hostlist
 
 from .findings import Finding
 
@@ -30,41 +31,20 @@ _LINE = re.compile(r"ranktide-probe (\S+) ([+.])(.*)")
 Action = Literal["inspect", "connect", "launch", "sweep"]
 
 
-class NodeRange(Struct):
-    """Consecutive nodes with the same resources."""
-
-    hostlist: str
-    cpus: int
-    gpus: int
-    pool: int
-
-
 class ProbeRequest(Struct):
     action: Action
     marker: str
     secret: str
     timeout_s: float
-    node_ranges: list[NodeRange]  # a form that fits a variable, however many the nodes are
+    nodes: list[Node]
     is_remote: bool
-    gang_launcher: bytes  # pickled, and without its nodes
+    launcher: GangLauncher  # without its nodes, which would double the request's size
     cwd: str
     mpi_launcher: str | None
     interface: str | None
     trial_folder: str | None = None
     hosts: list[str] = []  # the doctor's own addresses
     port: int = 0
-
-    @property
-    def nodes(self) -> list[Node]:
-        return [
-            Node(name, run.cpus, None, run.gpus, run.pool)
-            for run in self.node_ranges
-            for name in expand_hostlist(run.hostlist)
-        ]
-
-    @property
-    def launcher(self) -> GangLauncher:
-        return GangLauncher.unpickle(self.gang_launcher)
 
     @property
     def own_name(self) -> str:
@@ -88,22 +68,19 @@ class ProbeReport(Struct):
     last: bool
 
 
-def pack(nodes: Sequence[Node]) -> list[NodeRange]:
-    runs = itertools.groupby(nodes, lambda node: (node.cpus, node.gpus, node.pool))
-    return [NodeRange(compress_hostlist(node.name for node in run), *kind) for kind, run in runs]
-
-
-def encode(message: ProbeRequest | ProbeReport) -> str:
-    """As ASCII. Unlike msgspec's JSON, Python's carries paths that are not UTF-8."""
-    return json.dumps(msgspec.to_builtins(message))
+def encode_request(request: ProbeRequest) -> str:
+    """Compress it, so that a job of 30,000 nodes fits the 128 KiB of a variable."""
+    return base64.b64encode(zlib.compress(pickle.dumps(request))).decode()
 
 
 def take_request() -> ProbeRequest:
-    return msgspec.convert(json.loads(os.environ.pop(REQUEST_VARIABLE)), ProbeRequest)
+    data = base64.b64decode(os.environ.pop(REQUEST_VARIABLE))
+    return cast(ProbeRequest, pickle.loads(zlib.decompress(data)))
 
 
 def report(request: ProbeRequest, findings: Iterable[Finding] = (), last: bool = False) -> None:
-    text = encode(ProbeReport(time.time(), list(findings), last))
+    # Unlike msgspec's JSON, Python's carries paths that are not UTF-8.
+    text = json.dumps(msgspec.to_builtins(ProbeReport(time.time(), list(findings), last)))
     for start in range(0, len(text), _PIECE_CHARACTERS):
         end = start + _PIECE_CHARACTERS
         mark = "+" if end < len(text) else "."

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import pickle
 import secrets
 import shlex
 import shutil
@@ -24,9 +23,9 @@ from ..platforms.base import Platform
 from ..platforms.detect import find_platform
 from .checks import clocks, folder, gpus, network, software
 from .findings import IF_SLOW, Check, Finding, failed, failing_nodes, from_error, passed, skipped
-from .isolation import NoAnswer, bounded, in_child
+from .isolation import bounded, in_child
 from .probe_launch import ProbeResult, run_probes
-from .probe_messages import ProbeRequest, pack
+from .probe_messages import ProbeRequest
 
 _SIGNS_OF_NO_PYTHON = ("execve()", "No module named", "error while loading shared", "Traceback")
 _ASK_SLURM = "See whether `scontrol ping` answers, and if not, tell the site."
@@ -47,18 +46,18 @@ def _try_nodes(platform: Platform, directory: Path, timeout_s: float) -> list[Fi
         marker=secrets.token_hex(8),
         secret=secrets.token_hex(32),
         timeout_s=timeout_s,
-        node_ranges=pack(platform.group.nodes),
+        nodes=platform.group.nodes,
         is_remote=platform.has_remote_nodes,
-        gang_launcher=pickle.dumps(dataclasses.replace(platform.group.launcher, nodes=())),
+        launcher=dataclasses.replace(platform.group.launcher, nodes=()),
         cwd=os.getcwd(),
         mpi_launcher=platform.mpi_launcher,
         interface=platform.interface,
     )
     try:
-        results, findings = _inspect(request, platform.group.nodes, directory)
-        if nodes := [node for node in platform.group.nodes if results[node.name].complete]:
+        results, findings = _inspect(request, directory)
+        if nodes := [node for node in request.nodes if results[node.name].complete]:
             findings += network.check(request, platform, nodes)
-            findings += _launch(request, _fit_for_mpi(nodes, findings), platform)
+            findings += _launch(request, _fit_for_mpi(nodes, findings))
     finally:
         kill_marked(request.marker)
     return findings
@@ -73,12 +72,11 @@ def _find_platform(profile: Profile, timeout_s: float) -> tuple[Platform | None,
         return None, [fault]
     if platform.group.job is None:
         return platform, [_outside_a_job(profile)]
-    # As in the script of `ranktide submit`.
+    # The profile's settings win, as they do in a job of `ranktide submit`.
     platform.mpi_launcher = profile.launcher or platform.mpi_launcher
     platform.interface = profile.interface or platform.interface
     names = compress_hostlist(node.name for node in platform.group.nodes)
-    finding = passed(Check.SLURM, f"job {platform.group.job.id} has {names}")
-    return platform, [finding]
+    return platform, [passed(Check.SLURM, f"job {platform.group.job.id} has {names}")]
 
 
 def _ask_for_platform(timeout_s: float) -> Platform | Finding:
@@ -92,10 +90,7 @@ def _ask_for_platform(timeout_s: float) -> Platform | Finding:
         except RunError as error:
             return from_error(Check.SLURM, error, _ASK_SLURM)
 
-    try:
-        return in_child(ask, timeout_s)
-    except NoAnswer as silence:
-        return silence.finding(check, remedy)
+    return in_child(check, ask, timeout_s, remedy)
 
 
 def _forget_the_job() -> bool:
@@ -117,7 +112,7 @@ def _outside_a_job(profile: Profile) -> Finding:
 
 
 def _inspect(
-    request: ProbeRequest, nodes: Sequence[Node], directory: Path
+    request: ProbeRequest, directory: Path
 ) -> tuple[dict[str, ProbeResult], list[Finding]]:
     trial = directory / f".ranktide-doctor-{request.marker}"
     in_folder = partial(bounded, Check.FOLDER, limit_s=request.timeout_s, remedy=folder.MEND_MOUNT)
@@ -126,7 +121,7 @@ def _inspect(
         findings += in_folder(partial(folder.prepare, trial, request))
         if not failing_nodes(findings, Check.FOLDER):
             request = replace(request, trial_folder=str(trial))
-        results = run_probes(request, nodes)
+        results = run_probes(request, request.nodes)
         reported = [finding for result in results.values() for finding in result.findings]
         answers = [f for f in reported if f.check is Check.FOLDER and f.facts]
         unseen = in_folder(partial(folder.read_answers, trial, request, [f.node for f in answers]))
@@ -172,10 +167,11 @@ def _fit_for_mpi(nodes: Sequence[Node], findings: Sequence[Finding]) -> list[Nod
     return [node for node in nodes if node.name not in unfit]
 
 
-def _launch(request: ProbeRequest, nodes: Sequence[Node], platform: Platform) -> list[Finding]:
+def _launch(request: ProbeRequest, nodes: list[Node]) -> list[Finding]:
     if not nodes:
         return []
-    request = replace(request, action="launch", node_ranges=pack(nodes))
+    left_out = [node.name for node in request.nodes if node not in nodes]
+    request = replace(request, action="launch", nodes=nodes)
     [result] = run_probes(request, nodes[:1]).values()
     findings = result.findings
     if not result.complete:
@@ -185,7 +181,7 @@ def _launch(request: ProbeRequest, nodes: Sequence[Node], platform: Platform) ->
         finding.node = ""
     if failing_nodes(findings, Check.MPI_LAUNCHER):
         run_probes(replace(request, action="sweep"), nodes)
-    if left_out := [node.name for node in platform.group.nodes if node not in nodes]:
+    if left_out:
         text = f"not tried on {compress_hostlist(left_out)}, for the failures above"
         findings.append(skipped(Check.MPI_LAUNCHER, text))
     return findings

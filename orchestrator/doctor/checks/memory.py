@@ -24,21 +24,20 @@ def probe_collectives(_: ProbeRequest) -> Iterator[Finding]:
     from ranktide.collectives.transport import segment
 
     usage = shutil.disk_usage("/dev/shm")
-    room = f"/dev/shm has {size_text(usage.free)} free of {size_text(usage.total)}"
+    trial, total = size_text(TRIAL_BYTES), size_text(usage.total)
+    room = f"/dev/shm has {size_text(usage.free)} free of {total}"
     try:
         with segment.offer(TRIAL_BYTES) as handle:
             _fill(segment.attach(handle, slice(0, TRIAL_BYTES)))
     except OSError as error:
-        text = f"{room}, and {size_text(TRIAL_BYTES)} cannot be mapped: {error.strerror}"
+        text = f"{room}, and {trial} cannot be mapped: {error.strerror}"
         yield failed(Check.SHARED_MEMORY, text, MAKE_ROOM)
         return
     if usage.free < LITTLE_BYTES:
         text = f"{room}, and must hold two copies of each rank's checkpoint"
         yield warning(Check.SHARED_MEMORY, text, MAKE_ROOM)
     else:
-        text = (
-            f"reserved and mapped {size_text(TRIAL_BYTES)} of /dev/shm's {size_text(usage.total)}"
-        )
+        text = f"reserved and mapped {trial} of /dev/shm's {total}"
         yield passed(Check.SHARED_MEMORY, text)
 
 

@@ -82,7 +82,7 @@ def _alternatives(request: ProbeRequest) -> list[str | None]:
 
 
 def _layouts(nodes: list[Node]) -> Iterator[Layout]:
-    """By default mpiexec starts the first, srun the second, and mpiexec through srun the third."""
+    """One layout for each way to launch: mpiexec, srun, and mpiexec through srun."""
     if nodes[0].cpus > 1 or len(nodes) == 1:
         yield [(nodes[0], min(2, nodes[0].cpus))]
     if len(nodes) > 1:

@@ -83,16 +83,14 @@ def _summary(peers: Sequence[Peer]) -> Finding:
 
 def _introduce_peers(listener: zmq.Socket[bytes], step: ProbeStep) -> list[Peer]:
     def hear_each() -> dict[bytes, bytes]:
-        """A probe that has given up says so in its last report."""
+        """Take one message from each probe but those that have given up, and so are complete."""
         heard: dict[bytes, bytes] = {}
-        while not step.is_over() and len(heard) + given_up() < len(step.results):
+        results = step.results.values()
+        while not step.is_over() and len(heard) < sum(not result.complete for result in results):
             if listener.poll(int(POLL_S * 1000)) and (parts := zmq_link.receive(listener)):
                 heard[parts[0]] = parts[1]
         step.restart_timeout()
         return heard
-
-    def given_up() -> int:
-        return sum(result.complete for result in step.results.values())
 
     heard = hear_each()
     order = {name: position for position, name in enumerate(step.results)}

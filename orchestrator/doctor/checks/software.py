@@ -58,9 +58,9 @@ def compare_pythons(own: Finding, findings: Sequence[Finding]) -> list[Finding]:
 def compare_libraries(findings: Sequence[Finding]) -> list[Finding]:
     """The controller loads no MPI, so the nodes need only agree among themselves."""
     loaded = [f for f in findings if f.check is Check.MPI_LIBRARY and f.facts]
-    counts = Counter(f.facts["the library"] for f in loaded)
     if not loaded:
         return list(findings)
+    counts = Counter(f.facts["the library"] for f in loaded)
     usual = max(loaded, key=lambda f: counts[f.facts["the library"]])
     remedy = "Load one MPI module for the whole job, or name one library in MPI4PY_LIBMPI."
     return [_compared(f, usual, f"on {usual.node}", remedy) for f in findings]

@@ -1,7 +1,6 @@
 """`ranktide doctor` on one machine. A run takes seconds, so unrelated faults share one."""
 
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -12,10 +11,18 @@ import pytest
 from doctor_rig import DOCTOR, Diagnosis, ruin_erasure_code, ruin_native_code, script
 
 from ranktide.common.launch.launcher import GangLauncher
+from ranktide.common.launch.layout import Node
 from ranktide.orchestrator.doctor.checks import network
 from ranktide.orchestrator.doctor.findings import Check, Verdict, failed
 from ranktide.orchestrator.doctor.isolation import bounded, default_timeout_s
-from ranktide.orchestrator.doctor.probe_messages import ProbeRequest, ReportReader, report
+from ranktide.orchestrator.doctor.probe_messages import (
+    REQUEST_VARIABLE,
+    ProbeRequest,
+    ReportReader,
+    encode_request,
+    report,
+    take_request,
+)
 from ranktide.slurm.profiles import load_profile
 
 from support import BIN, wait_until
@@ -155,13 +162,19 @@ def test_a_driver_that_hangs_before_any_probe(home, tmp_path, monkeypatch):
     Diagnosis(done).says("gpus", "no answer within 1 s", "nvidia-smi")
 
 
+def test_a_request_for_a_huge_job_fits_a_variable(monkeypatch):
+    nodes = [Node(f"nid{2 * number:06}", 128, 512_000, 4, 0) for number in range(30_000)]
+    request = ProbeRequest("inspect", "", "", 1, nodes, True, GangLauncher(()), "\udcff", "", "")
+    monkeypatch.setenv(REQUEST_VARIABLE, encode_request(request))
+    subprocess.run(["true"], check=True)
+    assert take_request() == request
+
+
 def test_long_reports_survive_interleaving_and_noise(capfdbinary, monkeypatch):
     lines = {}
     for node in ("a", "b"):
         monkeypatch.setattr(socket, "gethostname", lambda node=node: node)
-        request = ProbeRequest(
-            "inspect", "", "", 1, [], True, pickle.dumps(GangLauncher(())), "", None, None
-        )
+        request = ProbeRequest("inspect", "", "", 1, [], True, GangLauncher(()), "", None, None)
         report(request, [failed(Check.FOLDER, f"{node}\n\udcff é" * 500, "remedy")], last=True)
         lines[node] = capfdbinary.readouterr().out.splitlines(keepends=True)
     assert max(map(len, lines["a"])) < 1024 and len(lines["a"]) > 10
