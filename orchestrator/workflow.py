@@ -41,7 +41,7 @@ class Workflow(Generic[P, R]):
         for parameter in parameters[1:]:
             if parameter.name in (*RUN_FLAGS, "help"):
                 raise TypeError(
-                    f"Every workflow has the flag --{parameter.name.replace('_', '-')} already. "
+                    f"Every workflow has the flag {flag_of(parameter.name)} already. "
                     f"Give the parameter {parameter.name} of {function.__name__} another name."
                 )
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -83,8 +83,7 @@ class Workflow(Generic[P, R]):
         parameters = [self._as_flag(parameter) for parameter in self._parameters]
         for name, (kind, default, text) in RUN_FLAGS.items():
             least = {"cpus": 1, "node_timeout": 0.1, "max_requeues": 0}.get(name)
-            flag = f"--{name.replace('_', '-')}"
-            option = typer.Option(flag, help=text, min=least, rich_help_panel="Run")
+            option = typer.Option(flag_of(name), help=text, min=least, rich_help_panel="Run")
             parameters.append(_keyword(name, Annotated[kind, option], default))
         collect.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         collect.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
@@ -119,6 +118,10 @@ class Workflow(Generic[P, R]):
             text = next((extra for extra in extras if isinstance(extra, str)), None)
             kind = Annotated[kind, typer.Option(help=text)]
         return _keyword(parameter.name, kind, default)
+
+
+def flag_of(parameter: str) -> str:
+    return f"--{parameter.replace('_', '-')}"
 
 
 def _typed_flags() -> list[str]:

@@ -107,7 +107,7 @@ def _cpus_by_node(env: Mapping[str, str], pool: int) -> dict[str, int]:
 
 
 def _from_environment(job_id: str, env: Mapping[str, str]) -> Allocation:
-    """For a container that has no Slurm commands, and so can use only the node that it is on."""
+    """Describe the job in a container that has no Slurm commands, and so can use only one node."""
     cpus_by_node = _cpus_by_node(env, 0)
     if len(cpus_by_node) != 1 or "SLURM_HET_SIZE" in env:
         raise SlurmError(

@@ -92,11 +92,8 @@ def _return_freed_memory() -> None:
 
 
 def _memory_of_a_slot_mb(runtime: RankRuntime) -> int:
-    name, nodes = (
-        runtime.plan.placements[0].node,
-        GangLauncher.unpickle(runtime.settings.launcher).nodes,
-    )
-    node = next(node for node in nodes if node.name == name)
+    nodes = GangLauncher.unpickle(runtime.settings.launcher).nodes
+    node = next(node for node in nodes if node.name == runtime.plan.placements[0].node)
     if node.memory_mb:
         return node.memory_mb // node.cpus
     # A job may have only some of the node's cores, and takes no more than their share of memory.

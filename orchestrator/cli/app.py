@@ -152,14 +152,13 @@ def submit(
       ranktide submit study.py --nodes 4 --time 2:00:00 -- --members 10000
     """
     script = script.absolute()
-    invocation = plan_invocation(script, arguments or [], run_dir, own_python=not python)
-    root = invocation.root
+    root, arguments = plan_invocation(script, arguments or [], run_dir, own_python=not python)
     site = load_profile(profile)
     submitting.check_setup(site)
     request = JobRequest(
         name=folder_name(root.name) if job_name is None else job_name,
         # Unbuffered, so that the log shows what was printed, even after a crash.
-        command=[submitting.interpreter(python), "-u", str(script), *invocation.arguments],
+        command=[submitting.interpreter(python), "-u", str(script), *arguments],
         directory=Path.cwd(),
         log=root / JOB_LOG,
         time=time,

@@ -16,8 +16,7 @@ from ranktide.slurm.records import show_job
 
 from .run_lookup.follow import watch
 from .run_lookup.run_files import JOB_LOG, read_run_files
-from .run_lookup.run_state import RunState, observe
-from .status import QUERY_S
+from .run_lookup.run_state import BRIEF_QUERY_S, RunState, observe
 from .terminal import MISUSED, CommandError, remark, say
 
 BLOCK_BYTES = 2**16
@@ -64,7 +63,7 @@ def show_logs(root: Path, wanted: LogFilter, tail: int | None, follow: bool, nam
         printer.print_new(path, tail)
     if follow:
         run = _follow(root, wanted, job_logs, printer)
-        if not printer.has_seen_files:
+        if not printer.printed:
             _explain_nothing(root, wanted)
         remark(str(run))
 
@@ -101,7 +100,7 @@ def _job_logs(root: Path) -> list[Path]:
     paths = [root / JOB_LOG]
     files = read_run_files(root)
     if files.holder and files.holder.job_id:
-        job = observe(root, query_s=QUERY_S).job
+        job = observe(root, query_s=BRIEF_QUERY_S).job
         if job and job.is_batch:
             with suppress(SlurmError):
                 record = show_job(job.id)[0]
@@ -141,18 +140,14 @@ class _Printer:
 
     def __init__(self, root: Path, headed: bool) -> None:
         self._root, self._headed = root, headed
-        self._printed: dict[Path, tuple[int, int]] = {}  # inode and offset
+        self.printed: dict[Path, tuple[int, int]] = {}  # inode and offset
         self._last: Path | None = None
         self._in_line = False
-
-    @property
-    def has_seen_files(self) -> bool:
-        return bool(self._printed)
 
     def print_new(self, path: Path, tail: int | None) -> None:
         with suppress(FileNotFoundError), path.open("rb") as file:
             found = os.fstat(file.fileno())
-            inode, offset = self._printed.get(path, (found.st_ino, 0))
+            inode, offset = self.printed.get(path, (found.st_ino, 0))
             if inode != found.st_ino or offset > found.st_size:
                 offset = 0
             offset = file.seek(offset if tail is None else start_of_tail(file, tail))
@@ -160,7 +155,7 @@ class _Printer:
             while offset < found.st_size and (block := file.read(BLOCK_BYTES)):
                 self._write(path, block)
                 offset += len(block)
-            self._printed[path] = found.st_ino, offset
+            self.printed[path] = found.st_ino, offset
 
     def _write(self, path: Path, block: bytes) -> None:
         out = sys.stdout.buffer

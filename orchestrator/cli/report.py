@@ -8,11 +8,10 @@ from ranktide.common.text import counted
 from ..report.page import render
 from ..report.starts import read_starts
 from ..report.tensorboard_export import MOST_RUNS, write_events
-from .run_lookup.run_state import Liveness, observe
+from .run_lookup.run_state import BRIEF_QUERY_S, Liveness, observe
 from .terminal import CommandError, remark, say
 
 FILE_NAME = "report.html"
-QUERY_S = 5
 
 
 def write_report(root: Path, output: Path | None, tensorboard: Path | None) -> None:
@@ -21,7 +20,7 @@ def write_report(root: Path, output: Path | None, tensorboard: Path | None) -> N
         path /= FILE_NAME
     if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
         raise CommandError(f"{path} exists and is no web page. Give a name that ends in .html.")
-    run = observe(root, query_s=QUERY_S)
+    run = observe(root, query_s=BRIEF_QUERY_S)
     files, live = run.files, run.liveness is not Liveness.GONE
     if files.status_error:
         remark(files.status_error)

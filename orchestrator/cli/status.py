@@ -16,11 +16,10 @@ from ..status import Status, Wait, at_rest, details, headline, waiting
 from .run_lookup.follow import watch
 from .run_lookup.queue_reasons import why_pending
 from .run_lookup.run_files import read_run_files
-from .run_lookup.run_state import Liveness, RunState, observe
+from .run_lookup.run_state import BRIEF_QUERY_S, Liveness, RunState, observe
 from .terminal import INTERRUPTED, say
 
 JSON_VERSION = 1
-QUERY_S = 5
 STALE_S = 10
 REDRAW_S = 1
 REPRINT_S = 10
@@ -29,7 +28,7 @@ _LISTS = ("waits", "holders", "nodes", "streams", "metrics", "checkpoints", "fai
 
 def show_status(root: Path, as_json: bool, watching: bool = False) -> None:
     if not watching:
-        return _print(observe(root, query_s=QUERY_S), as_json, indent=2)
+        return _print(observe(root, query_s=BRIEF_QUERY_S), as_json, indent=2)
     try:
         if sys.stdout.isatty() and not as_json:
             return _redraw(root)

@@ -55,7 +55,7 @@ class Platform(ABC):
     """The defaults are those of a platform with no time limit and no queue."""
 
     name: ClassVar[str]
-    """As it stands in messages."""
+    """What messages call the platform."""
     step_limit_name: ClassVar[str] = "its limit on steps"
     has_remote_nodes: ClassVar[bool] = True
     """If so, a lost node takes its memory with it, and may return. If not, the only agent is the

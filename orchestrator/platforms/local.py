@@ -25,5 +25,5 @@ class Local(Platform):
         slots = cpus or max(FEWEST_DEFAULT_CPUS, len(os.sched_getaffinity(0)))
         node = Node(short_hostname(), slots, None, len(visible_gpus()), 0)
         platform = cls(NodeGroup([node], GangLauncher((node,))))
-        platform.interface = None  # the profile's is that of the cluster's compute nodes
+        platform.interface = None  # RANKTIDE_INTERFACE is meant for a cluster's compute nodes
         return platform

@@ -108,8 +108,8 @@ class Slurm(Platform):
             if (state := queue.job_state(job_id).name) != "RUNNING":
                 return f"Its job is {state}. {RESUME_BY_HAND}"
             if new_job:
-                successor = submit_successor(self._description or allocation, exclude=())
-                return f"It goes on in job {successor}."
+                description = self._description or describe_job(allocation)
+                return f"It goes on in job {submit_successor(description, exclude=())}."
             if (requeues := allocation.restart_count) >= max_requeues:
                 return f"It has been requeued {requeues} times, the most. {RESUME_BY_HAND}"
             # Said first, since Slurm may end this process, or scontrol, before it has answered.

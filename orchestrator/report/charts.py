@@ -2,8 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 import numpy as np
 from matplotlib import style, ticker
@@ -42,11 +42,9 @@ _STYLE = {
 }
 
 
-@contextmanager
-def chart_style() -> Iterator[None]:
+def chart_style() -> AbstractContextManager[None]:
     """The style to draw in. It also ignores the user's matplotlibrc, which may ask for LaTeX."""
-    with style.context(["default", _STYLE]):
-        yield
+    return style.context(["default", _STYLE])
 
 
 class TimeCharts:

@@ -138,7 +138,7 @@ def _span(seconds: float) -> str:
 
 
 def _hours(seconds: float, whole_s: float) -> str:
-    """With the decimals that give the whole three digits, so that a column of them lines up."""
+    """Use as many decimals as give `whole_s` three digits, so that a column lines up."""
     decimals = max(0, 2 - math.floor(math.log10(max(whole_s, 1) / 3600)))
     return f"{seconds / 3600:,.{decimals}f}"
 

@@ -60,9 +60,8 @@ def read_starts(root: Path, count: int, live: bool) -> list[StartHistory]:
         refuse_other_version(path, first, r.FORMAT_VERSION)
         if isinstance(opening := _decode(first), r.Start):
             offset_s = starts[-1].offset_s + starts[-1].seconds if starts else 0.0
-            starts.append(
-                start := StartHistory(number, opening, offset_s, live=live and number == count)
-            )
+            start = StartHistory(number, opening, offset_s, live=live and number == count)
+            starts.append(start)
             for record in filter(None, map(_decode, rest)):
                 start.add(record)
     return starts

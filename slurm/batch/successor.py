@@ -62,12 +62,7 @@ class JobDescription(TypedDict):
 
 
 def describe_job(allocation: Allocation) -> JobDescription:
-    """Capture the job from its main process, early: Slurm's record shrinks when nodes die."""
-    if not allocation.is_batch:
-        raise SlurmError(
-            f"Job {allocation.job_id} has no batch script, so it can have no successor. "
-            "Run the same command in a new job to resume."
-        )
+    """Capture a batch job from its main process, early: Slurm's record shrinks when nodes die."""
     records = show_job(allocation.job_id)
     script = batch_script(allocation.job_id, os.environ)
     components = [
@@ -91,14 +86,12 @@ def describe_job(allocation: Allocation) -> JobDescription:
     )
 
 
-def submit_successor(job: JobDescription | Allocation, *, exclude: Sequence[str]) -> str:
+def submit_successor(job: JobDescription, *, exclude: Sequence[str]) -> str:
     """Queue a job like this one, away from the nodes in `exclude`, and give its id.
 
     Any node of the job may call this, and all who do get the same job. That job has the caller's
     environment, with RANKTIDE_SUCCESSOR=1. The running job is left for the caller to cancel.
     """
-    if isinstance(job, Allocation):
-        job = describe_job(job)
     tag = f"{_FOLLOWS}{job['job_id']}.{job['restart_count']}"
     if found := tagged_jobs(tag):
         return found[0]

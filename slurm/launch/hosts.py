@@ -10,7 +10,7 @@ import pwd
 import shlex
 from collections.abc import Mapping, Sequence
 
-from ranktide.common.launch.layout import LaunchCommand, Layout, Node, check_layout, describe
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, describe
 from ranktide.common.launch.mpiexec import (
     UNBOUND_HYDRA,
     UNBOUND_OPEN_MPI,
@@ -32,7 +32,6 @@ def hosts_launch(
     layout: Layout, mpiexec: str, heterogeneous: bool, given: Mapping[str, str] = os.environ
 ) -> LaunchCommand:
     """Start ranks on nodes of the allocation with an mpiexec. Run it on the layout's first node."""
-    check_layout(layout)
     launcher = identify(mpiexec, given)
     if launcher.flavour in (Flavour.HYDRA, Flavour.INTEL):
         return _hydra(layout, launcher, heterogeneous, given)

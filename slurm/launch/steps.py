@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Sequence
 
-from ranktide.common.launch.layout import LaunchCommand, Layout, Node, check_layout, describe
+from ranktide.common.launch.layout import LaunchCommand, Layout, Node, describe
 
 from ..allocation import job_hosts
 from ..errors import UnsupportedLayout
@@ -42,7 +42,6 @@ def gang_step(
     and as many ranks as each other. The last may have fewer ranks. `arbitrary` allows any counts,
     but under pmi2 a node's ranks then share no memory in MPI.
     """
-    check_layout(layout)
     for node, ranks in layout:
         if ranks * cpus_per_rank > node.cpus:
             raise UnsupportedLayout(

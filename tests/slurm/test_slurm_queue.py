@@ -106,7 +106,7 @@ with open("jobs", "a+") as jobs:
     jobs.seek(0)
     last = len(jobs.readlines()) == 3
 if not last:
-    successor.submit_successor(allocation.discover(os.environ), exclude=[])
+    successor.submit_successor(successor.describe_job(allocation.discover(os.environ)), exclude=[])
 """
     # Inside the job, the real commands come first again.
     command = ["env", f"PATH={os.defpath}", sys.executable, "-c", code, "$1"]

@@ -79,10 +79,8 @@ class LocalGang:
         self._blocked_on: tuple[int, int | None] = (0, None)
         self._extension = (0, 0.0)  # for which ticket, and how long
         self._timed_out = False
-        placement = next(
-            placement for placement in plan.placements if placement.node == context.node
-        )
-        self._expected = int(self._leads) if plan.command else len(placement.cores)
+        own = next(placement for placement in plan.placements if placement.node == context.node)
+        self._expected = int(self._leads) if plan.command else len(own.cores)
         if self._leads:
             self._launch()
 

@@ -1,5 +1,6 @@
 """An agent's watch over the ranks of one gang: how long each has been quiet, and where it is."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..ipc.progress_page import Reading, ask_for_stacks, read_page, read_stacks
@@ -55,7 +56,7 @@ class RankMonitor:
     ) -> None:
         self._gang, self._marker, self._alone = gang, marker, alone
         self._connections, self._tell = connections, tell
-        self._clocks: dict[RankConnection, _QuietTime] = {}
+        self._clocks: defaultdict[RankConnection, _QuietTime] = defaultdict(_QuietTime)
         self._sampled_at = 0.0
         self._told_of_stop = False
         self._answers_due: float | None = None
@@ -80,9 +81,7 @@ class RankMonitor:
     def _sample(self, now: float, elapsed_s: float) -> None:
         progress, worth_sending = [], self._told_of_stop
         for connection in self._ranks():
-            reading, clock = read_page(connection.page), self._clocks.get(connection)
-            if clock is None:
-                clock = self._clocks[connection] = _QuietTime()
+            reading, clock = read_page(connection.page), self._clocks[connection]
             stale = now - reading.noted_at > STALE_AFTER_S
             clock.advance(reading, stale and process_state(connection.pid) in "Tt", elapsed_s)
             quiet_s = clock.quiet_s

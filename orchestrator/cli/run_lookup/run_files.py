@@ -21,7 +21,7 @@ JOB_LOG = Path("job.log")
 
 
 class Submission(msgspec.Struct):
-    """What `slurm.queue.submit` records. `job_id` is None until sbatch has answered."""
+    """What `slurm.batch.queue.submit` records. `job_id` is None until sbatch has answered."""
 
     tag: str
     cluster: str | None = None

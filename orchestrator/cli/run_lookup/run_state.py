@@ -14,6 +14,7 @@ from .slurm_jobs import RunJob, jobs_of_run, list_jobs
 
 LIVE_STATES = ("pending", "starting", "running", "stopping", "unresponsive")
 PATIENT_QUERY_S = 30
+BRIEF_QUERY_S = 5  # for commands that can do without Slurm's answer
 RENEWAL_DUE_S = 3 * lease.RENEW_EVERY_S
 CLOCK_SKEW_S = 600
 REQUEUE_DUE_S = 300

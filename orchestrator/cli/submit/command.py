@@ -20,8 +20,7 @@ from ranktide.slurm.profiles import Profile
 
 from ..run_lookup.follow import is_stuck
 from ..run_lookup.run_files import RECORD, SCRIPT, SUBMISSION, Submission, read_run_files
-from ..run_lookup.run_state import RunState, observe
-from ..status import QUERY_S
+from ..run_lookup.run_state import BRIEF_QUERY_S, RunState, observe
 from ..terminal import CommandError, command_for, remark, say
 
 LONGEST_SUBMISSION_S = 900  # if sbatch and every query after it time out
@@ -98,7 +97,7 @@ def submit_script(script: str, root: Path) -> Submission:
 
 def warn_if_stuck(root: Path, submission: Submission) -> None:
     """Slurm accepts some jobs that it will never start."""
-    for job in filter(is_stuck, observe(root, submission, QUERY_S).jobs):
+    for job in filter(is_stuck, observe(root, submission, BRIEF_QUERY_S).jobs):
         remark(
             f"{job}, and will not start as it is. End it with {command_for('cancel', root)}, "
             "and submit it within the partition's limits."

@@ -3,7 +3,6 @@
 import ast
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from ranktide.common.run_folder import folder_name
@@ -14,16 +13,13 @@ from .workflow_flags import check_flags, run_dir_among
 MAX_SCRIPT_BYTES = 16 * 2**20
 
 
-@dataclass(frozen=True)
-class Invocation:
-    root: Path
-    arguments: list[str]
-
-
 def plan_invocation(
     script: Path, arguments: Sequence[str], run_dir: str | None, own_python: bool
-) -> Invocation:
-    """`own_python` is false if another interpreter will run it, which may know newer syntax."""
+) -> tuple[Path, list[str]]:
+    """Give the run's folder and the script's arguments.
+
+    `own_python` is false if another interpreter, which may know newer syntax, will run the script.
+    """
     source = _Script(script, own_python)
     if (function := source.sole_workflow()) and source.leaves_argv_alone():
         check_flags(script.name, function, arguments)
@@ -41,20 +37,20 @@ def plan_invocation(
             raise CommandError(
                 f"{script.name} works out its Run's folder as it runs. Name it with --run-dir."
             )
-        return Invocation(root, list(arguments))
+        return root, list(arguments)
     if source.workflows and not source.mains:
         raise CommandError(
             f"{script.name} never starts its workflow. End it with: "
             f'if __name__ == "__main__": {next(iter(source.workflows))}.main()'
         )
     if root:
-        return Invocation(root, [*arguments, *([] if passed else [f"--run-dir={root}"])])
+        return root, [*arguments, *([] if passed else [f"--run-dir={root}"])]
     if not function:
         raise CommandError(
             f"Which workflow {script.name} starts cannot be told without running it. "
             "Name the run's folder with --run-dir."
         )
-    return Invocation(Path("runs", folder_name(function.name)).resolve(), list(arguments))
+    return Path("runs", folder_name(function.name)).resolve(), list(arguments)
 
 
 def _resolved(folder: str | None) -> Path | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 
 from ranktide.common.text import suggestion
-from ranktide.orchestrator.workflow import RUN_FLAGS
+from ranktide.orchestrator.workflow import RUN_FLAGS, flag_of
 
 from ..terminal import CommandError
 
@@ -30,10 +30,10 @@ def check_flags(script: str, function: ast.FunctionDef, arguments: Sequence[str]
     parameters = zip(
         [*positional, *signature.kwonlyargs], [*defaults, *signature.kw_defaults], strict=True
     )
-    kinds = {_flag(name): _run_flag_kind(kind) for name, (kind, *_) in RUN_FLAGS.items()}
+    kinds = {flag_of(name): _run_flag_kind(kind) for name, (kind, *_) in RUN_FLAGS.items()}
     required = []
     for parameter, default in list(parameters)[1:]:
-        flag = _flag(parameter.arg)
+        flag = flag_of(parameter.arg)
         if not (kind := _kind(parameter.annotation, default)) or not parameter.arg.islower():
             return
         kinds[flag] = kind
@@ -72,10 +72,6 @@ def _given(script: str, kinds: dict[str, type], arguments: Sequence[str]) -> set
             wanted = "a whole number" if kind is int else "a number"
             raise CommandError(f"{flag} of {script} takes {wanted}, not {value!r}.") from None
     return given
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
 
 
 def _run_flag_kind(annotation: object) -> type:

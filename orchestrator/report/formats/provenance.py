@@ -57,7 +57,7 @@ def _command(batch_script: Path | None) -> list[str]:
 
 
 def _packages() -> dict[str, str]:
-    """By their folders' names: opening hundreds of files would delay a run on a shared disk."""
+    """Read versions off folders' names, since opening hundreds of files would delay the run."""
     found: dict[str, str] = {}
     for folder in sys.path:
         with suppress(OSError):

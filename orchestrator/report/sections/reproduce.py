@@ -13,8 +13,11 @@ def commands(start: r.Start) -> list[str]:
     """Empty for a run that was started interactively."""
     if not start.command:
         return []
-    settings = {name: text for name, text in start.settings.items() if _is_users_own(name)}
-    assignments = [f"{name}={shell_word(text)} " for name, text in settings.items()]
+    assignments = [
+        f"{name}={shell_word(text)} "
+        for name, text in start.settings.items()
+        if name.startswith(("RANKTIDE_", "MPI4PY_"))  # Slurm and modules set the others
+    ]
     return [shell_line(["cd", start.cwd]), "".join(assignments) + shell_line(start.command)]
 
 
@@ -27,7 +30,3 @@ def changes(before: r.Start, after: r.Start) -> list[str]:
     if before.command != after.command:
         found.insert(0, f"the command before was {shell_line(before.command) or 'interactive'}")
     return found
-
-
-def _is_users_own(variable: str) -> bool:
-    return variable.startswith(("RANKTIDE_", "MPI4PY_"))
