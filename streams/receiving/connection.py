@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from typing import NamedTuple, TypeAlias, TypeVar
 
-from ranktide.common.sockets import hang_up
+from ranktide.common.net.sockets import hang_up
 
 from ..errors import StreamError
 from ..protocol import wire

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from ranktide.common.sockets import Listener, bind_tcp
+from ranktide.common.net.sockets import Listener, bind_tcp
 
 from ..errors import StreamError
 from ..protocol import wire

@@ -5,8 +5,8 @@ import struct
 import time
 from contextlib import suppress
 
-from ranktide.common.handshake import CHALLENGE_BYTES, ClientHandshake, HandshakeError
-from ranktide.common.sockets import hang_up
+from ranktide.common.net.handshake import CHALLENGE_BYTES, ClientHandshake, HandshakeError
+from ranktide.common.net.sockets import hang_up
 
 from ..errors import ReaderLost, StreamError
 from ..protocol import wire

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from checkpoint_rig import alone, memory_files
 
-from ranktide.common import sockets
-from ranktide.common.handshake import CHALLENGE_BYTES, PROOF_BYTES, ClientHandshake
+from ranktide.common.net import sockets
+from ranktide.common.net.handshake import CHALLENGE_BYTES, PROOF_BYTES, ClientHandshake
 from ranktide.workers.checkpoint_memory import server as chunk_server
 from ranktide.workers.checkpoint_memory import wire
 from ranktide.workers.checkpoint_memory.client import AgentHolder

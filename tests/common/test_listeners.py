@@ -14,9 +14,9 @@ from unittest.mock import Mock
 
 import pytest
 
-from ranktide.common import sockets
-from ranktide.common.handshake import ClientHandshake, HandshakeError, ServerHandshake
-from ranktide.common.sockets import Listener, authenticate, bind_tcp, receive
+from ranktide.common.net import sockets
+from ranktide.common.net.handshake import ClientHandshake, HandshakeError, ServerHandshake
+from ranktide.common.net.sockets import Listener, authenticate, bind_tcp, receive
 
 SECRET = bytes(range(32))
 HOST = "127.0.0.1"

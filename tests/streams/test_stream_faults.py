@@ -25,8 +25,8 @@ from stream_rig import (
     stream,
 )
 
-from ranktide.common import sockets
-from ranktide.common.handshake import ClientHandshake
+from ranktide.common.net import sockets
+from ranktide.common.net.handshake import ClientHandshake
 from ranktide.streams import Fifo, Firo, StreamError
 from ranktide.streams.errors import ReaderLost
 from ranktide.streams.protocol import wire

@@ -20,8 +20,7 @@ from ranktide.checkpoints.memory.housekeeping import OWNER_VARIABLE, free_memory
 from ranktide.common.launch.launcher import GangLauncher
 from ranktide.common.run_folder import RunFolder
 
-from ..checkpoint_memory.cleanup import free_what_others_left
-from ..checkpoint_memory.server import MemoryServer
+from ..checkpoint_memory.server import MemoryServer, free_what_others_left
 from ..ipc.framing import frame
 from ..ipc.rank_socket import RankListener
 from ..protocol import messages as p

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import msgspec
 
 from ranktide.checkpoints.memory.remote import Range
-from ranktide.common.handshake import secret_for
-from ranktide.common.sockets import authenticate, receive_into
+from ranktide.common.net.handshake import secret_for
+from ranktide.common.net.sockets import authenticate, receive_into
 
 from ..ipc.framing import frame
 from . import wire

@@ -6,14 +6,16 @@ It has threads of its own, so that no transfer delays a heartbeat.
 import os
 import re
 import socket
+import threading
 from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 
-from ranktide.checkpoints.memory.housekeeping import folders_under
-from ranktide.common.handshake import secret_for
-from ranktide.common.sockets import Listener, bind_tcp
+from ranktide.checkpoints.memory.housekeeping import folders_under, free_orphans
+from ranktide.common.net.handshake import secret_for
+from ranktide.common.net.sockets import Listener, bind_tcp
+from ranktide.common.run_folder import RunFolder
 
 from ..ipc.framing import LENGTH, frame
 from . import wire
@@ -56,6 +58,18 @@ class MemoryServer:
             for path in folder.iterdir()
             if _BUFFER_FILE.fullmatch(path.name)
         }
+
+
+def free_what_others_left(folder: RunFolder) -> None:
+    """Free the memory of ended jobs and processes, on a thread, since Slurm may be slow."""
+
+    def spare(directory: str, job: str | None) -> bool:
+        """Keep this run's memory, and that of a program with no Run, which may start again."""
+        path = Path(directory)
+        of_a_run = (path.parent.parent.parent / "journal").exists()
+        return path.is_relative_to(folder.root) or (job is None and path.exists() and not of_a_run)
+
+    threading.Thread(target=free_orphans, kwargs={"spare": spare}, daemon=True).start()
 
 
 def _send_range(sock: socket.socket, path: Path | None, position: int, length: int) -> None:

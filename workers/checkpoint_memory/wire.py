@@ -4,7 +4,7 @@ import socket
 
 import msgspec
 
-from ranktide.common.sockets import receive
+from ranktide.common.net.sockets import receive
 
 from ..ipc.framing import LENGTH
 

@@ -6,8 +6,8 @@ import socket
 import struct
 from collections.abc import Callable
 
-from ranktide.common.handshake import secret_for
-from ranktide.common.sockets import Listener, authenticate
+from ranktide.common.net.handshake import secret_for
+from ranktide.common.net.sockets import Listener, authenticate
 
 _NUMBER = struct.Struct("<Q")
 _CREDENTIALS = struct.Struct("iII")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
 
-from ranktide.common.sockets import Listener, bind_tcp
+from ranktide.common.net.sockets import Listener, bind_tcp
 from ranktide.streams.errors import StreamError
 from ranktide.streams.protocol import wire
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import msgspec
 import zmq
 
-from ranktide.common.handshake import HandshakeError, secret_for
 from ranktide.common.launch.layout import Node
-from ranktide.common.sockets import Listener, authenticate, bind_tcp, receive
+from ranktide.common.net.handshake import HandshakeError, secret_for
+from ranktide.common.net.sockets import Listener, authenticate, bind_tcp, receive
 from ranktide.orchestrator.errors import RunError
 from ranktide.orchestrator.platforms.agent_launch import controller_addresses
 from ranktide.orchestrator.platforms.base import Platform

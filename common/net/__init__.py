@@ -1,0 +1,1 @@
+"""Authenticated sockets between Ranktide's own processes."""
