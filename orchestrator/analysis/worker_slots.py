@@ -28,7 +28,7 @@ class _WorkerSlot:
     @property
     def running(self) -> bool:
         call = self.worker.call
-        return call is not None and call.stage in (Stage.DISPATCHED, Stage.RUNNING)
+        return call is not None and call.stage is Stage.DISPATCHED
 
 
 class DaskWorkers:

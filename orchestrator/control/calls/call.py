@@ -100,9 +100,8 @@ class CallOwner:
 class Stage(Enum):
     IDLE = 0
     QUEUED = 1
-    DISPATCHED = 2  # a gang has it, behind another call
-    RUNNING = 3
-    HELD = 4  # its attempt has failed, and whether that counts is not yet known
+    DISPATCHED = 2  # a gang has it, and runs it once it is the gang's `head`
+    HELD = 3  # its attempt has failed, and whether that counts is not yet known
 
 
 class Call(Struct, eq=False, gc=False):

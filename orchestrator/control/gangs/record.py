@@ -13,7 +13,7 @@ from ranktide.orchestrator.scheduling.resources import Shape
 from ranktide.workers.protocol import messages as p
 from ranktide.workers.system.processes import tail
 
-from ..calls.call import Call, Stage
+from ..calls.call import Call
 from ..calls.failure import CallFailure
 
 
@@ -83,7 +83,6 @@ class GangRecord:
         self.head = next(iter(self.calls.values()), None)
         self.head_since, self.blocked_on = time.monotonic(), None
         if self.head:
-            self.head.stage = Stage.RUNNING
             self.head.owner.on_running()
 
     def blame(self, cause: Cause) -> None:
