@@ -83,7 +83,7 @@ class NodeRegistry:
         self._respawner = AgentRespawner(self._start_agents, node_timeout_s)
         self._first_step_ended = False
         launcher = pickle.dumps(group.launcher)
-        self._site = p.LaunchSettings(
+        self._launch_settings = p.LaunchSettings(
             os.fsencode(folder.root),
             folder.start,
             cwd,
@@ -293,7 +293,7 @@ class NodeRegistry:
         node.free_slots, node.blobs, node.outbox = list(range(node.node.cpus)), set(), []
         node.may_return = node.agent_exited = False
         self._by_identity[identity] = node
-        self.send(hello.node, p.Welcome(self._site))
+        self.send(hello.node, p.Welcome(self._launch_settings))
         yield hello.node, hello
         if node.state != "set aside":
             node.state = "up"
