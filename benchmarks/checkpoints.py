@@ -20,10 +20,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from ranktide.checkpoints import Checkpointer
-from ranktide.checkpoints.host import Host
+from ranktide.checkpoints.host import CheckpointHost
 
 
-class Counting(Host):
+class Counting(CheckpointHost):
     """A host that keeps the count of shared memory."""
 
     held = 0

@@ -15,7 +15,7 @@ from ranktide.common.options import Duration
 from .checks.divergence import MetricWatch, Onset
 from .disk.writer import on_disk
 from .errors import Preempted
-from .host import Host, StandaloneHost
+from .host import CheckpointHost, StandaloneHost
 from .memory.remote import RemoteMemory
 from .ranks.layout import RankLayout
 from .restore.restorer import Restorer
@@ -58,7 +58,7 @@ class Checkpointer:
         keep: int = 3,
         mtbf: Duration = "7d",
         timeout: Duration = "30m",
-        host: Host | None = None,
+        host: CheckpointHost | None = None,
         holders: Sequence[RemoteMemory] = (),
     ) -> None:
         self.directory = Path(directory).absolute()

@@ -13,7 +13,7 @@ from .memory.housekeeping import free_orphans
 END_MARGIN_S = 60.0
 
 
-class Host(Protocol):
+class CheckpointHost(Protocol):
     """Receives a Checkpointer's reports. A subclass needs only `stopping` and `notify`.
 
     All methods but `stopping` may be called from background threads.
@@ -38,7 +38,7 @@ class Host(Protocol):
         return
 
 
-class StandaloneHost(Host):
+class StandaloneHost(CheckpointHost):
     """The host of a program that no Run supervises.
 
     It is stopping after SIGUSR1 and, in a Slurm job, after SIGTERM or close to the time limit.

@@ -15,7 +15,7 @@ from .checks.divergence import Onset
 from .disk.directory_record import write_record
 from .disk.flusher import Flusher
 from .disk.writer import on_disk
-from .host import Host
+from .host import CheckpointHost
 from .memory import erasure
 from .memory.buffers import BufferedSave, MemoryManifest, SaveBuffer
 from .memory.encoder import Encoder, parity_bytes
@@ -39,7 +39,7 @@ class Saver:
         self,
         layout: RankLayout,
         settings: SaveSettings,
-        host: Host,
+        host: CheckpointHost,
         measured: Callable[[float], None],
         resizable: bool,
     ) -> None:

@@ -6,7 +6,7 @@ import time
 from ranktide.common.files import sync_folder
 
 from ..checks.divergence import Onset
-from ..host import Host
+from ..host import CheckpointHost
 from ..memory.buffers import BufferedSave
 from ..ranks.background import BackgroundWork
 from ..ranks.group import CheckpointGroup
@@ -22,7 +22,7 @@ FAILING_TOGETHER_S = 5
 class Flusher:
     """Writes saves to disk, on groups of its own. Constructing it and writing are collective."""
 
-    def __init__(self, layout: RankLayout, settings: SaveSettings, host: Host) -> None:
+    def __init__(self, layout: RankLayout, settings: SaveSettings, host: CheckpointHost) -> None:
         self.group = CheckpointGroup(layout.comm, settings.timeout_s, layout.abandoned)
         self._failing = CheckpointGroup(layout.comm, FAILING_TOGETHER_S, layout.abandoned)
         self.settings = settings

@@ -11,7 +11,7 @@ from ..disk.directory_record import write_record
 from ..disk.reader import DiskSource, read_whole
 from ..disk.writer import folder_name, on_disk
 from ..errors import CheckpointLost, CheckpointMismatch, Unreadable
-from ..host import Host
+from ..host import CheckpointHost
 from ..memory.remote import RemoteNodes
 from ..memory.source import MemorySource, find_manifests
 from ..ranks.layout import RankLayout
@@ -32,7 +32,7 @@ class _Outdated(Exception):
 class Restorer:
     """Reads the newest usable generation. Each method is collective, and all ranks agree."""
 
-    def __init__(self, layout: RankLayout, host: Host) -> None:
+    def __init__(self, layout: RankLayout, host: CheckpointHost) -> None:
         self._layout, self._group, self._host = layout, layout.group, host
         self._record, generations = layout.on_rank_0(
             lambda: (layout.usable_record(host.notify), on_disk(layout.directory)), _WHAT
