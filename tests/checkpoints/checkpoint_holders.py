@@ -9,7 +9,7 @@ from ranktide.checkpoints.memory import housekeeping
 
 
 class Holder:
-    """Reads a pretended node's files directly. test_chunk_server.py has the real transport."""
+    """Reads a pretended node's files directly. test_memory_server.py has the real transport."""
 
     def __init__(self, nodes, name, fails_in=""):
         self.root = nodes.base / name / housekeeping.memory_root().name

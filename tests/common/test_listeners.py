@@ -1,5 +1,6 @@
 """The shared listener, and each socket that is built on it, when descriptors run out."""
 
+import errno
 import hmac
 import multiprocessing
 import os
@@ -225,7 +226,10 @@ def test_a_client_is_served_once_descriptors_are_free_and_nothing_spins(start, l
 
 def test_a_task_whose_program_can_never_connect_says_why(start):
     report = start(program_listener, starved_after_s=0)
-    with socket.create_connection((HOST, report()[0]), 20):
+    with socket.socket() as client:
+        client.settimeout(20)
+        # The task may give up, and so reset the connection, before the client has seen it open.
+        assert client.connect_ex((HOST, report()[0])) in (0, errno.ECONNRESET)
         assert "ran out of file descriptors" in report()
 
 

@@ -9,7 +9,7 @@ from checkpoint_rig import alone, memory_files
 
 from ranktide.common.net import sockets
 from ranktide.common.net.handshake import CHALLENGE_BYTES, PROOF_BYTES, ClientHandshake
-from ranktide.workers.checkpoint_memory import server as chunk_server
+from ranktide.workers.checkpoint_memory import server as memory_server
 from ranktide.workers.checkpoint_memory import wire
 from ranktide.workers.checkpoint_memory.client import AgentHolder
 
@@ -18,7 +18,7 @@ SECRET = b"s" * 32
 
 @pytest.fixture
 def server(tmp_path):
-    return chunk_server.MemoryServer("127.0.0.1", SECRET, tmp_path / "ours")
+    return memory_server.MemoryServer("127.0.0.1", SECRET, tmp_path / "ours")
 
 
 def left_in_memory(directory):
@@ -72,8 +72,8 @@ def test_each_side_needs_the_secret(server):
 
 
 def test_silent_callers_keep_nobody_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunk_server, "_MOST_PENDING", 3)
-    server = chunk_server.MemoryServer("127.0.0.1", SECRET, tmp_path)
+    monkeypatch.setattr(memory_server, "_MOST_PENDING", 3)
+    server = memory_server.MemoryServer("127.0.0.1", SECRET, tmp_path)
     silent = [socket.create_connection(server.address) for _ in range(6)]
     assert AgentHolder("n", server.address, SECRET).files("any") == {}
     assert until_closed(silent[0]) == b""
