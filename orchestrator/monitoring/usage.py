@@ -88,7 +88,7 @@ class Usage:
         self._spans: dict[GangRecord, _Span] = {}
         self._written_to: dict[StreamSpec, float] = {}
         self._draws: dict[ReaderState, tuple[int, int]] = {}
-        self._sample = r.Sample(0)
+        self._sample = r.UsageSample(0)
 
     def follow(self, gang: GangRecord, now: float) -> None:
         span = self._spans.get(gang) or self._begin(gang, now)
@@ -148,14 +148,14 @@ class Usage:
         self._sample.lost += lost
         return lost
 
-    def take(self, now: float) -> r.Sample:
+    def take(self, now: float) -> r.UsageSample:
         """What has been counted since the last call."""
         for gang, span in self._spans.items():
             self._count(span, now)
             self._count_open_wait(gang, span, now)
             if span.plan and not span.repeats:
                 self._sample.unsaved += max(0.0, now - span.off_disk_since) * span.nodes
-        sample, self._sample = self._sample, r.Sample(0)
+        sample, self._sample = self._sample, r.UsageSample(0)
         return sample
 
     def _begin(self, gang: GangRecord, now: float) -> _Span:

@@ -19,7 +19,7 @@ class StartHistory:
     number: int
     opening: r.Start
     offset_s: float  # how long the earlier starts ran
-    samples: list[r.Sample] = field(default_factory=list)
+    samples: list[r.UsageSample] = field(default_factory=list)
     faults: list[r.Fault] = field(default_factory=list)
     recoveries: dict[int, r.Recovery] = field(default_factory=dict)  # the first, by fault
     end: r.End | None = None
@@ -38,7 +38,7 @@ class StartHistory:
 
     def add(self, record: r.Record) -> None:
         match record:
-            case r.Sample():
+            case r.UsageSample():
                 self.samples.append(record)
                 self.seconds = record.at
             case r.Fault():

@@ -62,7 +62,7 @@ class Flow(_Part):
     fill: float | None = None  # the mean share of the buffer that was in use
 
 
-class Sample(_Record):
+class UsageSample(_Record, tag="sample"):
     at: float
     busy: dict[str, list[float]] = {}  # by task, the CPU-seconds on each of the start's nodes
     for_gpus: dict[str, float] = {}  # by task, node-seconds on top of its CPUs' share, or off it
@@ -107,7 +107,7 @@ class End(_Record):
     text: str = ""
 
 
-Record = Start | Software | Sample | Fault | Recovery | End
+Record = Start | Software | UsageSample | Fault | Recovery | End
 
 
 def sort_of_fault(kind: str, task: str, text: str) -> tuple[str, ...]:

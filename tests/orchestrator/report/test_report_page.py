@@ -120,7 +120,7 @@ def test_a_page_of_noise_on_many_nodes_stays_under_5_mb(tmp_path):
     for at in range(1, 601):
         busy = {task: rng.integers(0, 11, nodes).tolist() for task in tasks}
         flows = {f"s{n}": r.Flow("task0", reading_s=1, fill=rng.random()) for n in range(7)}
-        records.append(r.Sample(at, busy, streams=flows))
+        records.append(r.UsageSample(at, busy, streams=flows))
         records.append(r.Fault(at, at, "error", "<" * 600, "task1", names[at // 2 :][:16], 1700))
         records.append(r.Recovery(at, at, names[at // 2 :][:16]))
     records.append(r.Fault(600, 601, "node lost", "The last and rarest.", nodes=["node9"]))
