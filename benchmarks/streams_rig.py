@@ -42,14 +42,14 @@ def open_writer(addresses, secret, member=0):
 
 def open_reader(pipe, secret, size, comm=None):
     """Its stream ends once there is something to read from `pipe`."""
-    supply, ask_at = StreamProgress(0, None, False), 0.0
+    progress, ask_at = StreamProgress(0, None, False), 0.0
 
-    def latest_supply():
+    def latest_progress():
         # Stands in for the controller, and like it costs the reader next to nothing.
-        nonlocal supply, ask_at
+        nonlocal progress, ask_at
         if time.monotonic() > ask_at:
-            supply, ask_at = StreamProgress(0, None, pipe.poll()), time.monotonic() + 0.01
-        return supply
+            progress, ask_at = StreamProgress(0, None, pipe.poll()), time.monotonic() + 0.01
+        return progress
 
     return reading(
         "bench",
@@ -57,7 +57,7 @@ def open_reader(pipe, secret, size, comm=None):
         secret=secret,
         bind="127.0.0.1",
         comm=comm,
-        progress=latest_supply,
+        progress=latest_progress,
         host=QuietHost(),
     )
 

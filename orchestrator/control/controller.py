@@ -51,7 +51,7 @@ from .streams.coordinator import StreamCoordinator
 TICK_S = 1.0
 GATHER_S = 0.001
 BACKLOG_WORTH_GATHERING = 32
-GANGS_SURVEYED_PER_TICK = 4000
+GANGS_CHECKED_PER_TICK = 4000
 """A status visits each gang, so a run with more than these takes one less often."""
 
 Request = Callable[[ControlState], object]
@@ -250,7 +250,7 @@ class Controller:
                 registry.forget([self._forgotten.popleft() for _ in range(len(self._forgotten))])
             registry.flush()
             # Only now does each waiting call have its reason.
-            if ticks * GANGS_SURVEYED_PER_TICK > len(self._queue.gangs):
+            if ticks * GANGS_CHECKED_PER_TICK > len(self._queue.gangs):
                 self._publish()
                 ticks = 0
             self._idle = calls.idle and not (stream_driver.keeping or self._mail.has_work)

@@ -166,7 +166,7 @@ class Agent:
                     if held := gang.blobs.intersection(blobs):
                         gang.blobs -= held
                         gang.forward(frame(p.Forget(list(held))))
-            case sm.StreamSupply() | sm.KeeperCommands() if gang := self._gangs.get(message.gang):
+            case sm.StreamUpdate() | sm.KeeperCommands() if gang := self._gangs.get(message.gang):
                 gang.forward(frame(message))
             case p.Recall(number) if gang := self._gangs.get(number):
                 gang.recall()

@@ -77,7 +77,7 @@ class StreamHost:
         """Wait for, and return, the controller's digest of the members, covering `members`."""
         unlisted = list(map(first_of, members))
 
-        def lists_them(update: sm.StreamSupply) -> bool:
+        def lists_them(update: sm.StreamUpdate) -> bool:
             if not update.roster:
                 return False
             token = msgspec.msgpack.decode(update.roster, type=sm.RosterToken)
@@ -104,16 +104,16 @@ class StreamHost:
             self._told_s += more_s
             self._runtime.channel.send(sm.Waited(self._ticket, self._name, self._reading, more_s))
 
-    def _latest(self) -> sm.StreamSupply:
+    def _latest(self) -> sm.StreamUpdate:
         channel = self._runtime.channel
         channel.poll()
         return channel.stream_updates.get((self._ticket, self._name)) or _NO_UPDATE
 
-    def _await(self, condition: Callable[[sm.StreamSupply], bool]) -> sm.StreamSupply:
+    def _await(self, condition: Callable[[sm.StreamUpdate], bool]) -> sm.StreamUpdate:
         """The controller answers or ends this rank, so there is no need of a deadline."""
         while not condition(update := self._latest()):
             time.sleep(0.002)
         return update
 
 
-_NO_UPDATE = sm.StreamSupply(0, 0, "", 0, None, False, b"", [])
+_NO_UPDATE = sm.StreamUpdate(0, 0, "", 0, None, False, b"", [])

@@ -7,7 +7,7 @@ A ticket numbers one call within one gang. A blob is bytes that travel to each n
 from msgspec import Raw, Struct
 
 from . import Message, Record
-from .stream_messages import Bindings, KeeperCommands, StreamReport, StreamSupply
+from .stream_messages import Bindings, KeeperCommands, StreamReport, StreamUpdate
 from .use_messages import Used
 from .watchdog_messages import Examine, Examined, GangProgress, Imported, PrepareStandby
 
@@ -191,7 +191,7 @@ ToAgent = (
     | EndGang
     | Assign
     | Recall
-    | StreamSupply
+    | StreamUpdate
     | KeeperCommands
     | Examine
     | PrepareStandby
@@ -218,7 +218,7 @@ class Quit(Message):
     """The gang is no longer needed, and the rank may exit in good order."""
 
 
-ToRank = Setup | BlobData | Forget | Calls | StreamSupply | KeeperCommands | Quit
+ToRank = Setup | BlobData | Forget | Calls | StreamUpdate | KeeperCommands | Quit
 
 
 # From a rank, through its agent, to the controller.

@@ -51,7 +51,7 @@ class RosterToken(Record):
         return bisect_right(self.bounds, number) % 2 == 1
 
 
-class StreamSupply(Message):
+class StreamUpdate(Message):
     """Tells a reader how far its stream has come."""
 
     gang: int

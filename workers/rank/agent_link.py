@@ -34,7 +34,7 @@ class AgentLink:
         self._inbox: deque[p.ToRank] = deque()
         self._sending = threading.Lock()
         self._receiving = threading.Lock()
-        self.stream_updates: dict[tuple[int, str], sm.StreamSupply] = {}
+        self.stream_updates: dict[tuple[int, str], sm.StreamUpdate] = {}
         self.keeper_commands: deque[sm.KeeperCommands] = deque()
 
     def announce(self, rank: int) -> None:
@@ -67,7 +67,7 @@ class AgentLink:
         if not data:
             os._exit(1)
         for message in map(_decode, self._unframer.feed(data)):
-            if isinstance(message, sm.StreamSupply):
+            if isinstance(message, sm.StreamUpdate):
                 self.stream_updates[message.ticket, message.stream] = message
             elif isinstance(message, sm.KeeperCommands):
                 self.keeper_commands.append(message)

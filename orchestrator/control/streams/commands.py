@@ -90,7 +90,7 @@ class StopCall(Struct):
 
 class SendToCall(Struct):
     target: int | ConsumerSpec
-    message: sm.StreamSupply | sm.KeeperCommands
+    message: sm.StreamUpdate | sm.KeeperCommands
 
 
 class FailCall(Struct):

@@ -47,7 +47,7 @@ class ReaderState(Consumer):
         self.inquiry: Iterator[str | None] | None = None
         self._answers: list[str] = []
         self._secret = b""
-        self._last_supply: object = None
+        self._last_update: object = None
         self._loadable: dict[int, Member] = {}  # those of `pending` that are on disk, by label
         self._load: list[int] = []  # the labels that the loader is to send
 
@@ -218,20 +218,20 @@ class ReaderState(Consumer):
             return
         self._review_loader()
         if self.active and self.call.running:
-            self._send_supply(self.call.number)
+            self._send_update(self.call.number)
         elif self.phase is Phase.STARTING:
             self._agenda.to_advance.append(self.call)
 
-    def _send_supply(self, call: int) -> None:
+    def _send_update(self, call: int) -> None:
         if self.inquiry and (answer := next(self.inquiry)) is not None:
             self.answer(answer)
         stream = self.stream
         finished = stream.numbered if self.ended else stream.submitted - self._pending_items
-        supply = finished, stream.total, self.ended, self._roster.token(), list(self._answers)
-        if supply != self._last_supply:
-            self._last_supply = supply
+        update = finished, stream.total, self.ended, self._roster.token(), list(self._answers)
+        if update != self._last_update:
+            self._last_update = update
             self._agenda.commands.append(
-                c.SendToCall(call, sm.StreamSupply(0, 0, stream.name, *supply))
+                c.SendToCall(call, sm.StreamUpdate(0, 0, stream.name, *update))
             )
 
     def _check_rosters(

@@ -370,24 +370,24 @@ class Start:
         return seen
 
     def _read(self, call, ends):
-        task, supplies = call.task, {}
+        task, updates = call.task, {}
         report = partial(self.control.on_report, call.target, ranks=task.ranks)
         received = {name: defaultdict(list) for name in ends}
 
         def news():
             while call.inbox:
-                supply = call.inbox.popleft()
-                supplies[supply.stream] = supply
-            return len(supplies) == len(ends)
+                update = call.inbox.popleft()
+                updates[update.stream] = update
+            return len(updates) == len(ends)
 
         place = call.key, len(self.folder.ledgers[call.key])
         if saved := self.folder.checkpoints.get(place):
             for name, token in pickle.loads(saved)[0].items():
                 report(sm.Inquiry(0, name, [token]))
             yield MOVED
-            while not (news() and all(supply.answers for supply in supplies.values())):
+            while not (news() and all(update.answers for update in updates.values())):
                 yield WAIT
-            outdated = any(supply.answers[0] for supply in supplies.values())
+            outdated = any(update.answers[0] for update in updates.values())
             self.fired["checkpoint outdated" if outdated else "checkpoint restored"] += 1
             received = received if outdated else pickle.loads(saved)[1]
         for name, end in ends.items():
@@ -398,11 +398,11 @@ class Start:
                     return {}
                 report(sm.Listening(0, name, rank, b"address", whole))
                 yield MOVED
-        while not (news() and all(supply.ended for supply in supplies.values())):
+        while not (news() and all(update.ended for update in updates.values())):
             if task.returns_early and sum(map(len, received.values())) > 1:
                 return {}
             if task.checkpoints and news() and self.rng.random() < 0.3:
-                tokens = {name: supply.roster for name, supply in supplies.items()}
+                tokens = {name: update.roster for name, update in updates.items()}
                 if all(_covers(tokens[name], received[name]) for name in ends):
                     self.folder.checkpoints[place] = pickle.dumps((tokens, received))
             yield WAIT
