@@ -83,7 +83,7 @@ class _Span:
 
 
 class Usage:
-    def __init__(self, nodes: Sequence[r.Node]) -> None:
+    def __init__(self, nodes: Sequence[r.NodeSize]) -> None:
         self._nodes = {n.name: _Node(place, n.cpus, n.gpus) for place, n in enumerate(nodes)}
         self._spans: dict[GangRecord, _Span] = {}
         self._written_to: dict[StreamSpec, float] = {}

@@ -71,19 +71,19 @@ def diagnose(
 ) -> Diagnosis:
     """`root` is the folder that holds Ranktide's packages, with a final slash."""
     in_order = sorted(ranks, key=lambda view: view.finding.rank)
-    return _Examination(in_order, ticket, root).conclude(programs)
+    return _HangAnalysis(in_order, ticket, root).conclude(programs)
 
 
 def report(
     ranks: Sequence[RankView], programs: Sequence[tuple[str, ProgramState]], ticket: int, root: str
 ) -> str:
     """Everything that was found, for a log file."""
-    examination, lines = _Examination(ranks, ticket, root), []
+    analysis, lines = _HangAnalysis(ranks, ticket, root), []
     for view in sorted(ranks, key=lambda view: view.finding.rank):
         found = view.finding
         lines += [
             f"Rank {found.rank} on {view.node} (process {found.pid}, state {found.state}) "
-            f"{examination.activity(view)}.",
+            f"{analysis.activity(view)}.",
             f"Last collective: {_last_collective(found)}",
         ]
         for position, frames in enumerate(view.threads):
@@ -107,7 +107,7 @@ def name_ranks(places: Iterable[tuple[int, str]]) -> str:
     return joined(parts + more)
 
 
-class _Examination:
+class _HangAnalysis:
     def __init__(self, ranks: Sequence[RankView], ticket: int, root: str) -> None:
         self._ranks, self._ticket, self._root = ranks, ticket, root
 

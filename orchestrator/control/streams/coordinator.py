@@ -12,7 +12,7 @@ from ..calls.failure import AttemptEnd, CallFailure
 from . import commands as c
 from .consumer import Agenda, Consumer
 from .keeper import KeeperState
-from .ledger import Comparison, ledger_of
+from .member_ledger import Comparison, ledger_of
 from .members import MemberSet, StreamCall
 from .phases import Phase, Trigger
 from .reader import ReaderState

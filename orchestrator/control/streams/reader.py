@@ -15,7 +15,7 @@ from ranktide.workers.protocol import stream_messages as sm
 from ..calls.failure import CallFailure
 from . import commands as c
 from .consumer import Agenda, Consumer
-from .ledger import Comparison
+from .member_ledger import Comparison
 from .members import Copy, Member, MemberSet
 from .phases import Phase, Trigger
 from .roster import Roster

@@ -30,7 +30,7 @@ def describe_start(platform: Platform) -> r.Start:
     return r.Start(
         version=r.FORMAT_VERSION,
         began=round(time.time(), 3),
-        nodes=[r.Node(node.name, node.cpus, node.gpus) for node in platform.group.nodes],
+        nodes=[r.NodeSize(node.name, node.cpus, node.gpus) for node in platform.group.nodes],
         command=_command(script),
         cwd=os.getcwd(),
         software={

@@ -18,7 +18,7 @@ class _Record(_Part, tag_field="record", tag=str.lower):
     pass
 
 
-class Node(_Part):
+class NodeSize(_Part):
     name: str
     cpus: int
     gpus: int = 0
@@ -29,7 +29,7 @@ class Start(_Record):
 
     version: int
     began: float  # Unix time
-    nodes: list[Node]
+    nodes: list[NodeSize]
     command: list[str]  # empty in an interactive session
     cwd: str
     software: dict[str, str]  # versions of Python and the system

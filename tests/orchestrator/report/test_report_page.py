@@ -116,7 +116,7 @@ def test_a_page_of_noise_on_many_nodes_stays_under_5_mb(tmp_path):
     """Every part is past its limit, and no picture compresses."""
     root, rng, nodes = stored_run(tmp_path), np.random.default_rng(0), 400
     names, tasks = [f"node{n}" for n in range(nodes)], [f"task{n}" for n in range(3)]
-    records = [r.Start(1, 1e9, [r.Node(name, 30) for name in names], [], "/", {}, {})]
+    records = [r.Start(1, 1e9, [r.NodeSize(name, 30) for name in names], [], "/", {}, {})]
     for at in range(1, 601):
         busy = {task: rng.integers(0, 11, nodes).tolist() for task in tasks}
         flows = {f"s{n}": r.Flow("task0", reading_s=1, fill=rng.random()) for n in range(7)}

@@ -15,7 +15,7 @@ from ranktide.orchestrator.control import streams as package
 from ranktide.orchestrator.control.calls.failure import CallFailure
 from ranktide.orchestrator.control.streams.consumer import Consumer
 from ranktide.orchestrator.control.streams.keeper import KeeperState
-from ranktide.orchestrator.control.streams.ledger import Comparison
+from ranktide.orchestrator.control.streams.member_ledger import Comparison
 from ranktide.orchestrator.control.streams.phases import TRANSITIONS
 from ranktide.orchestrator.control.streams.reader import ReaderState
 from ranktide.orchestrator.control.streams.roster import Roster
