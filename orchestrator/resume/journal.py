@@ -1,7 +1,6 @@
 """Appends this controller's segment of the journal."""
 
 import os
-import time
 from collections import deque
 from contextlib import suppress
 
@@ -74,8 +73,10 @@ class Journal:
 
     def close(self) -> None:
         if not self._pending:  # otherwise a write has failed, and the record would be lost too
-            self.add(r.RecordKind.END, r.NO_KEY, time.time_ns())
             with suppress(OSError):
+                # It is compared with the times of files, whose clock may lag behind ours.
+                os.utime(self._path)
+                self.add(r.RecordKind.END, r.NO_KEY, self._path.stat().st_mtime_ns)
                 self._file.write(self._pending)
         self._file.close()
 

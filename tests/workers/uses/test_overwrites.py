@@ -15,6 +15,8 @@ from ranktide.orchestrator.resume.journal_reader import JournalReader
 from ranktide.orchestrator.resume.records import NO_KEY, RecordKind, StartRecord
 from ranktide.orchestrator.resume.uses.overwrites import Overwrites
 
+from support import wait_until
+
 FIRST, SECOND = b"1" * 16, b"2" * 16
 
 
@@ -114,6 +116,27 @@ def test_a_log_that_programs_append_to_causes_no_rerun_and_no_question(tmp_path,
     assert sorted(marks("marks")) == list("01234")
 
 
+def between_file_times(probe):
+    """The present time, once the coarser clock of files has passed it."""
+    now = time.time_ns()
+    wait_until(lambda: probe.touch() or probe.stat().st_mtime_ns > now, "the files' clock")
+    return now
+
+
+def test_a_file_that_is_written_after_a_start_is_no_part_of_it(tmp_path, monkeypatch):
+    (tmp_path / "journal").mkdir()
+    journal = Journal(RunFolder(tmp_path, 1))
+    journal.add(RecordKind.CONFIRMED, NO_KEY, [FIRST])
+    journal.flush()
+    ahead_of_files = time.time_ns() + 60 * 10**9
+    monkeypatch.setattr(time, "time_ns", lambda: ahead_of_files)
+    journal.close()
+    (edited := tmp_path / "edited").touch()
+    with closing(JournalReader(tmp_path)) as history:
+        assert history.was_running_at(FIRST, edited.stat().st_mtime_ns - 10**9)
+        assert not history.was_running_at(FIRST, edited.stat().st_mtime_ns)
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_only_a_start_that_saw_the_old_content_casts_doubt_on_the_new(tmp_path, killed):
     (tmp_path / "journal").mkdir()
@@ -123,7 +146,7 @@ def test_only_a_start_that_saw_the_old_content_casts_doubt_on_the_new(tmp_path, 
         journal.add(RecordKind.START, NO_KEY, StartRecord(False, False))
         journal.add(RecordKind.CONFIRMED, NO_KEY, confirmed)
         journal.flush()
-        times.append(time.time_ns())
+        times.append(between_file_times(tmp_path / "probe"))
         if not (killed and number == 2):
             journal.close()
     times += time.time_ns(), time.time_ns() + 60 * 10**9
