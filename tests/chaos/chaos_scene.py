@@ -64,7 +64,8 @@ class Scene:
         self.cluster.sbatch("job.sh", cwd=self.folder)
 
     def set_gate(self, unit):
-        (self.folder / "gate.new").write_text(str(unit))
+        """The gate is a link's target. A file that tasks read would be an input that changes."""
+        (self.folder / "gate.new").symlink_to(str(unit))
         (self.folder / "gate.new").replace(self.folder / "gate")
 
     def revive(self, node):

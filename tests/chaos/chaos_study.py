@@ -38,7 +38,7 @@ def pass_gate(unit):
     """Work is numbered in units, and the rig holds back the later ones until its fault is in."""
     ctx = context()
     record("reached", unit=unit)
-    while unit >= int(Path("gate").read_text()) and not ctx.stopping:
+    while unit >= int(os.readlink("gate")) and not ctx.stopping:
         ctx.progress()
         time.sleep(0.05)
 
